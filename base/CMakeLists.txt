@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_base ext::abseil)

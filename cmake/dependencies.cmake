@@ -1,0 +1,47 @@
+# Everything but glibc and zlib is linked statically. The packages' own CMake files would bring in shared libraries, so
+# the archives are named here. deploy/install-deps.sh provides them.
+
+set(default_deps ${PROJECT_SOURCE_DIR}/.deps)
+if(DEFINED ENV{NDTRACE_DEPS})
+  set(default_deps $ENV{NDTRACE_DEPS})
+endif()
+set(NDTRACE_DEPS ${default_deps} CACHE PATH "Where deploy/install-deps.sh put its libraries")
+if(NOT EXISTS ${NDTRACE_DEPS}/static/stamp)
+  message(FATAL_ERROR "${NDTRACE_DEPS} holds no static libraries. Run deploy/install-deps.sh first.")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_program(PROTOC protoc PATHS /usr/bin NO_DEFAULT_PATH REQUIRED)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin PATHS /usr/bin NO_DEFAULT_PATH REQUIRED)
+
+# Defines ext::NAME from archives that may refer to each other in any order.
+function(ndtrace_archives name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ARCHIVES;DEPS")
+  set(paths)
+  foreach(archive IN LISTS arg_ARCHIVES)
+    find_library(ARCHIVE_${archive} lib${archive}.a HINTS ${NDTRACE_DEPS}/static/lib REQUIRED)
+    list(APPEND paths ${ARCHIVE_${archive}})
+  endforeach()
+  list(JOIN paths "," group)
+  add_library(ext::${name} INTERFACE IMPORTED)
+  target_link_libraries(ext::${name} INTERFACE "-Wl,--start-group,${group},--end-group" ${arg_DEPS})
+endfunction()
+
+file(GLOB abseil RELATIVE ${NDTRACE_DEPS}/static/lib ${NDTRACE_DEPS}/static/lib/libabsl_*.a)
+list(TRANSFORM abseil REPLACE "^lib(.*)\\.a$" "\\1")
+ndtrace_archives(abseil ARCHIVES ${abseil} DEPS Threads::Threads)
+ndtrace_archives(protobuf ARCHIVES protobuf-lite)
+ndtrace_archives(zstd ARCHIVES zstd)
+ndtrace_archives(simdjson ARCHIVES simdjson)
+ndtrace_archives(grpc_unsecure ARCHIVES grpc++_unsecure grpc_unsecure gpr upb address_sorting cares ${abseil}
+                 DEPS ext::protobuf ZLIB::ZLIB)
+ndtrace_archives(grpc ARCHIVES grpc++ grpc gpr upb address_sorting cares re2 ssl crypto ${abseil}
+                 DEPS ext::protobuf ZLIB::ZLIB ${CMAKE_DL_LIBS})
+
+file(GLOB conda_cuda ${NDTRACE_DEPS}/cuda/targets/*)
+set(cuda_roots $ENV{CUDA_HOME} /usr/local/cuda ${conda_cuda})
+find_path(CUPTI_INCLUDE_DIR cupti.h HINTS ${cuda_roots} PATH_SUFFIXES include extras/CUPTI/include REQUIRED)
+find_path(CUDA_INCLUDE_DIR cuda.h HINTS ${CUPTI_INCLUDE_DIR} ${cuda_roots} PATH_SUFFIXES include REQUIRED)
+add_library(ext::cuda_headers INTERFACE IMPORTED)
+target_include_directories(ext::cuda_headers SYSTEM INTERFACE ${CUPTI_INCLUDE_DIR} ${CUDA_INCLUDE_DIR})

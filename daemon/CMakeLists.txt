@@ -1,0 +1,5 @@
+foreach(stage clock store timeline analysis output import server)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${stage}/CMakeLists.txt)
+    add_subdirectory(${stage})
+  endif()
+endforeach()

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "base/clock.h"
+#include "daemon/store/block_file.h"
+#include "daemon/store/definitions.h"
+
+namespace ndtrace {
+
+// Writes one process's records into the segments of a part as they arrive. Not thread-safe.
+class Spool {
+ public:
+  struct Options {
+    uint64_t segment_bytes = uint64_t{32} << 20;
+    int64_t segment_ns = 60 * kSecond;
+  };
+
+  // `definitions` must outlive the spool. A spool that takes over from an earlier one starts at `first_segment`.
+  Spool(std::filesystem::path part, const Definitions& definitions, Options options, uint32_t first_segment = 0)
+      : part_(std::move(part)), definitions_(definitions), options_(options), next_segment_(first_segment) {}
+
+  // The caller has merged records.meta() into the definitions. Malformed records give DataLoss and write nothing. After
+  // any other error, stored() tells which records were written, and later calls may succeed.
+  absl::Status Append(const pb::Records& records, int64_t now_ns);
+
+  // Makes the next Append open a new segment. Needed when the definitions took in a Meta that this spool did not see.
+  void CloseSegment() { writer_.reset(); }
+
+  const RecordCounts& stored() const { return stored_; }
+  uint64_t bytes() const { return bytes_; }
+
+ private:
+  absl::Status OpenSegment(int64_t now_ns);
+  absl::Status Write(pb::BlockType type, const google::protobuf::MessageLite& message, const Extent& extent);
+
+  const std::filesystem::path part_;
+  const Definitions& definitions_;
+  const Options options_;
+  uint32_t next_segment_;
+  std::optional<BlockWriter> writer_;
+  int64_t opened_ns_ = 0;
+  pb::Meta carried_;  // The recording's state that each segment repeats.
+  RecordCounts stored_{};
+  uint64_t bytes_ = 0;
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,27 @@
+# Each .proto file gives messages (ndtrace_proto); those with a service give gRPC stubs too (ndtrace_rpc). The stubs'
+# users choose which gRPC to link.
+set(out ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${out})
+file(GLOB protos CONFIGURE_DEPENDS *.proto)
+foreach(proto IN LISTS protos)
+  cmake_path(GET proto STEM stem)
+  set(outputs ${out}/proto/${stem}.pb.cc ${out}/proto/${stem}.pb.h)
+  set(flags --cpp_out=${out})
+  list(APPEND messages ${out}/proto/${stem}.pb.cc)
+  file(STRINGS ${proto} services REGEX "^service ")
+  if(services)
+    list(APPEND outputs ${out}/proto/${stem}.grpc.pb.cc ${out}/proto/${stem}.grpc.pb.h)
+    list(APPEND flags --grpc_out=${out} --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN})
+    list(APPEND stubs ${out}/proto/${stem}.grpc.pb.cc)
+  endif()
+  add_custom_command(OUTPUT ${outputs} DEPENDS ${proto} COMMAND ${PROTOC} -I${PROJECT_SOURCE_DIR} ${flags} ${proto})
+endforeach()
+set_source_files_properties(${messages} ${stubs} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -w)
+set_property(SOURCE ${stubs} APPEND PROPERTY COMPILE_OPTIONS -O1)
+
+ndtrace_library(ndtrace_proto ndtrace_base ext::protobuf)
+target_sources(ndtrace_proto PRIVATE ${messages})
+target_include_directories(ndtrace_proto SYSTEM PUBLIC ${out})
+
+add_library(ndtrace_rpc STATIC ${stubs})
+target_link_libraries(ndtrace_rpc PUBLIC ndtrace_proto)
