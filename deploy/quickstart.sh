@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds ndtrace, records the example job and prints the report. Without a GPU it reports on
+# a capture of that job that is kept in the repository.
+# Usage: deploy/quickstart.sh [CAPTURE [EXAMPLE_FLAG...]]
+# With NDTRACE_BUILD set to a folder of built binaries, it installs and builds nothing of ndtrace.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+build=${NDTRACE_BUILD:-$root/build}
+cli=$build/bin/ndtrace-cli
+
+if [[ -z ${NDTRACE_BUILD:-} || ! -x $cli ]]; then
+  "$root/deploy/install-deps.sh"
+  echo "Building ndtrace in $build"
+  cmake -S "$root" -B "$build" -G Ninja >/dev/null
+  cmake --build "$build" --parallel "$(nproc)"
+fi
+
+if nvidia-smi -L >/dev/null 2>&1; then
+  capture=${1:-ndtrace-example-$(date +%Y%m%d-%H%M%S)}
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  echo "Building the example job"
+  "$root/deploy/example/build.sh" "$work/train"
+  sharing=()
+  (($(nvidia-smi -L | grep -c '^GPU') >= 8)) || sharing=("$root/deploy/example/with-mps.sh")
+  echo "Recording it: 8 ranks, pp=2, dp=2, tp=2"
+  "${sharing[@]}" "$cli" run -o "$capture" -- "$work/train" "${@:2}"
+else
+  capture=$root/deploy/example/capture
+  echo "This machine has no GPU, so this is the report on a real capture of the example job (8 ranks on one H100)."
+fi
+
+echo
+"$cli" report "$capture"
+echo
+echo "For a timeline that opens in Perfetto:"
+printf '  %q export %q -o timeline.pftrace\n' "$cli" "$capture"

@@ -1,0 +1,5 @@
+"""Drives the built binaries as a user does. Shared by tests/e2e and tests/gpu."""
+
+import pytest
+
+pytest.register_assert_rewrite("harness.processes", "harness.product")

@@ -1,0 +1,60 @@
+"""Command lines of the jobs in tests/gpu/jobs."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from harness.product import ROOT
+
+JOBS = ROOT / "tests/gpu/jobs"
+WITH_MPS = ROOT / "deploy/example/with-mps.sh"
+
+
+def kernels_program():
+    assert "NDTRACE_GPU_PROGRAMS" in os.environ, "run these tests with tests/gpu/run.sh"
+    return Path(os.environ["NDTRACE_GPU_PROGRAMS"]) / "kernels"
+
+
+def torchrun(ranks, script, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [sys.executable, *launcher, *rendezvous, "--", JOBS / script, *arguments]
+
+
+def training(pp=1, dp=1, tp=1, **options):
+    """The command of jobs/train.py. Keywords are its flags; True stands for a flag without a value."""
+    flags = []
+    for name, value in {"pp": pp, "dp": dp, "tp": tp, **options}.items():
+        flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
+    ranks = pp * dp * tp
+    return torchrun(ranks, "train.py", *flags) if ranks > 1 else [sys.executable, JOBS / "train.py", *flags]
+
+
+class Training:
+    """A running jobs/train.py, steered through its control folder."""
+
+    def __init__(self, product, traced=True, env=None, **options):
+        self.ranks = options.get("pp", 1) * options.get("dp", 1) * options.get("tp", 1)
+        self._control = product.new_path("control")
+        self._control.mkdir()
+        self.process = (product.inject if traced else product.spawn)(training(control=self._control, **options), env)
+
+    def steps_done(self):
+        files = [self._control / f"progress.{rank}" for rank in range(self.ranks)]
+        return min(file.stat().st_size if file.exists() else 0 for file in files)
+
+    def wait_for_steps(self, count):
+        self.process.wait_for(lambda: self.steps_done() >= count, f"{count} steps")
+
+    def advance(self, count):
+        self.wait_for_steps(self.steps_done() + count)
+
+    def resume(self, step):
+        (self._control / f"resume.{step}").touch()
+
+    def finish(self):
+        (self._control / "stop").touch()
+        self.process.succeed()
