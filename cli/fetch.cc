@@ -1,0 +1,29 @@
+#include "cli/fetch.h"
+
+#include <iostream>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "cli/download.h"
+
+namespace ndtrace {
+
+absl::Status RunFetch(const FetchOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.control.runtime_dir));
+  pb::FetchRequest request;
+  *request.mutable_job() = options.control.job;
+  request.mutable_ranks()->Assign(options.ranks.begin(), options.ranks.end());
+  request.set_recording(options.recording);
+  if (options.recording == 0 && !options.ranks.empty()) {
+    NDT_ASSIGN_OR_RETURN(const std::optional<uint64_t> held, RecordingIn(options.output));
+    request.set_recording(held.value_or(0));
+  }
+
+  Download download(options.output);
+  NDT_RETURN_IF_ERROR(client.Fetch(request, [&](const pb::FetchChunk& chunk) { return download.Take(chunk); }));
+  NDT_RETURN_IF_ERROR(download.Finish());
+  std::cerr << "Saved in " << Printable(download.folder().string()) << "\n";
+  return absl::OkStatus();
+}
+
+}  // namespace ndtrace

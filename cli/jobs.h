@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cli/client.h"
+
+namespace ndtrace {
+
+absl::Status RunJobs(const ControlOptions& options);
+
+}  // namespace ndtrace

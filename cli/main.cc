@@ -1,0 +1,178 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+#include <iostream>
+#include <memory>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/unix_socket.h"
+#include "cli/command.h"
+#include "cli/fetch.h"
+#include "cli/jobs.h"
+#include "cli/run.h"
+#include "cli/start.h"
+#include "cli/status.h"
+#include "cli/stop.h"
+#include "daemon/server/duration.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr int kExitFailed = 1;
+constexpr int kExitUsage = 2;
+
+// Adds an option whose text `parse` turns into `value`, or into a usage error.
+template <typename Value, typename Parse>
+CLI::Option* AddParsed(CLI::App& app, const std::string& name, Value& value, Parse parse, const std::string& help) {
+  const auto take = [name, &value, parse](const std::string& text) {
+    absl::StatusOr<Value> parsed = parse(text);
+    if (!parsed.ok()) throw CLI::ValidationError(name, std::string(parsed.status().message()));
+    value = *std::move(parsed);
+  };
+  return app.add_option_function<std::string>(name, take, help);
+}
+
+absl::StatusOr<pb::Level> ParseLevel(const std::string& text) {
+  if (text == "kernels") return pb::LEVEL_KERNELS;
+  if (text == "full") return pb::LEVEL_FULL;
+  return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no level; choose kernels or full"));
+}
+
+absl::StatusOr<uint64_t> ParseRecordingId(const std::string& text) {
+  uint64_t id = 0;
+  if (absl::SimpleHexAtoi(text, &id) && id != 0) return id;
+  return absl::InvalidArgumentError("give the hexadecimal id that `start --json` printed");
+}
+
+// Adds a subcommand that calls `run` with the options that are returned here.
+template <typename Options, typename Run>
+std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const char* name, const char* help,
+                                          Run run) {
+  const auto options = std::make_shared<Options>();
+  CLI::App& sub = *app.add_subcommand(name, help);
+  sub.callback([&command, options, run] {
+    command = [options, run]() -> absl::StatusOr<int> {
+      if constexpr (std::is_same_v<decltype(run(*options)), absl::Status>) {
+        NDT_RETURN_IF_ERROR(run(*options));
+        return 0;
+      } else {
+        return run(*options);
+      }
+    };
+  });
+  return {sub, *options};
+}
+
+void AddDaemonOptions(CLI::App& sub, ControlOptions& options) {
+  options.runtime_dir = kDefaultRuntimeDir;
+  sub.add_option_function<std::string>(
+         "--runtime-dir", [&](const std::string& text) { options.runtime_dir = text; },
+         "Where the daemon's sockets are (default /run/ndtrace)")
+      ->envname("NDTRACE_RUNTIME_DIR");
+  sub.add_flag("--json", options.json, "Print JSON");
+}
+
+void AddJobOptions(CLI::App& sub, ControlOptions& options) {
+  pb::JobSelector& job = options.job;
+  sub.add_option_function<std::string>(
+      "--job", [&](const std::string& name) { job.set_name(name); }, "The job's name; not needed if you have one job");
+  sub.add_option_function<uint32_t>(
+      "--attempt", [&](uint32_t attempt) { job.set_attempt(attempt); }, "An attempt other than the latest");
+  sub.add_option_function<uint32_t>(
+      "--uid", [&](uint32_t uid) { job.set_uid(uid); }, "The job's owner, if several users have a job of that name");
+  AddDaemonOptions(sub, options);
+}
+
+void AddRecordingOptions(CLI::App& sub, pb::Level& level, int64_t& duration_ns) {
+  AddParsed(sub, "--level", level, ParseLevel, "kernels (the default), or full, which adds CUDA API calls");
+  AddParsed(sub, "--duration", duration_ns, ParseDurationNs, "End the recording after this long, such as 30s");
+}
+
+void AddOutputOption(CLI::App& sub, std::filesystem::path& output) {
+  sub.add_option_function<std::string>(
+      "-o,--output", [&](const std::string& text) { output = text; },
+      "The capture's folder (default: a new one in the working directory)");
+}
+
+void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::string>& job_words) {
+  auto [run, run_options] =
+      AddCommand<RunOptions>(app, command, "run", "Record a command, with no daemon and no root", RunAndRecord);
+  AddOutputOption(run, run_options.output);
+  AddRecordingOptions(run, run_options.level, run_options.duration_ns);
+  run.add_flag("--json", run_options.json, "Print the report, on stderr, as JSON");
+  run_options.command = job_words;
+  run.footer("The command follows --, as in: ndtrace-cli run -o capture -- torchrun train.py");
+  run.parse_complete_callback([missing = job_words.empty()] {
+    if (missing) throw CLI::ValidationError("run", "give the command to record after --");
+  });
+
+  auto [jobs, jobs_options] = AddCommand<ControlOptions>(app, command, "jobs", "List your jobs on this host", RunJobs);
+  AddDaemonOptions(jobs, jobs_options);
+
+  auto [status, status_options] =
+      AddCommand<ControlOptions>(app, command, "status", "Show each rank's state", RunStatus);
+  AddJobOptions(status, status_options);
+
+  auto [start, start_options] =
+      AddCommand<StartOptions>(app, command, "start", "Begin to record a running job", RunStart);
+  AddJobOptions(start, start_options.control);
+  AddRecordingOptions(start, start_options.level, start_options.duration_ns);
+
+  auto [stop, stop_options] =
+      AddCommand<FetchOptions>(app, command, "stop", "End the recording, save it and print its report", RunStop);
+  AddJobOptions(stop, stop_options.control);
+  AddOutputOption(stop, stop_options.output);
+
+  auto [fetch, fetch_options] = AddCommand<FetchOptions>(
+      app, command, "fetch", "Save a recording that the daemon holds, without ending it", RunFetch);
+  AddJobOptions(fetch, fetch_options.control);
+  AddOutputOption(fetch, fetch_options.output);
+  AddParsed(
+      fetch, "--ranks", fetch_options.ranks, [](const std::string& text) { return ParseNumberList(text, kMaxRanks); },
+      "Bring the kernels of these ranks only, such as 0-3,8");
+  AddParsed(fetch, "--recording", fetch_options.recording, ParseRecordingId, "A recording other than the latest");
+}
+
+int Fail(std::string_view message, int exit_code) {
+  std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(message).c_str());
+  return exit_code;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Traces distributed GPU jobs, with no change to their code.", "ndtrace-cli");
+  app.set_version_flag("--version", "ndtrace-cli " NDTRACE_VERSION);
+  app.require_subcommand(0, 1);
+  Command command;
+  // The command of `run` is kept from CLI11, which would split a word such as "[a,b]" into a list.
+  std::vector<std::string> job_words;
+  if (char** mark = std::find(argv, argv + argc, std::string_view("--"));
+      mark != argv + argc && argv[1] == std::string_view("run")) {
+    job_words.assign(mark + 1, argv + argc);
+    argc = mark - argv;
+  }
+  AddDaemonCommands(app, command, job_words);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    const std::string chosen = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ";
+    return Fail(absl::StrCat(error.what(), "; see `ndtrace-cli ", chosen, "--help`"), kExitUsage);
+  }
+  if (!command) {
+    std::cerr << app.help();
+    return kExitUsage;
+  }
+  const absl::StatusOr<int> exit_code = command();
+  if (!exit_code.ok()) return Fail(std::string(exit_code.status().message()), kExitFailed);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) return Fail("cannot write the output", kExitFailed);
+  return *exit_code;
+}
+
+}  // namespace
+}  // namespace ndtrace
+
+int main(int argc, char** argv) { return ndtrace::Main(argc, argv); }

@@ -1,0 +1,167 @@
+#include "cli/replies.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/text.h"
+#include "proto/records.h"
+
+namespace ndtrace {
+namespace {
+
+using ReplyJson = nlohmann::ordered_json;
+using TextRows = std::vector<std::vector<std::string>>;
+
+std::string StateName(pb::ProcessState state) {
+  constexpr std::array<std::string_view, 7> kNames = {"watching",     "recording", "stopped", "off",
+                                                      "unresponsive", "exited",    "dead"};
+  return std::string(NameAt(kNames, state));
+}
+
+std::string AlignRows(const TextRows& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) absl::StrAppendFormat(&text, "%-*s  ", widths[i], row[i]);
+    absl::StripTrailingAsciiWhitespace(&text);
+    text += '\n';
+  }
+  return text;
+}
+
+// Ends a reply in either form with the hosts that failed.
+template <typename Reply>
+std::string WithFailedHosts(const Reply& reply, bool json, ReplyJson document, std::string text) {
+  ReplyJson& failed = document["failed_hosts"] = ReplyJson::array();
+  for (const auto& host : reply.hosts()) {
+    if (host.problem().empty()) continue;
+    failed.push_back({{"host", Printable(host.host())}, {"problem", Printable(host.problem())}});
+    absl::StrAppend(&text, "Host ", Printable(host.host()), " failed: ", Printable(host.problem()), "\n");
+  }
+  if (json) return document.dump(2) + "\n";
+  return text;
+}
+
+// The job as its hosts describe it together.
+template <typename Reply>
+pb::JobSummary WholeJob(const Reply& reply) {
+  pb::JobSummary job;
+  for (const auto& host : reply.hosts()) job.MergeFrom(host.job());
+  return job;
+}
+
+ReplyJson ProcessJson(const std::string& host, const pb::ProcessStatus& process) {
+  return {{"rank", process.has_rank() ? ReplyJson(process.rank()) : ReplyJson()},
+          {"host", Printable(host)},
+          {"pid", process.pid()},
+          {"problem", Printable(process.problem())}};
+}
+
+std::string RankText(const pb::ProcessStatus& process) {
+  return process.has_rank() ? absl::StrCat(process.rank()) : "?";
+}
+
+}  // namespace
+
+std::string FormatJobs(const pb::JobsReply& reply, bool json) {
+  ReplyJson jobs = ReplyJson::array();
+  TextRows rows = {{"JOB", "UID", "ATTEMPT", "HOST", "PROCESSES", "RANKS", "STATE"}};
+  for (const pb::HostJobs& host : reply.hosts()) {
+    for (const pb::JobSummary& job : host.jobs()) {
+      const std::vector<int> ranks(job.ranks().begin(), job.ranks().end());
+      jobs.push_back({{"job", Printable(job.name())},
+                      {"uid", job.uid()},
+                      {"attempt", job.attempt()},
+                      {"host", Printable(host.host())},
+                      {"processes", job.processes()},
+                      {"ranks", ranks},
+                      {"alive", job.alive()},
+                      {"recording", job.recording()}});
+      const char* idle = job.alive() ? "running" : "ended";
+      rows.push_back({Printable(job.name()), absl::StrCat(job.uid()), absl::StrCat(job.attempt()),
+                      Printable(host.host()), absl::StrCat(job.processes()),
+                      ranks.empty() ? "?" : FormatNumberList(ranks), job.recording() ? "recording" : idle});
+    }
+  }
+  return WithFailedHosts(
+      reply, json, {{"jobs", jobs}},
+      jobs.empty() ? "No jobs. A job appears at its first CUDA call if CUDA_INJECTION64_PATH names libagent.so.\n"
+                   : AlignRows(rows));
+}
+
+std::string FormatStatus(const pb::StatusReply& reply, bool json) {
+  const pb::JobSummary job = WholeJob(reply);
+  ReplyJson ranks = ReplyJson::array();
+  TextRows rows = {{"RANK", "HOST", "PID", "GPU", "STATE", "OPERATIONS", "LOST", "PROBLEM"}};
+  bool any_stopped = false;
+  for (const pb::HostStatus& host : reply.hosts()) {
+    for (const pb::ProcessStatus& process : host.processes()) {
+      ReplyJson& rank = ranks.emplace_back(ProcessJson(host.host(), process));
+      rank["gpu"] = Printable(process.gpu());
+      rank["state"] = StateName(process.state());
+      rank["operations"] = process.operations();
+      rank["lost_records"] = process.lost_records();
+      rows.push_back({RankText(process), Printable(host.host()), absl::StrCat(process.pid()),
+                      process.gpu().empty() ? "?" : Printable(process.gpu()), StateName(process.state()),
+                      absl::StrCat(process.operations()), absl::StrCat(process.lost_records()),
+                      Printable(process.problem())});
+      any_stopped |= process.state() == pb::PROCESS_STOPPED;
+    }
+  }
+  const char* idle = job.alive() ? "not recording" : "ended";
+  std::string text = absl::StrCat("Job ", Printable(job.name()), ", attempt ", job.attempt(), ": ",
+                                  job.recording() ? "recording" : idle, "\n", AlignRows(rows));
+  if (any_stopped)
+    text += "A stopped rank records nothing, but CUPTI stays loaded in it, which slows launches a little.\n";
+  std::vector<int> claimed(job.ranks().begin(), job.ranks().end());
+  std::sort(claimed.begin(), claimed.end());
+  std::vector<int> repeated;
+  for (size_t i = 1; i < claimed.size(); ++i) {
+    if (claimed[i] == claimed[i - 1]) repeated.push_back(claimed[i]);
+  }
+  if (!repeated.empty())
+    absl::StrAppend(&text, "More than one process claims rank ", FormatNumberList(repeated), ".\n");
+  return WithFailedHosts(
+      reply, json,
+      {{"job", Printable(job.name())}, {"attempt", job.attempt()}, {"recording", job.recording()}, {"ranks", ranks}},
+      std::move(text));
+}
+
+std::string FormatStart(const pb::StartReply& reply, bool json) {
+  const std::string name = Printable(WholeJob(reply).name());
+  ReplyJson failed = ReplyJson::array();
+  std::string failures;
+  uint64_t answered = 0;
+  int64_t duration_ns = 0;
+  for (const pb::HostStart& host : reply.hosts()) {
+    answered += host.answered();
+    duration_ns = std::max(duration_ns, host.duration_ns());
+    for (const pb::ProcessStatus& process : host.failed()) {
+      failed.push_back(ProcessJson(host.host(), process));
+      absl::StrAppend(&failures, "  rank ", RankText(process), " (", Printable(host.host()), ", pid ", process.pid(),
+                      "): ", Printable(process.problem()), "\n");
+    }
+  }
+  std::string text = absl::StrCat(answered > 0 ? "Recording job " : "Not recording job ", name, ": ", answered, " of ",
+                                  Plural(answered + failed.size(), "rank"), " answered.\n", failures);
+  if (answered > 0) {
+    absl::StrAppend(&text, "It ends by itself after ", FormatDuration(duration_ns),
+                    ". `ndtrace-cli stop` ends it sooner, and saves it either way.\n");
+  }
+  return WithFailedHosts(reply, json,
+                         {{"job", name},
+                          {"recording", absl::StrFormat("%016x", reply.recording())},
+                          {"answered", answered},
+                          {"failed", failed}},
+                         std::move(text));
+}
+
+}  // namespace ndtrace

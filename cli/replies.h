@@ -1,0 +1,15 @@
+#pragma once
+
+// Prints the daemon's replies, as text or JSON.
+
+#include <string>
+
+#include "proto/control.pb.h"
+
+namespace ndtrace {
+
+std::string FormatJobs(const pb::JobsReply& reply, bool json);
+std::string FormatStatus(const pb::StatusReply& reply, bool json);
+std::string FormatStart(const pb::StartReply& reply, bool json);
+
+}  // namespace ndtrace

@@ -1,0 +1,183 @@
+#include "cli/run.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "cli/download.h"
+#include "daemon/server/host.h"
+#include "daemon/server/server.h"
+
+namespace ndtrace {
+namespace {
+
+// As in a shell.
+constexpr int kExitCannotRun = 126;
+constexpr int kExitNotFound = 127;
+constexpr int kExitSignalBase = 128;
+
+void TellUser(const std::string& line) { std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(line).c_str()); }
+
+absl::StatusOr<std::filesystem::path> FindAgent() {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+  std::vector<std::filesystem::path> places = {folder.parent_path() / "lib/libagent.so", folder / "libagent.so"};
+  if (const char* chosen = std::getenv("NDTRACE_AGENT"); chosen != nullptr && *chosen != '\0') places = {chosen};
+  for (const std::filesystem::path& place : places) {
+    if (std::filesystem::is_regular_file(place, error)) return std::filesystem::absolute(place, error);
+  }
+  return absl::NotFoundError(
+      absl::StrCat("there is no ", places.front().string(), "; set NDTRACE_AGENT to the path of libagent.so"));
+}
+
+absl::StatusOr<std::filesystem::path> MakeRuntimeDir() {
+  std::error_code error;
+  std::filesystem::path parent = std::filesystem::temp_directory_path(error);
+  // Schedulers hand on a TMPDIR that may not exist on this node.
+  if (error) parent = "/tmp";
+  std::string name = std::filesystem::absolute(parent / "ndtrace-run-XXXXXX", error);
+  if (mkdtemp(name.data()) == nullptr) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot make a folder in ", parent.string(), " (see TMPDIR)"));
+  }
+  return name;
+}
+
+absl::StatusOr<std::filesystem::path> PrepareOutput(const RunOptions& options) {
+  if (options.output.empty()) return MakeCaptureFolder(std::filesystem::path(options.command.front()).filename());
+  NDT_ASSIGN_OR_RETURN(const std::optional<uint64_t> held, RecordingIn(options.output));
+  if (held) TellUser(absl::StrCat(options.output.string(), " already holds a capture, and this run is added to it"));
+  NDT_RETURN_IF_ERROR(MakeFolders(options.output));
+  if (access(options.output.c_str(), W_OK | X_OK) != 0) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot write in ", options.output.string()));
+  }
+  return options.output;
+}
+
+std::vector<char*> CStrings(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& each : strings) pointers.push_back(each.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Blocks the signals that are meant for the job, in threads started later too, until it is destroyed.
+class SignalRelay {
+ public:
+  SignalRelay() {
+    sigemptyset(&relayed_);
+    for (const int number : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD}) sigaddset(&relayed_, number);
+    std::signal(SIGCHLD, SIG_DFL);
+    sigset_t blocked = relayed_;
+    // A closed stderr or a limit on file size must not cost the job's exit code.
+    sigaddset(&blocked, SIGPIPE);
+    sigaddset(&blocked, SIGXFSZ);
+    pthread_sigmask(SIG_BLOCK, &blocked, &original_);
+  }
+  ~SignalRelay() {
+    const timespec no_wait{};
+    while (sigtimedwait(&relayed_, nullptr, &no_wait) > 0) {
+    }
+    pthread_sigmask(SIG_UNBLOCK, &relayed_, nullptr);
+  }
+
+  // Gives the exit code. Nothing if the command could not be started, with errno set.
+  std::optional<int> Run(std::vector<std::string> command, const std::map<std::string, std::string>& variables) const {
+    std::vector<std::string> environment;
+    for (char** entry = environ; *entry != nullptr; ++entry) {
+      if (!variables.contains(std::string(*entry, std::strcspn(*entry, "=")))) environment.emplace_back(*entry);
+    }
+    for (const auto& [name, value] : variables) environment.push_back(absl::StrCat(name, "=", value));
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &original_);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+    pid_t child = 0;
+    const int error = posix_spawnp(&child, command.front().c_str(), nullptr, &attributes, CStrings(command).data(),
+                                   CStrings(environment).data());
+    posix_spawnattr_destroy(&attributes);
+    errno = error;
+    if (error != 0) return std::nullopt;
+
+    int result = 0;
+    while (waitpid(child, &result, WNOHANG) == 0) {
+      siginfo_t received{};
+      if (sigwaitinfo(&relayed_, &received) < 0 || received.si_signo == SIGCHLD) continue;
+      // A key on the terminal has signalled the whole process group already. A hang-up reaches only a session's leader.
+      if (received.si_code != SI_KERNEL || received.si_signo == SIGHUP) kill(child, received.si_signo);
+    }
+    return WIFEXITED(result) ? WEXITSTATUS(result) : kExitSignalBase + WTERMSIG(result);
+  }
+
+ private:
+  sigset_t relayed_;
+  sigset_t original_;
+};
+
+struct RunOutcome {
+  int exit_code = 0;
+  bool started = false;
+  bool recorded = false;
+};
+
+absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, const std::filesystem::path& agent) {
+  const SignalRelay relay;
+  NDT_ASSIGN_OR_RETURN(const std::filesystem::path runtime_dir, MakeRuntimeDir());
+  const absl::Cleanup remove = [&] {
+    std::error_code ignored;
+    std::filesystem::remove_all(runtime_dir, ignored);
+  };
+  NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(host, {.runtime_dir = runtime_dir}));
+  const std::optional<int> exit_code =
+      relay.Run(options.command, {{"CUDA_INJECTION64_PATH", agent},
+                                  {"NDTRACE_RUNTIME_DIR", runtime_dir},
+                                  {"NDTRACE_START", "1"},
+                                  {"NDTRACE_LEVEL", options.level == pb::LEVEL_FULL ? "full" : "kernels"}});
+  if (!exit_code) {
+    const int error = errno;
+    TellUser(absl::StrCat("cannot run ", options.command.front(), ": ", std::strerror(error)));
+    return RunOutcome{.exit_code = error == ENOENT ? kExitNotFound : kExitCannotRun};
+  }
+  return RunOutcome{*exit_code, true, host.Stop({.admin = true}, {}, host.now()).ok()};
+}
+
+}  // namespace
+
+absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const std::filesystem::path agent, FindAgent());
+  NDT_ASSIGN_OR_RETURN(const std::filesystem::path output, PrepareOutput(options));
+  Host host({.name = HostName(),
+             .clock_id = HostClockId(),
+             .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
+             .state_dir = output,
+             .single_recording = true,
+             .default_duration_ns = options.duration_ns,
+             .log = TellUser});
+  const absl::StatusOr<RunOutcome> outcome = ServeCommand(host, options, agent);
+  if (!outcome.ok() || !outcome->recorded) {
+    // A folder that the user named may be about to get another run's part.
+    if (options.output.empty()) rmdir(output.c_str());
+    if (!outcome.ok()) return outcome.status();
+    if (outcome->started) {
+      TellUser(
+          "nothing was recorded: no process of the command used CUDA. If one did, see that CUDA_INJECTION64_PATH and "
+          "NDTRACE_RUNTIME_DIR reach it (containers and ssh drop them), and that NDTRACE_DISABLE is not set");
+    }
+    return outcome->exit_code;
+  }
+
+  TellUser("saved in " + output.string());
+  return outcome->exit_code;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/records.pb.h"
+
+namespace ndtrace {
+
+struct RunOptions {
+  std::vector<std::string> command;
+  std::filesystem::path output;  // Empty for a new folder in the working directory.
+  pb::Level level = pb::LEVEL_KERNELS;
+  int64_t duration_ns = 0;  // From the first CUDA call; 0 for no limit.
+  bool json = false;
+};
+
+// Records a command under a daemon inside this process, and gives its exit code. Fails only before the command starts.
+// Call it before any thread is started.
+absl::StatusOr<int> RunAndRecord(const RunOptions& options);
+
+}  // namespace ndtrace

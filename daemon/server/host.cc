@@ -1,0 +1,247 @@
+// Host's upkeep: liveness, deadlines, manifests, and what an earlier daemon left.
+
+#include "daemon/server/host.h"
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "daemon/store/capture.h"
+
+namespace ndtrace {
+namespace {
+
+// A dead process's last batches may still be in its socket, which a forked child may hold open for ever.
+constexpr int64_t kSocketDrainNs = kSecond;
+// For a process whose pid tells nothing, this long without a stream stands for death.
+constexpr int64_t kPresumedDeadNs = 10 * kSecond;
+constexpr int64_t kSaveRetryNs = 5 * kSecond;
+
+}  // namespace
+
+void Host::Tick() {
+  std::vector<std::pair<std::shared_ptr<TracedProcess>, pid_t>> quiet;
+  Lock lock(mutex_);
+  for (const auto& [instance, process] : processes_) {
+    if (!process->dead && (process->stream == 0 || now() - process->heard_ns >= kSocketDrainNs)) {
+      quiet.emplace_back(process, process->pid);
+    }
+  }
+  lock.unlock();
+  for (const auto& [process, pid] : quiet) {
+    const uint64_t start_ticks = options_.start_ticks(pid);
+    lock.lock();
+    if (process->pid == pid) CheckLife(*process, start_ticks);
+    const bool dead = process->dead;
+    lock.unlock();
+    // A stream that is still storing a batch keeps its spool.
+    const Lock intake(process->intake.mutex, std::try_to_lock);
+    if (dead && intake.owns_lock() && process->intake.spool) process->intake.spool->CloseSegment();
+  }
+  lock.lock();
+  for (const auto& job : jobs_) job->Advance(now(), options_.single_recording);
+  ForgetOldJobs();
+  lock.unlock();
+  changed_.notify_all();
+  SaveDue(now());
+}
+
+void Host::CheckLife(TracedProcess& process, uint64_t start_ticks) {
+  const int64_t silence_ns = now() - process.heard_ns;
+  if (process.start_ticks == 0) {
+    process.dead |= process.stream == 0 && silence_ns >= kPresumedDeadNs;
+  } else {
+    process.dead |= start_ticks != process.start_ticks && (process.stream == 0 || silence_ns >= kSocketDrainNs);
+  }
+}
+
+void Host::Forget(Job& job) {
+  for (const auto& [instance, process] : job.processes) processes_.erase(instance);
+  job.processes.clear();
+}
+
+void Host::ForgetOldJobs() {
+  std::map<uid_t, size_t> ended;
+  for (auto it = jobs_.rbegin(); it != jobs_.rend(); ++it) {
+    Job& job = **it;
+    if (!job.alive() && !job.running() && ++ended[job.uid] > options_.max_ended_ledgers) Forget(job);
+  }
+  std::erase_if(jobs_, [](const auto& job) { return job->processes.empty() && job->recordings.empty(); });
+}
+
+void Host::Interrupt() {
+  const Lock lock(mutex_);
+  interrupted_ = true;
+  changed_.notify_all();
+}
+
+bool Host::Await(Lock& lock, Job& job, const std::function<bool()>& done) {
+  while (!interrupted_) {
+    job.Advance(now(), options_.single_recording);
+    if (done()) return true;
+    changed_.wait_for(lock, std::chrono::milliseconds(50));
+  }
+  return false;
+}
+
+std::shared_ptr<Recording> Host::Open(Job& job, const RecordingPlan& plan, pb::Level level, int64_t duration_ns) {
+  auto recording = std::make_shared<Recording>();
+  pb::Manifest& head = recording->head;
+  head.set_host(options_.name);
+  head.set_job(job.name);
+  head.set_uid(job.uid);
+  head.set_attempt(job.attempt);
+  head.set_restart_count(job.restart_count);
+  head.set_recording(plan.id);
+  head.set_part(RandomId());
+  head.set_level(level);
+  head.set_source("agent");
+  head.set_clock_id(options_.clock_id);
+  head.set_begin_ns(plan.begin_ns);
+  head.set_host_to_wall_ns(absl::GetCurrentTimeNanos() - now());
+  if (duration_ns == 0) {
+    duration_ns = options_.default_duration_ns;
+    head.set_default_limit(duration_ns != 0 && !options_.single_recording);
+  }
+  if (duration_ns != 0) head.set_stop_ns(plan.begin_ns + duration_ns);
+
+  recording->id = plan.id;
+  recording->part = options_.state_dir;
+  if (!options_.single_recording) recording->part /= absl::StrFormat("%016x", plan.id);
+  recording->part /= PartName(head.part());
+  for (const auto& [instance, process] : job.processes) {
+    if (!process->ended()) recording->Enrol(*process);
+  }
+  recording->SaveBy(now());
+  job.recordings.push_back(recording);
+  return recording;
+}
+
+absl::Status Host::Save(Recording& recording) {
+  const Lock writing(recording.manifest_mutex);
+  Lock lock(mutex_);
+  if (recording.save_by_ns == 0 || recording.discarded) return absl::OkStatus();
+  recording.save_by_ns = 0;
+  const pb::Manifest manifest = recording.Manifest();
+  lock.unlock();
+  absl::Status status = MakeFolders(recording.part);
+  if (status.ok()) status = WriteManifest(recording.part, manifest);
+  lock.lock();
+  const bool failed_before = std::exchange(recording.save_failed, !status.ok());
+  if (!status.ok()) recording.SaveBy(now() + kSaveRetryNs);
+  lock.unlock();
+  if (!status.ok() && !failed_before) options_.log(std::string(status.message()));
+  return status;
+}
+
+void Host::SaveDue(int64_t due_ns) {
+  std::vector<std::shared_ptr<Recording>> due;
+  Lock lock(mutex_);
+  for (const auto& job : jobs_) {
+    for (const auto& recording : job->recordings) {
+      if (recording->save_by_ns != 0 && recording->save_by_ns <= due_ns) due.push_back(recording);
+    }
+  }
+  lock.unlock();
+  for (const auto& recording : due) Save(*recording).IgnoreError();
+}
+
+void Host::Flush() { SaveDue(std::numeric_limits<int64_t>::max()); }
+
+void Host::Discard(Job& job, const std::shared_ptr<Recording>& recording) {
+  const Lock writing(recording->manifest_mutex);
+  Lock lock(mutex_);
+  recording->discarded = true;
+  std::erase(job.recordings, recording);
+  lock.unlock();
+  std::error_code ignored;
+  std::filesystem::remove_all(recording->part.parent_path(), ignored);
+}
+
+void Host::Restore() {
+  std::vector<Part> parts;
+  std::error_code error;
+  for (std::filesystem::directory_iterator it(options_.state_dir, error), end; !error && it != end;
+       it.increment(error)) {
+    std::error_code ignored;
+    if (!it->is_directory(ignored)) continue;
+    absl::StatusOr<Capture> capture = OpenCapture(it->path());
+    if (!capture.ok()) {
+      options_.log(absl::StrCat("passing over a folder: ", capture.status().message()));
+      continue;
+    }
+    for (const std::string& warning : capture->warnings) options_.log(warning);
+    for (Part& part : capture->parts) {
+      // Without its manifest, nobody knows whose it is.
+      if (part.manifest.recording() != 0) parts.push_back(std::move(part));
+    }
+  }
+  const auto wall_ns = [](const Part& part) { return part.manifest.begin_ns() + part.manifest.host_to_wall_ns(); };
+  std::sort(parts.begin(), parts.end(), [&](const Part& a, const Part& b) { return wall_ns(a) < wall_ns(b); });
+  const Lock lock(mutex_);
+  for (Part& part : parts) RestorePart(part.folder, std::move(part.manifest));
+  ForgetOldJobs();
+}
+
+void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest) {
+  const auto found = std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) {
+    return job->uid == manifest.uid() && job->name == manifest.job() && job->attempt == manifest.attempt();
+  });
+  const std::shared_ptr<Job> job = found != jobs_.end() ? *found : jobs_.emplace_back(std::make_shared<Job>());
+  job->uid = manifest.uid();
+  job->name = manifest.job();
+  job->attempt = manifest.attempt();
+  job->restart_count = manifest.restart_count();
+  if (const std::shared_ptr<Recording> superseded = job->running()) {
+    superseded->head.set_end_ns(std::max(superseded->head.begin_ns(), manifest.begin_ns()));
+  }
+
+  auto recording = std::make_shared<Recording>();
+  const bool same_boot = manifest.clock_id() == options_.clock_id;
+  for (const pb::ProcessEntry& entry : manifest.processes()) {
+    Member& member = recording->members[entry.instance()];
+    member.entry = entry;
+    for (pb::Tally& tally : *member.entry.mutable_tallies()) {
+      for (const pb::Tally& own : entry.daemon_losses()) {
+        if (own.kind() != tally.kind()) continue;
+        for (const auto& [cause, count] : own.lost()) (*tally.mutable_lost())[cause] -= count;
+      }
+    }
+    member.answered = !entry.tallies().empty();
+    member.settled = entry.finished();
+
+    std::shared_ptr<TracedProcess>& process = processes_[entry.instance()];
+    if (!process) {
+      process = job->processes[entry.instance()] = std::make_shared<TracedProcess>();
+      process->instance = entry.instance();
+      process->uid = job->uid;
+      process->job = job;
+    }
+    process->pid = entry.pid();
+    process->start_ticks = entry.start_ticks();
+    process->to_host_ns = entry.to_host_ns();
+    if (entry.has_rank()) process->rank = entry.rank();
+    process->adopted |= entry.self_started();
+    process->status.set_exiting(entry.exited());
+    process->heard_ns = now();
+    process->dead = !same_boot;
+    CheckLife(*process, options_.start_ticks(entry.pid()));
+  }
+  manifest.clear_processes();
+  recording->id = manifest.recording();
+  recording->part = part;
+  recording->head = std::move(manifest);
+  if (!recording->ended()) {
+    recording->head.add_notes("The daemon was restarted during the recording; records from that time may be missing.");
+    // Times of this boot mean nothing on that recording's clock.
+    if (!same_boot) recording->head.set_end_ns(recording->head.begin_ns());
+    recording->SaveBy(now());
+  }
+  job->recordings.push_back(std::move(recording));
+}
+
+}  // namespace ndtrace

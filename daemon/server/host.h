@@ -1,0 +1,144 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <condition_variable>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/clock.h"
+#include "daemon/server/job.h"
+#include "daemon/server/system.h"
+
+namespace ndtrace {
+
+// Who asks, as the transport vouches for it.
+struct Caller {
+  uid_t uid = 0;
+  bool admin = false;
+};
+
+// How far ahead a recording's start and stop are set, so that every agent hears of them in time.
+inline constexpr int64_t kLeadNs = 300 * kMillisecond;
+
+struct HostOptions {
+  std::string name;
+  std::string clock_id;
+  int64_t time_namespace_offset_ns = 0;
+  // Each recording becomes a capture in here.
+  std::filesystem::path state_dir;
+  // For `ndtrace-cli run`: all agents form one job with one recording, and state_dir itself is the capture.
+  bool single_recording = false;
+  // How long a recording lasts if nobody says; 0 for no limit.
+  int64_t default_duration_ns = 600 * kSecond;
+
+  // For each uid. What has ended makes room for what is new.
+  size_t max_processes = 1024;
+  size_t max_jobs = 1024;
+  size_t max_ended_ledgers = 32;  // Ended jobs that keep their processes' state.
+
+  std::function<int64_t()> now = MonotonicNs;
+  std::function<uint64_t(pid_t)> start_ticks = ProcessStartTicks;
+  std::function<absl::Status(const std::filesystem::path& part)> write_digests;
+  std::function<void(const std::string&)> log = [](const std::string& /*line*/) {};
+};
+
+// One stream from an agent. It belongs to the thread that reads that stream.
+struct AgentStream {
+  uid_t uid = 0;
+  pid_t pid = 0;
+  std::shared_ptr<TracedProcess> process;
+  uint64_t number = 0;
+  std::optional<std::string> directive;  // The latest sent, serialised.
+};
+
+// What a coordinating daemon settles for all hosts.
+struct RecordingPlan {
+  uint64_t id = 0;
+  int64_t begin_ns = 0;  // Host time.
+};
+
+struct PartFiles {
+  struct File {
+    pb::FileHead head;  // A digest may be replaced at any time, so its size is left to whoever opens it.
+    std::filesystem::path path;
+  };
+  pb::PartHead head;
+  std::vector<File> files;
+};
+
+// The jobs and recordings of one host. Thread-safe. No file is written while its lock is held, so a slow disk delays
+// only the streams that are being recorded.
+class Host {
+ public:
+  explicit Host(HostOptions options) : options_(std::move(options)) {}
+
+  int64_t now() const { return options_.now(); }
+
+  // Takes up the recordings that an earlier daemon left. Call it before anything else.
+  void Restore();
+  // Notices deaths and deadlines, and keeps the manifests current. Call it several times a second.
+  void Tick();
+  // Ends the waits of Start and Stop, now and later. Recordings stay open for the next daemon.
+  void Interrupt();
+  // Writes each manifest that is behind.
+  void Flush();
+
+  // Takes in a batch, and gives the directive to send if there is a new one. After an error, the stream must be closed.
+  absl::StatusOr<std::optional<pb::Directive>> Receive(AgentStream& stream, const pb::Batch& batch);
+  void Close(AgentStream& stream);
+
+  pb::HostJobs Jobs(const Caller& caller);
+  absl::StatusOr<pb::HostStatus> Status(const Caller& caller, const pb::JobSelector& selector);
+  // Waits for the processes' answers. If none takes part, the result says why, and no recording is left.
+  absl::StatusOr<pb::HostStart> Start(const Caller& caller, const pb::StartRequest& request, const RecordingPlan& plan);
+  // Waits for the last batches.
+  absl::StatusOr<pb::HostStop> Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns);
+  // Brings the manifest and digests up to date, and lists what to send.
+  absl::StatusOr<PartFiles> Fetch(const Caller& caller, const pb::FetchRequest& request);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  enum class Purpose { kInspect, kStop, kFetch };
+  struct Stored;
+
+  // These need the lock.
+  absl::StatusOr<std::shared_ptr<Job>> Select(const Caller& caller, const pb::JobSelector& selector, Purpose purpose);
+  absl::Status Attach(AgentStream& stream, const pb::Process& hello);
+  absl::StatusOr<std::shared_ptr<Job>> JobFor(uid_t uid, const pb::Process& hello);
+  absl::Status MakeRoomForProcess(uid_t uid);
+  void Forget(Job& job);
+  void ForgetOldJobs();
+  void CheckLife(TracedProcess& process, uint64_t start_ticks);
+  void Adopt(Job& job, TracedProcess& process, const pb::Batch& batch);
+  std::shared_ptr<Recording> Open(Job& job, const RecordingPlan& plan, pb::Level level, int64_t duration_ns);
+  void Account(Job& job, TracedProcess& process, const pb::Batch& batch, Recording* target, const Stored& stored);
+  pb::Directive DirectiveFor(const Job& job, const TracedProcess& process) const;
+  void RestorePart(const std::filesystem::path& part, pb::Manifest manifest);
+  // Gives the lock up while it waits. False if interrupted.
+  bool Await(Lock& lock, Job& job, const std::function<bool()>& done);
+
+  // These must be called without it.
+  absl::StatusOr<Stored> Store(TracedProcess& process, const pb::Batch& batch, Recording* target);
+  absl::Status Save(Recording& recording);
+  void SaveDue(int64_t due_ns);
+  void Discard(Job& job, const std::shared_ptr<Recording>& recording);
+
+  const HostOptions options_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::shared_ptr<Job>> jobs_;                        // Oldest first.
+  std::map<uint64_t, std::shared_ptr<TracedProcess>> processes_;  // Those of jobs_, by instance.
+  uint64_t streams_ = 0;
+  bool interrupted_ = false;
+};
+
+}  // namespace ndtrace

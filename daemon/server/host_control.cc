@@ -1,0 +1,267 @@
+// Host's side towards users.
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/server/host.h"
+#include "daemon/store/block_file.h"
+#include "daemon/store/capture.h"
+
+namespace ndtrace {
+namespace {
+
+// From the recording's start. An agent's first recording loads CUPTI, which can take seconds.
+constexpr int64_t kAnswerWaitNs = 5 * kSecond;
+constexpr size_t kJobsNamedInErrors = 8;
+
+using JobList = std::vector<std::shared_ptr<Job>>;
+
+bool MaySee(const Caller& caller, const Job& job) { return caller.admin || caller.uid == job.uid; }
+
+std::string Quoted(const std::string& name) { return absl::StrCat("'", Printable(name.substr(0, 100)), "'"); }
+
+absl::Status ShuttingDown() { return absl::UnavailableError("the daemon is shutting down; try again when it is back"); }
+
+// Narrows `jobs` to those that pass, unless none does.
+template <typename Predicate>
+void Prefer(JobList& jobs, Predicate passes) {
+  const auto fails = [&](const std::shared_ptr<Job>& job) { return !passes(*job); };
+  if (!std::all_of(jobs.begin(), jobs.end(), fails)) std::erase_if(jobs, fails);
+}
+
+void SortByRank(google::protobuf::RepeatedPtrField<pb::ProcessStatus>& processes) {
+  std::sort(processes.pointer_begin(), processes.pointer_end(), [](const auto* a, const auto* b) {
+    return std::tuple(!a->has_rank(), a->rank(), a->pid()) < std::tuple(!b->has_rank(), b->rank(), b->pid());
+  });
+}
+
+// A segment that is still growing is sent up to its last whole block, so that it does not look cut off.
+uint64_t BytesToSend(const std::filesystem::path& segment, bool growing) {
+  std::error_code error;
+  const uint64_t size = std::filesystem::file_size(segment, error);
+  if (error) return 0;
+  if (!growing) return size;
+  const absl::StatusOr<BlockReader> reader = BlockReader::Open(segment);
+  if (!reader.ok() || reader->blocks().empty()) return 0;
+  return reader->blocks().back().offset + reader->blocks().back().stored_bytes;
+}
+
+absl::Status ListFiles(const std::filesystem::path& folder, const std::set<int>& ranks, PartFiles& result) {
+  Part part{.folder = folder, .manifest = result.head.manifest()};
+  // A disk too full for the folder still leaves the manifest in memory, with the losses.
+  part.processes = ListProcesses(folder).value_or(std::vector<ProcessFiles>());
+  const bool digested = result.head.digest_problem().empty();
+  bool any_wanted = false;
+  for (const ProcessFiles& files : part.processes) {
+    const pb::ProcessEntry& entry = part.Entry(files.instance);
+    pb::FileHead head;
+    head.set_instance(files.instance);
+    if (digested && !files.digest.empty()) result.files.push_back({head, files.digest});
+    // The rank of a process without one is inferred only when the capture is read, so it may be any that was asked for.
+    const bool wanted = ranks.empty() || !entry.has_rank() || ranks.contains(entry.rank());
+    any_wanted |= wanted;
+    if (digested && !wanted) continue;
+    for (const std::filesystem::path& segment : files.segments) {
+      uint32_t number = 0;
+      if (!absl::SimpleAtoi(segment.stem().extension().string().substr(1), &number)) continue;
+      head.set_segment(number);
+      head.set_bytes(BytesToSend(segment, !entry.finished() && &segment == &files.segments.back()));
+      if (head.bytes() > 0) result.files.push_back({head, segment});
+    }
+  }
+  if (ranks.empty() || any_wanted) return absl::OkStatus();
+  std::vector<int> held;
+  for (const ProcessFiles& files : part.processes) held.push_back(part.Entry(files.instance).rank());
+  return absl::NotFoundError(absl::StrCat("the recording has none of those ranks; it has ",
+                                          held.empty() ? "none at all" : FormatNumberList(held)));
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Job>> Host::Select(const Caller& caller, const pb::JobSelector& selector,
+                                                  Purpose purpose) {
+  JobList jobs = jobs_;
+  std::erase_if(jobs, [&](const std::shared_ptr<Job>& job) {
+    return !MaySee(caller, *job) || (selector.has_name() && job->name != selector.name()) ||
+           (selector.has_uid() && job->uid != selector.uid()) ||
+           (selector.has_attempt() && job->attempt != selector.attempt());
+  });
+  if (jobs.empty()) {
+    return absl::NotFoundError(absl::StrCat(
+        "you have no job ", selector.has_name() ? absl::StrCat("named ", Quoted(selector.name()), " ") : "",
+        selector.has_attempt() || selector.has_uid() ? "of that attempt or user " : "", "on ", Printable(options_.name),
+        "; `ndtrace-cli jobs` lists them. A job appears at its first CUDA call if CUDA_INJECTION64_PATH names "
+        "libagent.so"));
+  }
+  Prefer(jobs, [&](const Job& job) { return job.uid == caller.uid; });
+  if (purpose != Purpose::kInspect) Prefer(jobs, [](const Job& job) { return !job.recordings.empty(); });
+  if (purpose == Purpose::kStop) Prefer(jobs, [](const Job& job) { return job.running() != nullptr; });
+  if (!selector.has_name() || purpose == Purpose::kInspect) Prefer(jobs, [](const Job& job) { return job.alive(); });
+
+  std::set<std::pair<std::string, uid_t>> distinct;
+  for (const auto& job : jobs) distinct.emplace(job->name, job->uid);
+  if (distinct.size() > 1) {
+    std::vector<std::string> names;
+    for (const auto& [name, uid] : distinct) {
+      if (names.size() == kJobsNamedInErrors) break;
+      names.push_back(uid == caller.uid ? Quoted(name) : absl::StrCat(Quoted(name), " of uid ", uid));
+    }
+    return absl::FailedPreconditionError(absl::StrCat(
+        "there are ", distinct.size(), " jobs (", absl::StrJoin(names, ", "),
+        names.size() < distinct.size() ? ", ..." : "", "); choose one with ", selector.has_name() ? "--uid" : "--job"));
+  }
+  const std::shared_ptr<Job> job =
+      *std::max_element(jobs.begin(), jobs.end(), [](const auto& a, const auto& b) { return a->attempt < b->attempt; });
+  if (purpose != Purpose::kInspect && job->recordings.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", Quoted(job->name), " has no recording; begin one with `ndtrace-cli start`"));
+  }
+  return job;
+}
+
+pb::HostJobs Host::Jobs(const Caller& caller) {
+  pb::HostJobs result;
+  result.set_host(options_.name);
+  const Lock lock(mutex_);
+  for (const auto& job : jobs_) {
+    if (MaySee(caller, *job)) *result.add_jobs() = job->Summary();
+  }
+  return result;
+}
+
+absl::StatusOr<pb::HostStatus> Host::Status(const Caller& caller, const pb::JobSelector& selector) {
+  const Lock lock(mutex_);
+  NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, selector, Purpose::kInspect));
+  pb::HostStatus result;
+  result.set_host(options_.name);
+  *result.mutable_job() = job->Summary();
+  for (const auto& [instance, process] : job->processes) *result.add_processes() = job->Describe(*process, now());
+  SortByRank(*result.mutable_processes());
+  return result;
+}
+
+absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartRequest& request,
+                                          const RecordingPlan& plan) {
+  if (!pb::Level_IsValid(request.level()) || request.duration_ns() < 0 || request.duration_ns() > kMaxDuration) {
+    return absl::InvalidArgumentError("the level or the duration is out of range");
+  }
+  Lock lock(mutex_);
+  NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kInspect));
+  // A recording whose time is up ends within a deadline.
+  if (!Await(lock, *job, [&] { return !job->running() || job->running()->Wanted(now()); })) return ShuttingDown();
+  if (job->running()) {
+    return absl::AlreadyExistsError(
+        absl::StrCat("job ", Quoted(job->name), " is already being recorded; end that with `ndtrace-cli stop`"));
+  }
+  if (!job->alive()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", Quoted(job->name),
+                     " has ended, so no rank can answer; `ndtrace-cli run` records a job from its start"));
+  }
+  const std::shared_ptr<Recording> recording = Open(*job, plan, request.level(), request.duration_ns());
+  lock.unlock();
+  if (const absl::Status saved = Save(*recording); !saved.ok()) {
+    Discard(*job, recording);
+    return absl::Status(saved.code(), absl::StrCat("the daemon cannot store a recording: ", saved.message()));
+  }
+
+  lock.lock();
+  const auto all_answered = [&] {
+    // Not before the start: what the caller does next is then inside the recording.
+    const bool begun = now() >= plan.begin_ns || recording->ended();
+    return begun && std::all_of(recording->members.begin(), recording->members.end(),
+                                [](const auto& each) { return each.second.answered || each.second.settled; });
+  };
+  if (!Await(lock, *job, [&] { return all_answered() || now() >= plan.begin_ns + kAnswerWaitNs; })) {
+    return ShuttingDown();
+  }
+  pb::HostStart result;
+  result.set_host(options_.name);
+  *result.mutable_job() = job->Summary();
+  if (recording->head.stop_ns() != 0) result.set_duration_ns(recording->head.stop_ns() - plan.begin_ns);
+  std::set<int> recorded;
+  for (const auto& [instance, member] : recording->members) {
+    if (member.entry.has_rank()) recorded.insert(member.entry.rank());
+  }
+  for (const auto& [instance, process] : job->processes) {
+    const auto found = recording->members.find(instance);
+    pb::ProcessStatus status = job->Describe(*process, now());
+    if (found == recording->members.end()) {
+      // A helper process that has come and gone is no missing rank.
+      if (!process->rank || recorded.contains(*process->rank)) continue;
+      status.set_problem(process->status.exiting() ? "it has exited" : "it has died");
+    } else if (const Member& member = found->second;
+               member.answered && !(member.settled && member.entry.tallies().empty() && !member.entry.finished())) {
+      result.set_answered(result.answered() + 1);
+      continue;
+    } else {
+      status.set_problem(member.Entry().problem());
+      if (status.problem().empty()) status.set_problem("it did not answer in time; it may be stopped or stuck");
+    }
+    *result.add_failed() = std::move(status);
+  }
+  SortByRank(*result.mutable_failed());
+  lock.unlock();
+  if (result.answered() == 0) Discard(*job, recording);
+  return result;
+}
+
+absl::StatusOr<pb::HostStop> Host::Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns) {
+  Lock lock(mutex_);
+  NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, selector, Purpose::kStop));
+  const std::shared_ptr<Recording> recording = job->recordings.back();
+  recording->stop_asked = true;
+  if (recording->Wanted(stop_ns)) {
+    recording->head.set_stop_ns(stop_ns);
+    recording->head.set_default_limit(false);
+    recording->SaveBy(now());
+  }
+  if (!Await(lock, *job, [&] { return recording->ended() || recording->discarded; })) return ShuttingDown();
+  pb::HostStop result;
+  result.set_host(options_.name);
+  *result.mutable_job() = job->Summary();
+  result.set_recording(recording->id);
+  lock.unlock();
+  Save(*recording).IgnoreError();  // Fetch sends the manifest from memory.
+  return result;
+}
+
+absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchRequest& request) {
+  std::shared_ptr<Recording> recording;
+  Lock lock(mutex_);
+  if (request.recording() == 0) {
+    NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kFetch));
+    recording = job->recordings.back();
+  }
+  for (const auto& job : jobs_) {
+    if (!MaySee(caller, *job) || (request.job().has_name() && request.job().name() != job->name)) continue;
+    for (const auto& each : job->recordings) {
+      if (each->id == request.recording()) recording = each;
+    }
+  }
+  if (!recording) {
+    return absl::NotFoundError(
+        absl::StrFormat("%s holds no recording %016x of that job", Printable(options_.name), request.recording()));
+  }
+  // Taken before the files are listed, so that its totals never count records that the files lack yet.
+  PartFiles result;
+  *result.head.mutable_manifest() = recording->Manifest();
+  lock.unlock();
+
+  const Lock digesting(recording->digest_mutex);
+  Save(*recording).IgnoreError();
+  const absl::Status status = options_.write_digests ? options_.write_digests(recording->part) : absl::OkStatus();
+  if (!status.ok()) {
+    result.head.set_digest_problem(status.message().empty() ? "no reason given" : std::string(status.message()));
+  }
+  NDT_RETURN_IF_ERROR(ListFiles(recording->part, {request.ranks().begin(), request.ranks().end()}, result));
+  return result;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,121 @@
+#pragma once
+
+// The daemon's state. Host's lock guards every field that is not said to have a lock of its own. Those other locks are
+// held during I/O, so they are never taken while Host's is held.
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/server/ledger.h"
+#include "daemon/store/definitions.h"
+#include "daemon/store/spool.h"
+#include "proto/capture.pb.h"
+#include "proto/control.pb.h"
+#include "proto/ingest.pb.h"
+
+namespace ndtrace {
+
+// The id under which an agent sends a recording that it began by itself.
+inline constexpr uint64_t kSelfStarted = 1;
+
+// Heartbeats come every 100 ms.
+inline constexpr int64_t kUnresponsiveNs = 3 * kSecond;
+
+struct Job;
+
+// Where a process's batches go.
+struct Intake {
+  std::mutex mutex;  // Guards the rest.
+  Definitions definitions;
+  RecentOperations ledger;
+  uint64_t sequence = 0;  // Of the latest batch with records.
+  std::optional<Spool> spool;
+  uint64_t spool_recording = 0;
+};
+
+struct TracedProcess {
+  uint64_t instance = 0;
+  uid_t uid = 0;
+  std::weak_ptr<Job> job;
+  pid_t pid = 0;
+  uint64_t start_ticks = 0;  // 0 if the pid tells nothing about it.
+  int64_t to_host_ns = 0;
+  std::optional<int> rank;
+  std::string gpu;
+  pb::AgentStatus status;
+  std::string refusal;  // Why the daemon last closed its stream.
+  uint64_t operations = 0;
+  int64_t heard_ns = 0;
+  uint64_t stream = 0;   // The number of its open stream, or 0.
+  bool adopted = false;  // What it began by itself has been given to a recording.
+  bool dead = false;
+  Intake intake;
+
+  bool ended() const { return dead || status.exiting(); }
+  pb::ProcessState State(int64_t now_ns) const;
+};
+
+// One process's share of a recording.
+struct Member {
+  pb::ProcessEntry entry;  // Its tallies are the agent's alone.
+  bool answered = false;
+  bool settled = false;  // Nothing more is waited for. Batches that still come are stored, unless entry.finished().
+  std::string absence;   // Why it was given up on.
+
+  // Keeps what is within bounds.
+  void SetTallies(const pb::Meta& meta);
+  void CountLoss(const RecordCounts& counts, const std::string& cause);
+  // For the manifest.
+  pb::ProcessEntry Entry() const;
+  uint64_t LostRecords() const;
+};
+
+// This host's part of a recording.
+struct Recording {
+  uint64_t id = 0;             // Constant.
+  std::filesystem::path part;  // Constant.
+  pb::Manifest head;           // The manifest without its processes.
+  std::map<uint64_t, Member> members;
+  bool ran_out = false;  // It ended because no process was left to record.
+  bool stop_asked = false;
+  bool save_failed = false;
+  bool discarded = false;     // No process took part, and its folder has been removed.
+  int64_t save_by_ns = 0;     // When the manifest is next to be written; 0 while it is current.
+  std::mutex manifest_mutex;  // Held while the manifest is written.
+  std::mutex digest_mutex;    // Held while the digests are.
+
+  bool ended() const { return head.end_ns() != 0; }
+  // Whether agents should be recording, or about to.
+  bool Wanted(int64_t now_ns) const { return !ended() && (head.stop_ns() == 0 || now_ns < head.stop_ns()); }
+  void SaveBy(int64_t time_ns);
+  Member& Enrol(const TracedProcess& process);
+  pb::Manifest Manifest() const;
+};
+
+struct Job {
+  uid_t uid = 0;
+  std::string name;
+  uint32_t attempt = 0;
+  uint32_t restart_count = 0;
+  std::map<uint64_t, std::shared_ptr<TracedProcess>> processes;  // Emptied some time after the job has ended.
+  std::vector<std::shared_ptr<Recording>> recordings;            // Oldest first; all but the last have ended.
+
+  bool alive() const;
+  // The recording that has not ended, or null.
+  std::shared_ptr<Recording> running() const;
+  pb::JobSummary Summary() const;
+  pb::ProcessStatus Describe(const TracedProcess& process, int64_t now_ns) const;
+  // Gives up on members that can send no more, and ends the running recording when its time has come. With
+  // `outlives_members`, it stays open for later processes when the present ones have gone.
+  void Advance(int64_t now_ns, bool outlives_members);
+};
+
+}  // namespace ndtrace

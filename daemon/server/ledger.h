@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <tuple>
+
+#include "absl/status/status.h"
+#include "proto/records.h"
+
+namespace ndtrace {
+
+// The NCCL operations that one process enqueued last, in bounded memory. Not thread-safe.
+class RecentOperations {
+ public:
+  static constexpr size_t kRingSize = 4096;
+  static constexpr size_t kMaxChannels = 16'384;
+
+  // Communicator, function, and the peer of a send or receive (else -1): what sequence numbers count by.
+  using Channel = std::tuple<uint32_t, uint8_t, int32_t>;
+
+  absl::Status Add(const pb::Operations& operations);
+
+  // Oldest first.
+  const std::deque<Operation>& ring() const { return ring_; }
+  // Outlasts the ring, so that a quiet communicator is not forgotten beside a busy one.
+  const std::map<Channel, Operation>& latest() const { return latest_; }
+  uint64_t total() const { return total_; }
+  // Operations that `latest` had no room for.
+  uint64_t untracked() const { return untracked_; }
+
+ private:
+  std::deque<Operation> ring_;
+  std::map<Channel, Operation> latest_;
+  uint64_t total_ = 0;
+  uint64_t untracked_ = 0;
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+
+#include "absl/status/statusor.h"
+
+namespace ndtrace {
+
+class Host;
+
+struct ServerOptions {
+  std::filesystem::path runtime_dir;  // The caller has claimed it.
+  std::optional<gid_t> admin_group;
+  // For each uid, of connections and of calls alike: each call takes a thread.
+  size_t max_agents = 1024;
+  size_t max_clients = 32;
+};
+
+// Serves a Host on the two Unix sockets, and keeps it ticking, until destroyed.
+class Server {
+ public:
+  // The host must outlive the server.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(Host& host, const ServerOptions& options);
+
+  virtual ~Server() = default;
+};
+
+}  // namespace ndtrace
