@@ -1,0 +1,207 @@
+// A job on the fake libraries that does what it is told to. Its script is its arguments or, without any, its input.
+// A line holds commands with ";" between. After each line it waits for the GPU and prints "done" and any answer.
+//
+//   eager N, copy N, memset N        N of each, a microsecond long
+//   kernel NAME MICROSECONDS STREAM  NAME in hex if it begins with "0x"; a negative time never ends
+//   graph NODES REPLAYS              captures and replays a graph of kernels
+//   capture, end-capture, replay N   the same for any commands
+//   comm HASH RANK SIZE [network|busy-network], destroy HASH
+//   nccl HASH MICROSECONDS FUNCTION:COUNT[:PEER[:TYPE]]...   one group, one kernel
+//   push NAME, pop                   NVTX ranges
+//   repeat N COMMAND, threads N COMMAND, background COMMAND (over and over, until the process ends)
+//   autograd COMMAND                 on a new thread named as PyTorch's is
+//   fork N                           children that exit at once; answers how many did so with code 0
+//   load PATH                        loads a library
+//   cupti                            answers "absent", "untouched", "idle" or "in-use"
+//   sync, exit CODE, _exit CODE
+#include <cuda.h>
+#include <dlfcn.h>
+#include <nvtx3/nvToolsExt.h>
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <sstream>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tests/fakes/collectives.h"
+#include "tests/fakes/gpu.h"
+
+namespace fake {
+namespace {
+
+using Words = std::istringstream;
+
+// Threads in the background use these two until the very end.
+std::map<uint64_t, Communicator*>& communicators = *new std::map<uint64_t, Communicator*>;
+std::string& answer = *new std::string;
+
+void Execute(const std::string& command);
+
+template <typename T = int64_t>
+T Next(Words& words) {
+  T value{};
+  words >> value;
+  return value;
+}
+
+std::string Rest(Words& words) {
+  std::string rest;
+  std::getline(words >> std::ws, rest);
+  return rest;
+}
+
+int64_t NextDurationNs(Words& words) {
+  const int64_t microseconds = Next(words);
+  return microseconds < 0 ? kNever : microseconds * 1000;
+}
+
+std::string NextName(Words& words) {
+  auto word = Next<std::string>(words);
+  if (!word.starts_with("0x")) return word;
+  std::string name;
+  for (size_t i = 2; i < word.size(); i += 2) name += static_cast<char>(std::stoi(word.substr(i, 2), nullptr, 16));
+  return name;
+}
+
+void Repeat(int64_t times, const std::function<void()>& action) {
+  for (int64_t i = 0; i < times; ++i) action();
+}
+
+void LaunchMany(int64_t times, const Work& work) {
+  Repeat(times, [&] { Launch(work); });
+}
+
+void Graph(Words& words) {
+  BeginCapture();
+  LaunchMany(Next(words), {.name = "_Z12graph_kernelPi"});
+  EndCaptureAndInstantiate();
+  Repeat(Next(words), ReplayGraph);
+}
+
+void Comm(Words& words) {
+  const int64_t hash = Next(words), rank = Next(words), size = Next(words);
+  const auto name = Next<std::string>(words);
+  const Transport network = name == "network" ? Transport::kNetwork : Transport::kBusyNetwork;
+  communicators[hash] = CreateCommunicator(hash, rank, size, name.empty() ? Transport::kNvlink : network);
+}
+
+void Nccl(Words& words) {
+  Communicator* communicator = communicators.at(Next(words));
+  const int64_t duration_ns = NextDurationNs(words);
+  std::vector<Task> tasks;
+  for (std::string word; words >> word;) {
+    std::replace(word.begin(), word.end(), ':', ' ');
+    Task& task = tasks.emplace_back();
+    Words(word) >> task.function >> task.count >> task.peer >> task.type;
+  }
+  RunGroup(communicator, tasks, duration_ns);
+}
+
+void RepeatCommand(Words& words) {
+  const int64_t times = Next(words);
+  Repeat(times, [command = Rest(words)] { Execute(command); });
+}
+
+void Threads(Words& words) {
+  std::vector<std::jthread> threads(Next(words));
+  const std::string command = Rest(words);
+  for (std::jthread& thread : threads) thread = std::jthread(Execute, command);
+}
+
+void Background(Words& words) {
+  std::thread([command = Rest(words)] {
+    for (;; std::this_thread::sleep_for(std::chrono::microseconds(200))) Execute(command);
+  }).detach();
+}
+
+void Autograd(Words& words) {
+  std::thread([&] {
+    pthread_setname_np(pthread_self(), "pt_autograd_0");
+    Execute(Rest(words));
+  }).join();
+}
+
+void Fork(Words& words) {
+  int clean = 0;
+  Repeat(Next(words), [&] {
+    const pid_t child = fork();
+    if (child == 0) {
+      nvtxRangePushA("in a child");
+      nvtxRangePop();
+      std::exit(0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    clean += status == 0;
+  });
+  answer = std::to_string(clean);
+}
+
+void CuptiState(Words& /*words*/) {
+  void* cupti = dlopen("libcupti.so.13", RTLD_NOW | RTLD_NOLOAD);
+  answer = cupti == nullptr ? "absent" : reinterpret_cast<const char* (*)()>(dlsym(cupti, "FakeCuptiState"))();
+}
+
+void Execute(const std::string& command) {
+  static const auto& commands = *new std::map<std::string, void (*)(Words&)>{
+      {"eager", [](Words& w) { LaunchMany(Next(w), {.name = "_Z12eager_kernelPi"}); }},
+      {"copy", [](Words& w) { LaunchMany(Next(w), {WorkKind::kCopy}); }},
+      {"memset", [](Words& w) { LaunchMany(Next(w), {WorkKind::kMemset}); }},
+      {"kernel",
+       [](Words& w) {
+         Launch({WorkKind::kKernel, NextName(w), NextDurationNs(w), Next<uint32_t>(w)});
+       }},
+      {"graph", Graph},
+      {"capture", [](Words&) { BeginCapture(); }},
+      {"end-capture", [](Words&) { EndCaptureAndInstantiate(); }},
+      {"replay", [](Words& w) { Repeat(Next(w), ReplayGraph); }},
+      {"comm", Comm},
+      {"destroy", [](Words& w) { DestroyCommunicator(communicators.at(Next(w))); }},
+      {"nccl", Nccl},
+      {"push", [](Words& w) { nvtxRangePushA(NextName(w).c_str()); }},
+      {"pop", [](Words&) { nvtxRangePop(); }},
+      {"repeat", RepeatCommand},
+      {"threads", Threads},
+      {"background", Background},
+      {"autograd", Autograd},
+      {"fork", Fork},
+      {"load", [](Words& w) { answer = dlopen(Rest(w).c_str(), RTLD_NOW) != nullptr ? "" : dlerror(); }},
+      {"cupti", CuptiState},
+      {"sync", [](Words&) { Synchronize(); }},
+      {"exit", [](Words& w) { std::exit(Next(w)); }},
+      {"_exit", [](Words& w) { _exit(Next(w)); }},
+  };
+  Words words(command);
+  const auto found = commands.find(Next<std::string>(words));
+  if (found == commands.end()) {
+    std::cerr << "unknown command: " << command << '\n';
+    _exit(2);
+  }
+  found->second(words);
+}
+
+void ExecuteLine(const std::string& line) {
+  answer.clear();
+  Words commands(line);
+  for (std::string command; std::getline(commands, command, ';');) Execute(command);
+  if (!IsCapturing()) Synchronize();
+  std::cout << "done " << answer << std::endl;
+}
+
+}  // namespace
+}  // namespace fake
+
+int main(int argc, char** argv) {
+  if (cuInit(0) != CUDA_SUCCESS) return 1;
+  for (int i = 1; i < argc; ++i) fake::ExecuteLine(argv[i]);
+  for (std::string line; argc == 1 && std::getline(std::cin, line);) fake::ExecuteLine(line);
+}

@@ -1,0 +1,20 @@
+"""Jobs on the fake CUDA libraries of tests/fakes. Their commands are listed in tests/fakes/job.cc."""
+
+from harness.product import BUILD
+
+FAKES = BUILD / "tests/fakes"
+FAKE_JOB = FAKES / "fake_job"
+FAKE_ENV = {"LD_LIBRARY_PATH": FAKES}
+
+
+def start_job(product, ranks=1, name="job", env=None):
+    """Starts a job's processes, which wait for commands, and returns them once the daemon knows them."""
+    common = {**FAKE_ENV, "NDTRACE_JOB": name, "WORLD_SIZE": ranks, **(env or {})}
+    processes = [product.inject([FAKE_JOB], {"RANK": rank, **common}) for rank in range(ranks)]
+    product.wait_for_ranks(processes[0], ranks, "--job", name)
+    return processes
+
+
+def record(product, *script, flags=(), env=None, exit_code=0):
+    """Records one process from start to end, and returns the capture."""
+    return product.run([FAKE_JOB, *script], *flags, env={**FAKE_ENV, **(env or {})}, exit_code=exit_code)[0]

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Checks the format and the lint of every source file. It needs the build that tests/run.sh makes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+build=${NDTRACE_BUILD:-build}
+failed=()
+
+# check PATTERNS COMMAND... runs the command on the files that match, if there are any.
+check() {
+  local patterns file files=()
+  read -ra patterns <<<"$1"
+  shift
+  while IFS= read -rd '' file; do
+    [[ ! -f $file ]] || files+=("$file")
+  done < <(git ls-files -z --cached --others --exclude-standard -- "${patterns[@]}")
+  ((${#files[@]} == 0)) || "$@" "${files[@]}" || failed+=("$1")
+}
+
+check '*.cc *.h *.cu' clang-format --dry-run --Werror
+check '*.py' black --quiet --check --diff
+check '*.py' flake8
+check '*.py :!tests' mypy
+check '*.sh .ci/run' shellcheck
+check '*.js' eslint --max-warnings 0
+
+# One unit a library, as it was compiled, which parses the heavy headers once.
+jq -r '.[].file | select(test("/generated/|/ndtrace_proto|\\.pb\\.cc$") | not)' "$build/compile_commands.json" | sort -u |
+  xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build" --config-file=.clang-tidy \
+    --extra-arg=-Wno-unknown-warning-option 2> >(grep -v ' generated\.$' >&2) || failed+=(clang-tidy)
+
+if ((${#failed[@]})); then
+  echo "Failed: ${failed[*]}" >&2
+  exit 1
+fi
