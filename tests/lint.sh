@@ -21,10 +21,11 @@ check '*.py' black --quiet --check --diff
 check '*.py' flake8
 check '*.py :!tests' mypy
 check '*.sh .ci/run' shellcheck
-check '*.js' eslint --max-warnings 0
+# A Node that is not Debian's does not look for Debian's modules by itself.
+NODE_PATH=/usr/share/nodejs check '*.js' eslint --format unix --max-warnings 0
 
 # One unit a library, as it was compiled, which parses the heavy headers once.
-jq -r '.[].file | select(test("/generated/|/ndtrace_proto|\\.pb\\.cc$") | not)' "$build/compile_commands.json" | sort -u |
+jq -r '.[].file | select(endswith(".pb.cc") | not)' "$build/compile_commands.json" | sort -u |
   xargs -d '\n' -n 1 -P "$(nproc)" clang-tidy --quiet -p "$build" --config-file=.clang-tidy \
     --extra-arg=-Wno-unknown-warning-option 2> >(grep -v ' generated\.$' >&2) || failed+=(clang-tidy)
 

@@ -89,7 +89,7 @@ void RunOnCallbackThread(const std::function<void()>& function) {
 
 void AttachTool(Tool* tool) { gpu.tool = tool; }
 
-int64_t NowNs() { return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
+int64_t NowNs() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
 void Launch(const Work& work) {
   const bool is_kernel = work.kind == WorkKind::kKernel;

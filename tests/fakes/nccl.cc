@@ -65,7 +65,7 @@ struct Plugin {
 int version = 5;
 void* library = nullptr;
 const Plugin* plugin = nullptr;
-int communicators = 0;
+int live_communicators = 0;
 int event_mask = 0;
 
 void LoadPlugin() {
@@ -171,7 +171,7 @@ std::string KernelName(const Task& task) {
 }  // namespace
 
 Communicator* CreateCommunicator(uint64_t hash, int rank, int size, Transport transport) {
-  if (communicators++ == 0) LoadPlugin();
+  if (live_communicators++ == 0) LoadPlugin();
   auto* communicator = new Communicator{hash, rank, transport};
   if (plugin == nullptr) return communicator;
   void* const none = nullptr;
@@ -184,7 +184,7 @@ Communicator* CreateCommunicator(uint64_t hash, int rank, int size, Transport tr
 
 void DestroyCommunicator(Communicator* communicator) {
   if (plugin != nullptr) plugin->finalize(communicator->context);
-  if (--communicators > 0 || library == nullptr) return;
+  if (--live_communicators > 0 || library == nullptr) return;
   dlclose(library);
   library = nullptr;
   plugin = nullptr;
