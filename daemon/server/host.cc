@@ -20,6 +20,7 @@ constexpr int64_t kSocketDrainNs = kSecond;
 // For a process whose pid tells nothing, this long without a stream stands for death.
 constexpr int64_t kPresumedDeadNs = 10 * kSecond;
 constexpr int64_t kSaveRetryNs = 5 * kSecond;
+constexpr char kRestartNote[] = "The daemon was restarted during the recording; records from that time may be missing.";
 
 }  // namespace
 
@@ -236,7 +237,8 @@ void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest)
   recording->part = part;
   recording->head = std::move(manifest);
   if (!recording->ended()) {
-    recording->head.add_notes("The daemon was restarted during the recording; records from that time may be missing.");
+    const auto& notes = recording->head.notes();
+    if (std::find(notes.begin(), notes.end(), kRestartNote) == notes.end()) recording->head.add_notes(kRestartNote);
     // Times of this boot mean nothing on that recording's clock.
     if (!same_boot) recording->head.set_end_ns(recording->head.begin_ns());
     recording->SaveBy(now());

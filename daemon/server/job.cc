@@ -75,7 +75,8 @@ pb::ProcessEntry Member::Entry() const {
     pb::Tally& tally = TallyOf(*result.mutable_tallies(), own.kind());
     for (const auto& [cause, count] : own.lost()) (*tally.mutable_lost())[cause] += count;
   }
-  if (!absence.empty() && !entry.finished()) {
+  // An entry restored from a manifest may say it already.
+  if (!absence.empty() && !entry.finished() && !entry.problem().ends_with(absence)) {
     result.set_problem(absl::StrCat(entry.problem(), entry.problem().empty() ? "" : "; ", absence));
   }
   return result;

@@ -200,7 +200,11 @@ class GrpcServer final : public Server {
     acceptor_.join();
     ticker_.join();
     host_.Interrupt();
-    for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
+    for (Door& door : doors_) {
+      // gRPC 1.51 would wait for each peer to acknowledge its GOAWAY, which an idle or stopped one does not.
+      door.listener.HangUp();
+      door.server->Shutdown(std::chrono::system_clock::now());
+    }
     host_.Flush();
   }
 

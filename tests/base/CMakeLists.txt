@@ -1,0 +1,1 @@
+ndtrace_test(base ndtrace_base)

@@ -1,0 +1,1 @@
+ndtrace_test(daemon/store ndtrace_store)

@@ -1,0 +1,102 @@
+#include "daemon/store/spool.h"
+
+#include <random>
+
+#include "base/limits.h"
+#include "daemon/store/capture.h"
+#include "tests/support/test_util.h"
+
+namespace ndtrace {
+namespace {
+
+TEST(Spool, EverySegmentDecodesAloneAndNoRecordIsLost) {
+  const TempFolder folder;
+  std::mt19937 random(6);
+  Definitions definitions;
+  Spool spool(folder.path(), definitions, {.segment_bytes = 1000});
+  std::vector<int64_t> sent;
+  for (uint32_t name = 1; name <= 60; ++name) {
+    pb::Records records;
+    records.mutable_meta()->mutable_process()->set_instance(9);
+    records.mutable_meta()->set_first_name(name);
+    records.mutable_meta()->add_names(absl::StrCat("kernel", name));
+    std::vector<Activity> rows(random() % 10);
+    for (Activity& row : rows) {
+      row.start = sent.emplace_back(random());
+      row.name = 1 + random() % name;
+    }
+    EncodeRows(rows, *records.mutable_device()->mutable_activities());
+    ASSERT_OK(definitions.Merge(records.meta()));
+    ASSERT_OK(spool.Append(records, 0));
+  }
+
+  ASSERT_OK_AND_ASSIGN(const std::vector<ProcessFiles> processes, ListProcesses(folder.path()));
+  ASSERT_EQ(processes.size(), 1);
+  EXPECT_GT(processes[0].segments.size(), 3);
+  EXPECT_EQ(processes[0].segment_bytes, spool.bytes());
+  std::vector<int64_t> found;
+  for (const auto& segment : processes[0].segments) {
+    ASSERT_OK_AND_ASSIGN(const BlockReader reader, BlockReader::Open(segment));
+    Definitions own;
+    for (const Block& block : reader.blocks()) {
+      if (block.type == pb::BLOCK_META) {
+        pb::Meta meta;
+        ASSERT_OK(reader.Read(block, meta));
+        ASSERT_OK(own.Merge(meta));
+        if (&block != &reader.blocks().front()) continue;
+        ASSERT_EQ(meta.stored_before(pb::RECORD_ACTIVITY), found.size());
+        continue;
+      }
+      pb::DeviceRecords device;
+      std::vector<Activity> rows;
+      ASSERT_OK(reader.Read(block, device));
+      ASSERT_OK(DecodeRows(device.activities(), rows));
+      for (const Activity& row : rows) {
+        ASSERT_EQ(own.name(row.name), absl::StrCat("kernel", row.name));
+        ASSERT_TRUE(block.times.earliest <= row.start && row.start <= block.times.latest);
+        found.push_back(row.start);
+      }
+    }
+  }
+  EXPECT_EQ(found, sent);
+}
+
+TEST(Spool, WritesNothingMalformedAndRecoversFromAFailure) {
+  const TempFolder folder;
+  const Definitions definitions;
+  Spool spool(folder.path() / "part", definitions, {});
+  pb::Records records;
+  records.mutable_launches()->add_time_ns(5);
+  EXPECT_FALSE(spool.Append(records, 0).ok());
+  std::filesystem::create_directory(folder.path() / "part");
+  ASSERT_OK(spool.Append(records, 0));
+  records.mutable_device()->mutable_activities()->add_start(-1);
+  EXPECT_TRUE(absl::IsDataLoss(spool.Append(records, 0)));
+  EXPECT_EQ(spool.stored()[pb::RECORD_LAUNCH], 1);
+}
+
+TEST(Definitions, TakesRepeatsAndRefusesGapsAndExcess) {
+  Definitions definitions;
+  pb::Meta meta;
+  meta.set_first_name(1);
+  meta.add_names("a");
+  ASSERT_OK(definitions.Merge(meta));
+  meta.add_names("b");
+  ASSERT_OK(definitions.Merge(meta));
+  meta.set_first_name(4);
+  EXPECT_FALSE(definitions.Merge(meta).ok());
+  meta.set_first_name(3);
+  meta.set_names(0, std::string(kMaxNameBytes + 1, 'x'));
+  EXPECT_FALSE(definitions.Merge(meta).ok());
+  EXPECT_THAT(definitions.names(), ::testing::ElementsAre("", "a", "b"));
+  EXPECT_EQ(definitions.name(77), "");
+
+  meta.Clear();
+  meta.mutable_process()->set_rank(kMaxRanks - 1);
+  ASSERT_OK(definitions.Merge(meta));
+  meta.mutable_process()->set_rank(kMaxRanks);
+  EXPECT_FALSE(definitions.Merge(meta).ok());
+}
+
+}  // namespace
+}  // namespace ndtrace

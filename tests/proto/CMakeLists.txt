@@ -1,0 +1,1 @@
+ndtrace_test(proto ndtrace_proto)

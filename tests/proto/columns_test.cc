@@ -1,0 +1,67 @@
+#include <random>
+
+#include "proto/records.h"
+#include "tests/support/test_util.h"
+
+namespace ndtrace {
+namespace {
+
+template <typename Row>
+class ColumnsTest : public ::testing::Test {};
+using RowTypes = ::testing::Types<Activity, ApiCall, Launch, Operation, PlanLaunch, GraphNode, CallSite, RangeEvent>;
+TYPED_TEST_SUITE(ColumnsTest, RowTypes);
+
+TYPED_TEST(ColumnsTest, RandomRowsSurviveTheWire) {
+  using Row = TypeParam;
+  std::mt19937_64 random(3);
+  for (int round = 0; round < 100; ++round) {
+    std::vector<Row> rows(random() % 20);
+    typename Row::Columns sent;
+    Row::Visit(sent, [&](const char* /*name*/, auto field, auto& /*column*/, bool /*delta*/) {
+      const bool zeros = random() % 3 == 0;
+      for (Row& row : rows) {
+        row.*field = static_cast<std::remove_reference_t<decltype(row.*field)>>(zeros ? 0 : random() >> random() % 64);
+      }
+    });
+    EncodeRows(rows, sent);
+    typename Row::Columns received;
+    ASSERT_TRUE(received.ParseFromString(sent.SerializeAsString()));
+    std::vector<Row> decoded(1);
+    ASSERT_OK(DecodeRows(received, decoded));
+    ASSERT_EQ(decoded.size(), 1 + rows.size());
+    Row::Visit(sent, [&](const char* name, auto field, auto& /*column*/, bool /*delta*/) {
+      for (size_t i = 0; i < rows.size(); ++i) ASSERT_EQ(decoded[1 + i].*field, rows[i].*field) << name;
+    });
+  }
+}
+
+TEST(Columns, UnequalLengthsAreRefused) {
+  pb::Launches launches;
+  EncodeRows(std::vector<Launch>{{1, 2, 3}, {4, 5, 6}}, launches);
+  launches.add_thread(7);
+  std::vector<Launch> rows;
+  EXPECT_TRUE(absl::IsDataLoss(DecodeRows(launches, rows)));
+  EXPECT_TRUE(rows.empty());
+  EXPECT_FALSE(Measure(launches).ok());
+}
+
+TEST(Measure, GivesCountsAndTheRangeOfUnorderedTimes) {
+  pb::DeviceRecords device;
+  EncodeRows(std::vector<Activity>{{.start = 50}, {.start = 10}, {.start = 30}}, *device.mutable_activities());
+  ASSERT_OK_AND_ASSIGN(const Extent extent, Measure(device));
+  EXPECT_EQ(extent.counts[pb::RECORD_ACTIVITY], 3);
+  EXPECT_EQ(extent.starts.earliest, 10);
+  EXPECT_EQ(extent.starts.latest, 50);
+}
+
+TEST(Measure, RefusesTimesThatCouldOverflow) {
+  for (const Activity& activity : {Activity{.start = -1}, Activity{.start = kMaxTime + 1}, Activity{.duration = -1},
+                                   Activity{.duration = kMaxDuration + 1}}) {
+    pb::DeviceRecords device;
+    EncodeRows(std::vector<Activity>{activity}, *device.mutable_activities());
+    EXPECT_TRUE(absl::IsDataLoss(Measure(device).status()));
+  }
+}
+
+}  // namespace
+}  // namespace ndtrace
