@@ -90,7 +90,7 @@ absl::Status Download::BeginPart(const pb::PartHead& head) {
   part_ = folder_ / PartName(manifest.part());
   NDT_RETURN_IF_ERROR(MakeFolders(part_));
   if (!head.digest_problem().empty()) undigested_[part_] = head.digest_problem();
-  const absl::Status status = WriteManifest(part_, manifest);
+  absl::Status status = WriteManifest(part_, manifest);
   if (!status.ok()) rmdir(part_.c_str());  // An empty part would pass for a damaged capture next time.
   return status;
 }

@@ -11,7 +11,7 @@ absl::Status RunStop(FetchOptions options) {
   for (const pb::HostStop& host : reply.hosts()) {
     if (host.problem().empty()) options.recording = host.recording();
   }
-  const absl::Status status = RunFetch(options);
+  absl::Status status = RunFetch(options);
   if (status.ok()) return status;
   return {status.code(),
           absl::StrCat(status.message(), ". The recording has ended, and the daemon keeps it for `ndtrace-cli fetch`")};

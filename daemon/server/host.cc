@@ -67,8 +67,8 @@ void Host::Forget(Job& job) {
 
 void Host::ForgetOldJobs() {
   std::map<uid_t, size_t> ended;
-  for (auto it = jobs_.rbegin(); it != jobs_.rend(); ++it) {
-    Job& job = **it;
+  for (size_t i = jobs_.size(); i-- > 0;) {
+    Job& job = *jobs_[i];
     if (!job.alive() && !job.running() && ++ended[job.uid] > options_.max_ended_ledgers) Forget(job);
   }
   std::erase_if(jobs_, [](const auto& job) { return job->processes.empty() && job->recordings.empty(); });
@@ -135,7 +135,7 @@ absl::Status Host::Save(Recording& recording) {
   const bool failed_before = std::exchange(recording.save_failed, !status.ok());
   if (!status.ok()) recording.SaveBy(now() + kSaveRetryNs);
   lock.unlock();
-  if (!status.ok() && !failed_before) options_.log(std::string(status.message()));
+  if (!status.ok() && !failed_before) options_.log(absl::StrCat(status.message()));
   return status;
 }
 

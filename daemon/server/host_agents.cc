@@ -293,7 +293,7 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
   }
   if (target != nullptr) {
     Member& member = target->Enrol(process);
-    member.answered = true;
+    member.answered |= meta.begin_ns() != 0;
     member.SetTallies(meta);
     if (!stored.problem.ok()) {
       member.CountLoss(stored.lost, LossCause(stored.problem));
@@ -313,9 +313,7 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
       member.entry.set_problem(status.problem());
       named->SaveBy(now());
     }
-    if (status.state() == pb::AGENT_RECORDING) {
-      member.answered = true;
-    } else if (!status.problem().empty() && member.entry.tallies().empty()) {
+    if (status.state() != pb::AGENT_RECORDING && !status.problem().empty() && !member.answered) {
       member.settled = true;  // It failed to begin, and sends no last batch.
     }
   }

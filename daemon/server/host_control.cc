@@ -173,10 +173,8 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
 
   lock.lock();
   const auto all_answered = [&] {
-    // Not before the start: what the caller does next is then inside the recording.
-    const bool begun = now() >= plan.begin_ns || recording->ended();
-    return begun && std::all_of(recording->members.begin(), recording->members.end(),
-                                [](const auto& each) { return each.second.answered || each.second.settled; });
+    return std::all_of(recording->members.begin(), recording->members.end(),
+                       [](const auto& each) { return each.second.answered || each.second.settled; });
   };
   if (!Await(lock, *job, [&] { return all_answered() || now() >= plan.begin_ns + kAnswerWaitNs; })) {
     return ShuttingDown();
@@ -196,12 +194,11 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
       // A helper process that has come and gone is no missing rank.
       if (!process->rank || recorded.contains(*process->rank)) continue;
       status.set_problem(process->status.exiting() ? "it has exited" : "it has died");
-    } else if (const Member& member = found->second;
-               member.answered && !(member.settled && member.entry.tallies().empty() && !member.entry.finished())) {
+    } else if (found->second.answered) {
       result.set_answered(result.answered() + 1);
       continue;
     } else {
-      status.set_problem(member.Entry().problem());
+      status.set_problem(found->second.Entry().problem());
       if (status.problem().empty()) status.set_problem("it did not answer in time; it may be stopped or stuck");
     }
     *result.add_failed() = std::move(status);
@@ -258,7 +255,7 @@ absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchReque
   Save(*recording).IgnoreError();
   const absl::Status status = options_.write_digests ? options_.write_digests(recording->part) : absl::OkStatus();
   if (!status.ok()) {
-    result.head.set_digest_problem(status.message().empty() ? "no reason given" : std::string(status.message()));
+    result.head.set_digest_problem(status.message().empty() ? "no reason given" : absl::StrCat(status.message()));
   }
   NDT_RETURN_IF_ERROR(ListFiles(recording->part, {request.ranks().begin(), request.ranks().end()}, result));
   return result;

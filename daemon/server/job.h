@@ -66,9 +66,9 @@ struct TracedProcess {
 // One process's share of a recording.
 struct Member {
   pb::ProcessEntry entry;  // Its tallies are the agent's alone.
-  bool answered = false;
-  bool settled = false;  // Nothing more is waited for. Batches that still come are stored, unless entry.finished().
-  std::string absence;   // Why it was given up on.
+  bool answered = false;   // It has stated when it began, so whatever it launches from now on is recorded.
+  bool settled = false;    // Nothing more is waited for. Batches that still come are stored, unless entry.finished().
+  std::string absence;     // Why it was given up on.
 
   // Keeps what is within bounds.
   void SetTallies(const pb::Meta& meta);

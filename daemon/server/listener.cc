@@ -1,6 +1,5 @@
 #include "daemon/server/listener.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -57,16 +56,6 @@ absl::StatusOr<Fd> Listener::Accept() {
   }
   open.push_back({connection.get(), SocketInode(connection.get())});
   return connection;
-}
-
-void Listener::HangUp() {
-  for (const auto& [uid, open] : connections_) {
-    for (const Connection& connection : open) {
-      // The copy cannot be closed and reused between the check and the shutdown.
-      const Fd copy(fcntl(connection.fd, F_DUPFD_CLOEXEC, 0));
-      if (SocketInode(copy.get()) == connection.inode) shutdown(copy.get(), SHUT_RDWR);
-    }
-  }
 }
 
 }  // namespace ndtrace

@@ -32,9 +32,6 @@ class Listener {
   // any time without telling the listener.
   absl::StatusOr<Fd> Accept();
 
-  // Shuts down each accepted connection that is still open. Its holder reads what has arrived, and then the end.
-  void HangUp();
-
  private:
   struct Connection {
     int fd;

@@ -3,6 +3,7 @@
 #include "daemon/server/server.h"
 
 #include <fcntl.h>
+#include <grpc/grpc.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
@@ -16,6 +17,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/limits.h"
 #include "base/status.h"
@@ -38,7 +40,7 @@ class Gate {
 
   grpc::Status Serve(grpc::ServerContext* context, const std::function<absl::Status(const PeerCredentials&)>& handle) {
     const absl::Status status = Admit(context->peer(), handle);
-    return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+    return {static_cast<grpc::StatusCode>(status.code()), absl::StrCat(status.message())};
   }
 
  private:
@@ -200,11 +202,7 @@ class GrpcServer final : public Server {
     acceptor_.join();
     ticker_.join();
     host_.Interrupt();
-    for (Door& door : doors_) {
-      // gRPC 1.51 would wait for each peer to acknowledge its GOAWAY, which an idle or stopped one does not.
-      door.listener.HangUp();
-      door.server->Shutdown(std::chrono::system_clock::now());
-    }
+    for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
     host_.Flush();
   }
 
@@ -248,6 +246,8 @@ class GrpcServer final : public Server {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Host& host, const ServerOptions& options) {
+  // Never undone: after a large write, gRPC 1.51's last shutdown waits 10 s for its backup poller.
+  grpc_init();
   // The folder outlasts the daemon, since containers have it mounted.
   const std::filesystem::path agent_folder = AgentSocket(options.runtime_dir).parent_path();
   NDT_RETURN_IF_ERROR(MakeFolders(agent_folder));

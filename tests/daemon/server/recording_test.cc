@@ -15,6 +15,7 @@ TEST_F(RecordingTest, EachOfThreeRecordingsHoldsAllThatItsRanksProduced) {
   for (int round = 0; round < 3; ++round) {
     ASSERT_OK_AND_ASSIGN(const pb::HostStart started, Start());
     EXPECT_EQ(started.answered(), agents_.size());
+    for (const ScriptedAgent& agent : agents_) EXPECT_GT(agent.produced, 0);
     EXPECT_TRUE(absl::IsAlreadyExists(Start().status()));
     Join("train", agents_.size());
     Pass(kSecond);

@@ -43,15 +43,20 @@ struct ScriptedAgent {
     if (status.state() != pb::AGENT_RECORDING && directive.recording() != 0 &&
         directive.recording() != status.recording()) {
       status.set_recording(directive.recording());
-      status.set_problem(cannot_record);
-      if (cannot_record.empty()) status.set_state(pb::AGENT_RECORDING);
+      status.set_state(pb::AGENT_RECORDING);
       produced = 0;
     }
     pb::Batch batch;
     if (status.state() != pb::AGENT_RECORDING || now < directive.start_ns()) return batch;
+    if (!cannot_record.empty()) {
+      status.set_state(pb::AGENT_STOPPED);
+      status.set_problem(cannot_record);
+      return batch;
+    }
     batch.set_recording(status.recording());
     batch.mutable_records()->mutable_launches()->add_time_ns(now);
     pb::Meta& meta = *batch.mutable_records()->mutable_meta();
+    if (produced == 0) meta.set_begin_ns(now);
     meta.add_tallies()->set_kind(pb::RECORD_LAUNCH);
     meta.mutable_tallies(0)->set_produced(++produced);
     if (status.exiting() || directive.recording() != status.recording() ||
