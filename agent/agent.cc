@@ -1,0 +1,119 @@
+#include "agent/agent.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include "agent/core/collector.h"
+#include "agent/core/environment.h"
+#include "agent/core/journal.h"
+#include "agent/core/orders.h"
+#include "agent/core/outbox.h"
+#include "agent/cupti/recorder.h"
+#include "agent/isolation.h"
+#include "agent/uplink/uplink.h"
+#include "base/clock.h"
+#include "base/unix_socket.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr int kDefaultBufferKib = 32 << 10;
+// The longest that a frozen daemon or a stuck CUPTI can delay the job's exit.
+constexpr int64_t kExitWaitRecordingNs = 3 * kSecond;
+constexpr int64_t kExitWaitWatchingNs = 300 * kMillisecond;
+
+// Never destroyed: callbacks may come at any time up to the process's end.
+struct Agent {
+  const pid_t pid = getpid();
+  // Half for buffers that CUPTI has filled, half for batches that wait for the daemon.
+  const size_t buffer_bytes = size_t{1024} * NumberVariable("NDTRACE_BUFFER_KIB").value_or(kDefaultBufferKib);
+  Orders orders;
+  Outbox outbox{DescribeProcess(), buffer_bytes / 2};
+  Collector collector{outbox};
+  cupti::Recorder recorder{orders,
+                           outbox,
+                           collector,
+                           {std::string(Variable("NDTRACE_CUPTI")), std::string(Variable("CUDA_HOME"))},
+                           buffer_bytes / 2};
+  Uplink uplink{
+      AgentSocket(Variable("NDTRACE_RUNTIME_DIR").empty() ? kDefaultRuntimeDir : Variable("NDTRACE_RUNTIME_DIR")),
+      orders, outbox, collector};
+};
+
+// Points NCCL and NVTX at this library, unless the site has pointed them elsewhere. Both read their variable later.
+void OfferPlugins() {
+  Dl_info self{};
+  if (dladdr(reinterpret_cast<void*>(&StartAgent), &self) == 0) return;
+  const std::string path = std::filesystem::absolute(self.dli_fname);
+  for (const char* variable : {"NCCL_PROFILER_PLUGIN", "NVTX_INJECTION64_PATH"}) {
+    if (Variable(variable).empty()) SetVariable(variable, path);
+  }
+}
+
+// The thread, and those that gRPC starts from it, take none of the job's signals.
+void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool Orders::State::*done) {
+  sigset_t all;
+  sigset_t saved;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &saved);
+  const auto fail = [&agent, done](const std::exception& error) {
+    journal.failed = true;
+    journal.epoch = 0;
+    agent.orders.Set(done);
+    agent.outbox.EditStatus([&](pb::AgentStatus& status) { status.set_problem(error.what()); });
+  };
+  try {
+    std::thread([&agent, name, run, done, fail] {
+      pthread_setname_np(pthread_self(), name);
+      try {
+        run(agent);
+        agent.orders.Set(done);
+      } catch (const std::exception& error) {
+        fail(error);
+      }
+    }).detach();
+  } catch (const std::exception& error) {
+    fail(error);
+  }
+  pthread_sigmask(SIG_SETMASK, &saved, nullptr);
+}
+
+void OnExit(void* argument) {
+  Agent& agent = *static_cast<Agent*>(argument);
+  if (getpid() != agent.pid) return;  // A forked child has none of the agent's threads.
+  Orders::State state = agent.orders.Await({}, 0);
+  const bool has_records = journal.epoch != 0 || state.directive.recording() != 0;
+  const int64_t deadline_ns = MonotonicNs() + (has_records ? kExitWaitRecordingNs : kExitWaitWatchingNs);
+  agent.orders.Set(&Orders::State::exiting);
+  while (!(state.recorder_done && state.uplink_done) && MonotonicNs() < deadline_ns) {
+    state = agent.orders.Await(state, deadline_ns - MonotonicNs());
+  }
+}
+
+}  // namespace
+
+bool AgentDisabled() { return FlagVariable("NDTRACE_DISABLE"); }
+
+void StartAgent() {
+  if (AgentDisabled() || journal.injected.exchange(true)) return;
+  Agent& agent = *new Agent;
+  OfferPlugins();
+  if (FlagVariable("NDTRACE_START")) {
+    pb::Directive directive;
+    directive.set_recording(kSelfStarted);
+    directive.set_level(Variable("NDTRACE_LEVEL") == "full" ? pb::LEVEL_FULL : pb::LEVEL_KERNELS);
+    agent.orders.Edit([&](Orders::State& state) { state.directive = directive; });
+    agent.recorder.BeginNow(directive);
+  }
+  StartThread(
+      agent, "ndtrace-record", [](Agent& a) { a.recorder.Run(); }, &Orders::State::recorder_done);
+  StartThread(
+      agent, "ndtrace-uplink", [](Agent& a) { a.uplink.Run(); }, &Orders::State::uplink_done);
+  RunAtExit(OnExit, &agent);
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,21 @@
+#pragma once
+
+// Questions to the CUDA driver that the process has loaded. None creates a context or touches a stream.
+
+#include <optional>
+#include <vector>
+
+#include "proto/records.pb.h"
+
+namespace ndtrace {
+
+// Nothing until cuInit has finished.
+std::optional<std::vector<pb::Device>> DescribeDevices();
+
+// The device of the calling thread's context, or -1.
+int CurrentDevice();
+
+// The newest major version of CUDA that the driver supports, or 0.
+int DriverMajorVersion();
+
+}  // namespace ndtrace

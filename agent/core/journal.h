@@ -1,0 +1,93 @@
+#pragma once
+
+// All that the job's threads write to. It is static memory: they neither allocate nor wait, and a late callback during
+// exit finds it intact.
+
+#include <atomic>
+#include <cstdint>
+
+#include "agent/core/ring.h"
+#include "proto/records.h"
+
+namespace ndtrace {
+
+struct CommunicatorNote {
+  uint32_t id;
+  uint64_t hash;
+  int32_t rank;
+  int32_t size;
+  int32_t device;  // -1 if unknown.
+  // The launcher's variables as they stood then, or -1: Ray sets them in a worker that is already running.
+  int32_t global_rank;
+  int32_t world_size;
+  char name[96];
+};
+
+struct ThreadNote {
+  uint32_t id;
+  char name[16];
+};
+
+// A range's name takes as many consecutive pieces from its thread as it needs.
+struct RangePiece {
+  int64_t time_ns;
+  uint64_t key;
+  uint32_t thread;
+  uint16_t offset;  // Of `text` in the name.
+  uint16_t length;  // Of the whole name.
+  bool begins;
+  bool stacked;
+  char text[62];
+};
+
+struct CallStack {
+  static constexpr int kMaxFrames = 32;
+
+  int64_t time_ns;
+  uint32_t group;
+  int depth;
+  uintptr_t frames[kMaxFrames];
+};
+
+struct Journal {
+  // False in a process that loaded the library only as a plugin, or with NDTRACE_DISABLE.
+  std::atomic<bool> injected{false};
+  // Set when one of the agent's threads has stopped for good.
+  std::atomic<bool> failed{false};
+  // Differs for each recording, and is 0 between them.
+  std::atomic<uint32_t> epoch{0};
+  std::atomic<uint32_t> nccl_interface{0};
+  std::atomic<uint32_t> shortened_names{0};
+
+  Ring<CommunicatorNote, 1 << 10> communicators;
+  Ring<Operation, 1 << 15> operations;
+
+  // These are written only while recording.
+  Ring<ThreadNote, 1 << 10> threads;
+  Ring<Launch, 1 << 17> launches;
+  Ring<PlanLaunch, 1 << 14> plan_launches;
+  Ring<GraphNode, 1 << 16> graph_nodes;
+  Ring<RangePiece, 1 << 15> ranges;
+  Ring<CallStack, 1 << 10> call_stacks;
+};
+
+extern constinit Journal journal;
+
+// What the agent knows about one of the job's threads.
+struct JobThread {
+  uint32_t id = 0;
+  bool autograd = false;
+  uint32_t announced_epoch = 0;
+
+  // The last kernel that it launched, which NCCL's next event on this thread claims.
+  struct LastKernel {
+    uint32_t epoch = 0;
+    uint32_t correlation = 0;
+    bool captured = false;
+  } last_kernel;
+};
+
+// The calling thread's. Its name goes into the journal once a recording.
+JobThread& ThisThread();
+
+}  // namespace ndtrace

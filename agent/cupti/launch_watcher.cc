@@ -1,0 +1,120 @@
+#include "agent/cupti/launch_watcher.h"
+
+#include <bit>
+
+#include "agent/core/journal.h"
+#include "base/clock.h"
+#include "base/status.h"
+
+namespace ndtrace::cupti {
+namespace {
+
+// The launch call that this thread is in.
+struct OpenCall {
+  int64_t began_ns = 0;
+  uint32_t epoch = 0;
+  uint32_t correlation = 0;
+  LaunchKind kind = LaunchKind::kNone;
+  bool captured = false;
+};
+constinit thread_local OpenCall open_call;
+
+}  // namespace
+
+LaunchKind KindOfCall(std::string_view function) {
+  if (!function.starts_with("cu")) return LaunchKind::kNone;
+  function.remove_prefix(function.starts_with("cuda") ? 4 : 2);
+  if (function.starts_with("LaunchKernel") || function.starts_with("LaunchCooperativeKernel"))
+    return LaunchKind::kKernel;
+  if (function.starts_with("GraphLaunch")) return LaunchKind::kGraph;
+  if (function.starts_with("Memcpy") || function.starts_with("Memset")) return LaunchKind::kMemory;
+  return LaunchKind::kNone;
+}
+
+absl::Status LaunchWatcher::Subscribe() {
+  for (std::atomic<uint64_t>& word : undelivered_) word.store(0, std::memory_order_relaxed);
+  saw_graph_launch_ = false;
+  absl::Status status = api_.Check(api_.Subscribe(&subscriber_, OnCallback, this), "cuptiSubscribe");
+  if (!status.ok()) subscriber_ = nullptr;
+  return status;
+}
+
+absl::Status LaunchWatcher::EnableCallbacks() {
+  // Each CUDA release adds variants of these functions, so they go by name.
+  for (CUpti_CallbackId id = 1; id < kCallbackIds; ++id) {
+    const char* name = nullptr;
+    if (api_.GetCallbackName(CUPTI_CB_DOMAIN_DRIVER_API, id, &name) != CUPTI_SUCCESS || name == nullptr) continue;
+    kinds_[id] = KindOfCall(name);
+    if (kinds_[id] == LaunchKind::kNone) continue;
+    NDT_RETURN_IF_ERROR(
+        api_.Check(api_.EnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_DRIVER_API, id), "cuptiEnableCallback"));
+  }
+  for (const CUpti_CallbackId id : {CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED, CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED}) {
+    NDT_RETURN_IF_ERROR(
+        api_.Check(api_.EnableCallback(1, subscriber_, CUPTI_CB_DOMAIN_RESOURCE, id), "cuptiEnableCallback"));
+  }
+  return absl::OkStatus();
+}
+
+void LaunchWatcher::Unsubscribe() {
+  if (subscriber_ != nullptr) api_.Unsubscribe(std::exchange(subscriber_, nullptr));
+}
+
+uint64_t LaunchWatcher::CountUndelivered() const {
+  uint64_t count = 0;
+  for (const std::atomic<uint64_t>& word : undelivered_) count += std::popcount(word.load(std::memory_order_relaxed));
+  return count;
+}
+
+void LaunchWatcher::OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+  auto& watcher = *static_cast<LaunchWatcher*>(self);
+  if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kCallbackIds) {
+    watcher.OnLaunch(watcher.kinds_[id].load(std::memory_order_relaxed), *static_cast<const CUpti_CallbackData*>(data));
+  } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
+    const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
+    if (graph != nullptr) watcher.OnGraphNode(id, *static_cast<const CUpti_GraphData*>(graph));
+  }
+}
+
+void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
+  OpenCall& open = open_call;
+  const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
+  if (call.callbackSite == CUPTI_API_ENTER) {
+    open = {MonotonicNs(), epoch, call.correlationId, kind, false};
+    // Marked before the launch, as the record may be delivered before the call returns.
+    if (kind == LaunchKind::kKernel && expecting_) {
+      Word(call.correlationId).fetch_or(Bit(call.correlationId), std::memory_order_relaxed);
+    }
+    return;
+  }
+
+  const bool seen_whole = open.kind == kind && open.correlation == call.correlationId && open.epoch == epoch;
+  open.kind = LaunchKind::kNone;
+  const bool launched = *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
+  if (kind == LaunchKind::kKernel && (!launched || open.captured || !expecting_)) MarkDelivered(call.correlationId);
+  if (epoch == 0 || !launched) return;
+
+  JobThread& thread = ThisThread();
+  const bool captured = seen_whole && open.captured;
+  if (kind == LaunchKind::kKernel) thread.last_kernel = {epoch, call.correlationId, captured};
+  if (kind == LaunchKind::kGraph) saw_graph_launch_.store(true, std::memory_order_relaxed);
+  if (!captured) journal.launches.Push({seen_whole ? open.began_ns : MonotonicNs(), thread.id, call.correlationId});
+}
+
+void LaunchWatcher::OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph) {
+  OpenCall& open = open_call;
+  GraphNode node{.time_ns = MonotonicNs()};
+  if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED) {
+    // A launch that makes a node is being captured, and runs nothing now.
+    open.captured = open.kind == LaunchKind::kKernel || open.kind == LaunchKind::kMemory;
+    if (open.kind != LaunchKind::kKernel) return;
+    node.correlation = open.correlation;
+  } else if (id != CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED ||
+             api_.GetGraphNodeId(graph.originalNode, &node.original) != CUPTI_SUCCESS) {
+    return;
+  }
+  if (journal.epoch != 0 && api_.GetGraphNodeId(graph.node, &node.node) == CUPTI_SUCCESS)
+    journal.graph_nodes.Push(node);
+}
+
+}  // namespace ndtrace::cupti

@@ -1,0 +1,149 @@
+#include "agent/cupti/recorder.h"
+
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "agent/core/driver.h"
+#include "agent/core/journal.h"
+#include "agent/cupti/tracer.h"
+#include "base/clock.h"
+
+namespace ndtrace::cupti {
+namespace {
+
+constexpr int64_t kPumpPeriodNs = 10 * kMillisecond;
+constexpr int64_t kFlushPeriodNs = 500 * kMillisecond;
+constexpr int64_t kDrainNs = 5 * kSecond;
+constexpr int64_t kNoDaemonLimitNs = 60 * kSecond;
+
+}  // namespace
+
+void Recorder::BeginNow(const pb::Directive& directive) {
+  Prepare(directive);
+  if (phase_ == Phase::kWaiting) Begin();
+}
+
+void Recorder::Run() {
+  bool driver_ready = false;
+  Orders::State state;
+  while (true) {
+    int64_t timeout_ns = phase_ == Phase::kIdle && driver_ready ? 60 * kSecond : kPumpPeriodNs;
+    if (phase_ == Phase::kWaiting) {
+      timeout_ns = std::clamp<int64_t>(state.directive.start_ns() - MonotonicNs(), 0, timeout_ns);
+    }
+    state = orders_.Await(state, timeout_ns);
+    if (state.exiting) break;
+    // This thread starts inside cuInit, and CUPTI must not be set up beside that.
+    if (!driver_ready) {
+      std::optional<std::vector<pb::Device>> devices = DescribeDevices();
+      if (!devices) continue;
+      for (pb::Device& device : *devices) outbox_.Define(std::move(device));
+      driver_ready = true;
+    }
+    Follow(state);
+  }
+  // The job does not wait for its kernels here, so neither may we.
+  if (phase_ != Phase::kIdle) End("", 0);
+}
+
+void Recorder::Follow(const Orders::State& state) {
+  const pb::Directive& directive = state.directive;
+  const int64_t now_ns = MonotonicNs();
+  if (phase_ != Phase::kIdle) {
+    if (directive.recording() != recording_ || (directive.stop_ns() != 0 && now_ns >= directive.stop_ns())) {
+      End("", kDrainNs);
+    } else if (state.no_daemon_since_ns != 0 && now_ns - state.no_daemon_since_ns > kNoDaemonLimitNs) {
+      End("the recording ended after a minute without a daemon", kDrainNs);
+    } else if (tracer_->short_of_buffers()) {
+      End("the recording ended because CUPTI held 768 MiB of unfinished records", kDrainNs);
+    }
+  }
+  if (phase_ == Phase::kIdle && directive.recording() != 0 && directive.recording() != recording_) Prepare(directive);
+  if (phase_ == Phase::kWaiting && MonotonicNs() >= directive.start_ns()) Begin();
+
+  const bool force = directive.forced_flushes() > std::exchange(forced_flushes_, directive.forced_flushes());
+  if (phase_ == Phase::kRecording) {
+    tracer_->Pump();
+    if (force || now_ns >= next_flush_ns_) {
+      tracer_->Flush(force);
+      call_stacks_.Resolve(outbox_);
+      next_flush_ns_ = now_ns + kFlushPeriodNs;
+    }
+  }
+  if (force) {
+    collector_.Collect();
+    outbox_.EditStatus([&](pb::AgentStatus& status) { status.set_flushes_done(forced_flushes_); });
+  }
+}
+
+void Recorder::Prepare(const pb::Directive& directive) {
+  recording_ = directive.recording();
+  absl::Status outcome;
+  if (tracer_ == nullptr) {
+    const absl::StatusOr<Api> api = OpenApi(search_);
+    outcome = api.status();
+    if (api.ok()) {
+      tracer_ = new Tracer(*api, outbox_, backlog_bytes_);
+      outbox_.EditProcess([&](pb::Process& process) { process.set_cupti_version(api->version); });
+    }
+  }
+  if (outcome.ok()) {
+    outcome = tracer_->Prepare(directive.level());
+    if (!outcome.ok()) tracer_->Finish();
+  }
+  collector_.Collect();  // What the ledger holds now belongs to no recording.
+  outbox_.EditStatus([&](pb::AgentStatus& status) {
+    status.set_recording(recording_);
+    status.set_level(directive.level());
+    status.set_problem(std::string(outcome.message()));
+    status.set_state(outcome.ok() ? pb::AGENT_RECORDING : tracer_ != nullptr ? pb::AGENT_STOPPED : pb::AGENT_WATCHING);
+  });
+  if (outcome.ok()) phase_ = Phase::kWaiting;
+}
+
+void Recorder::Begin() {
+  collector_.Collect();
+  outbox_.BeginRecording(recording_);
+  phase_ = Phase::kRecording;
+  if (const absl::Status outcome = tracer_->Enable(); !outcome.ok()) return End(std::string(outcome.message()), 0);
+  pb::Records first;
+  first.mutable_meta()->set_begin_ns(MonotonicNs());
+  outbox_.Push(std::move(first));
+  if (!tracer_->sees_launch_callbacks()) {
+    Note("another profiler holds CUPTI's callbacks, so operations were joined to kernels by thread and time");
+  }
+  next_flush_ns_ = MonotonicNs() + kFlushPeriodNs;
+}
+
+void Recorder::End(const std::string& problem, int64_t drain_ns) {
+  if (phase_ == Phase::kWaiting) outbox_.BeginRecording(recording_);
+  const int64_t end_ns = MonotonicNs();
+  tracer_->Disable();
+  while (MonotonicNs() < end_ns + drain_ns && !orders_.Await({}, 0).exiting) {
+    // Also lets a launch that was under way reach NCCL's events.
+    std::this_thread::sleep_for(std::chrono::nanoseconds(2 * kPumpPeriodNs));
+    tracer_->Flush(/*forced=*/false);
+    if (tracer_->drained()) break;
+  }
+  tracer_->Finish();
+  call_stacks_.Resolve(outbox_);
+  collector_.Collect();
+  if (const uint32_t count = journal.shortened_names.exchange(0); count > 0) {
+    Note(absl::StrCat("names were shortened or left out ", count, " times, being over 16 KiB or too many"));
+  }
+  if (!problem.empty()) Note(problem);
+  outbox_.EditStatus([&](pb::AgentStatus& status) {
+    status.set_state(pb::AGENT_STOPPED);
+    status.set_problem(problem);
+  });
+  outbox_.EndRecording(end_ns);
+  phase_ = Phase::kIdle;
+}
+
+void Recorder::Note(const std::string& note) {
+  pb::Records records;
+  records.mutable_meta()->add_notes(note);
+  outbox_.Push(std::move(records));
+}
+
+}  // namespace ndtrace::cupti

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "agent/core/call_stack.h"
+#include "agent/core/collector.h"
+#include "agent/core/orders.h"
+#include "agent/core/outbox.h"
+#include "agent/cupti/api.h"
+
+namespace ndtrace::cupti {
+
+class Tracer;
+
+// Makes the recordings that the daemon asks for. Its thread is the only one that calls CUPTI or may be held up by it.
+class Recorder {
+ public:
+  Recorder(Orders& orders, Outbox& outbox, Collector& collector, SearchPath search, size_t backlog_bytes)
+      : orders_(orders),
+        outbox_(outbox),
+        collector_(collector),
+        search_(std::move(search)),
+        backlog_bytes_(backlog_bytes) {}
+
+  // Begins to record on the caller's thread. Only before Run.
+  void BeginNow(const pb::Directive& directive);
+
+  // Returns when the process exits.
+  void Run();
+
+ private:
+  enum class Phase { kIdle, kWaiting, kRecording };
+
+  void Follow(const Orders::State& state);
+  void Prepare(const pb::Directive& directive);
+  void Begin();
+  void End(const std::string& problem, int64_t drain_ns);
+  void Note(const std::string& note);
+
+  Orders& orders_;
+  Outbox& outbox_;
+  Collector& collector_;
+  const SearchPath search_;
+  const size_t backlog_bytes_;
+  CallStackResolver call_stacks_;
+  Tracer* tracer_ = nullptr;  // Null until CUPTI has been opened.
+
+  Phase phase_ = Phase::kIdle;
+  uint64_t recording_ = 0;  // The current one, or the last.
+  uint32_t forced_flushes_ = 0;
+  int64_t next_flush_ns_ = 0;
+};
+
+}  // namespace ndtrace::cupti

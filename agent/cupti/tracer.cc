@@ -1,0 +1,141 @@
+#include "agent/cupti/tracer.h"
+
+#include <algorithm>
+
+#include "agent/core/journal.h"
+#include "base/clock.h"
+#include "base/status.h"
+
+namespace ndtrace::cupti {
+namespace {
+
+// Buffers whose pages stay with the process during a recording.
+constexpr size_t kWarmBuffers = 64;
+
+constinit std::atomic<Tracer*> the_tracer{nullptr};
+// CUPTI hands buffers back on the thread that flushes, which may as well decode them there and then.
+constinit thread_local bool flushing_here = false;
+
+}  // namespace
+
+Tracer::Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes)
+    : api_(api), outbox_(outbox), max_backlog_(std::max<size_t>(backlog_bytes / BufferPool::kBufferBytes, 2)) {
+  the_tracer = this;
+}
+
+void Tracer::OnBufferRequested(uint8_t** buffer, size_t* size, size_t* max_records) {
+  *buffer = the_tracer.load()->pool_.Acquire();
+  *size = *buffer != nullptr ? BufferPool::kBufferBytes : 0;
+  *max_records = 0;
+}
+
+void Tracer::OnBufferCompleted(CUcontext /*context*/, uint32_t /*stream*/, uint8_t* buffer, size_t /*size*/,
+                               size_t valid) {
+  Tracer& self = *the_tracer;
+  if (!self.pool_.Owns(buffer)) return;  // Another profiler lent it before we took the callbacks over.
+  if (flushing_here) return self.Consume({buffer, valid});
+  if (++self.backlog_ <= self.max_backlog_ && self.filled_.TryPush({buffer, valid})) return;
+  --self.backlog_;
+  const RecordCounts counts = RecordDecoder::Discard(self.api_, self.watcher_, {buffer, valid});
+  for (size_t kind = 0; kind < counts.size(); ++kind) self.discarded_[kind] += counts[kind];
+  self.pool_.Release(buffer);
+}
+
+void Tracer::Consume(Filled filled) {
+  if (decoder_) decoder_->Decode({filled.data, filled.bytes});
+  pool_.Release(filled.data);
+  last_progress_ns_ = MonotonicNs();
+}
+
+absl::Status Tracer::Prepare(pb::Level level) {
+  if (!pool_.Reserve()) return absl::ResourceExhaustedError("no address space for CUPTI's buffers; raise `ulimit -v`");
+  full_ = level == pb::LEVEL_FULL;
+  subscribed_ = watcher_.Subscribe().ok();
+  return api_.Check(api_.ActivityRegisterCallbacks(OnBufferRequested, OnBufferCompleted),
+                    "cuptiActivityRegisterCallbacks");
+}
+
+absl::Status Tracer::Enable() {
+  // With no decoder yet, this throws away whatever came late for an earlier recording.
+  if (pool_.in_use() > 0) Flush(/*forced=*/true);
+  for (std::atomic<uint64_t>& count : discarded_) count = 0;
+  dropped_by_cupti_ = 0;
+  decoder_.emplace(api_, watcher_, outbox_, RecordDecoder::Options{full_, !subscribed_});
+  decoder_->Send();
+
+  std::vector<CUpti_ActivityKind> kinds;
+  if (full_ || !subscribed_) {
+    kinds = {CUPTI_ACTIVITY_KIND_RUNTIME, CUPTI_ACTIVITY_KIND_DRIVER};
+    if (CUpti_ActivityThreadIdType type{}; api_.GetThreadIdType(&type) == CUPTI_SUCCESS) thread_id_type_ = type;
+    api_.SetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
+  }
+  if (full_) kinds.push_back(CUPTI_ACTIVITY_KIND_SYNCHRONIZATION);
+  // The plain KERNEL kind would make kernels run one at a time.
+  kinds.insert(kinds.end(), {CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_MEMSET,
+                             CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL});
+
+  // Launches are watched from before the first record to after the last, so that each kernel has its launch.
+  journal.epoch = ++epochs_;
+  if (subscribed_) NDT_RETURN_IF_ERROR(watcher_.EnableCallbacks());
+  for (const CUpti_ActivityKind kind : kinds) {
+    NDT_RETURN_IF_ERROR(api_.Check(api_.ActivityEnable(kind), "cuptiActivityEnable"));
+    enabled_.push_back(kind);
+  }
+  watcher_.ExpectRecords(true);
+  return absl::OkStatus();
+}
+
+void Tracer::Pump() {
+  filled_.Drain([&](const Filled& filled) {
+    Consume(filled);
+    --backlog_;
+  });
+  outbox_.CountLost(pb::RECORD_ACTIVITY, "cupti_backlog_full", discarded_[pb::RECORD_ACTIVITY].exchange(0));
+  outbox_.CountLost(full_ ? pb::RECORD_API_CALL : pb::RECORD_LAUNCH, "cupti_backlog_full",
+                    discarded_[pb::RECORD_API_CALL].exchange(0));
+}
+
+void Tracer::Flush(bool forced) {
+  Pump();
+  flushing_here = true;
+  api_.ActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
+  flushing_here = false;
+  Pump();
+  size_t dropped = 0;
+  api_.ActivityGetNumDroppedRecords(nullptr, 0, &dropped);
+  if (!decoder_) return;
+  dropped_by_cupti_ += dropped;
+  outbox_.CountLost(pb::RECORD_ACTIVITY, "dropped_by_cupti", dropped);
+  decoder_->Send();
+  pool_.Trim(kWarmBuffers);
+}
+
+void Tracer::Disable() {
+  watcher_.ExpectRecords(false);
+  for (; !enabled_.empty(); enabled_.pop_back()) api_.ActivityDisable(enabled_.back());
+  last_progress_ns_ = MonotonicNs();
+}
+
+bool Tracer::drained() const {
+  if (!decoder_) return true;
+  const int64_t quiet_ns = MonotonicNs() - last_progress_ns_;
+  const bool kernels_in = subscribed_ && watcher_.CountUndelivered() <= dropped_by_cupti_;
+  if (pool_.in_use() == 0) return kernels_in || quiet_ns > 200 * kMillisecond;
+  // A buffer that is still out may hold a graph's kernels or a copy, or nothing at all.
+  return kernels_in && quiet_ns > (watcher_.saw_graph_launch() ? 2 * kSecond : 200 * kMillisecond);
+}
+
+void Tracer::Finish() {
+  if (decoder_) {
+    Flush(/*forced=*/true);
+    const uint64_t undelivered = watcher_.CountUndelivered();
+    outbox_.CountLost(pb::RECORD_ACTIVITY, "never_delivered", undelivered - std::min(undelivered, dropped_by_cupti_));
+    decoder_.reset();
+  }
+  journal.epoch = 0;
+  watcher_.Unsubscribe();
+  if (thread_id_type_) api_.SetThreadIdType(*std::exchange(thread_id_type_, std::nullopt));
+  pool_.Trim(0);
+}
+
+}  // namespace ndtrace::cupti

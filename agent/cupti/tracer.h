@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "agent/core/outbox.h"
+#include "agent/core/ring.h"
+#include "agent/cupti/api.h"
+#include "agent/cupti/buffer_pool.h"
+#include "agent/cupti/launch_watcher.h"
+#include "agent/cupti/record_decoder.h"
+
+namespace ndtrace::cupti {
+
+// Turns CUPTI's records on and off and gets them into the outbox. Nothing here synchronises with the GPU.
+//
+// A recording is Prepare, Enable, any number of Pump and Flush, Disable, more of those until drained(), and Finish. One
+// thread at a time calls these. CUPTI's buffer callbacks carry no argument and may come late, so there is one tracer in
+// a process and it is never destroyed.
+class Tracer {
+ public:
+  Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes);
+
+  // The slow part of starting. After a failure of this or Enable, call Disable and Finish.
+  absl::Status Prepare(pb::Level level);
+  absl::Status Enable();
+
+  // Decodes the buffers that CUPTI has given back.
+  void Pump();
+  // A plain flush withholds any buffer with an unfinished kernel. A forced one gives those kernels up for good.
+  void Flush(bool forced);
+
+  void Disable();
+  // Whether every kernel that was launched has been delivered.
+  bool drained() const;
+  void Finish();
+
+  // Whether CUPTI holds so many buffers that the recording must end before it is refused one.
+  bool short_of_buffers() const { return pool_.in_use() > BufferPool::kBuffers * 3 / 4; }
+  bool sees_launch_callbacks() const { return subscribed_; }
+
+ private:
+  struct Filled {
+    uint8_t* data;
+    size_t bytes;
+  };
+
+  static void CUPTIAPI OnBufferRequested(uint8_t** buffer, size_t* size, size_t* max_records);
+  static void CUPTIAPI OnBufferCompleted(CUcontext context, uint32_t stream, uint8_t* buffer, size_t size,
+                                         size_t valid);
+  void Consume(Filled filled);
+
+  const Api api_;
+  Outbox& outbox_;
+  const size_t max_backlog_;
+  BufferPool pool_;
+  LaunchWatcher watcher_{api_};
+  Ring<Filled, BufferPool::kBuffers> filled_;
+  std::atomic<size_t> backlog_{0};
+  std::atomic<uint64_t> discarded_[pb::RecordKind_ARRAYSIZE]{};
+
+  bool subscribed_ = false;
+  bool full_ = false;
+  uint32_t epochs_ = 0;
+  std::vector<CUpti_ActivityKind> enabled_;
+  std::optional<CUpti_ActivityThreadIdType> thread_id_type_;  // To restore.
+  std::optional<RecordDecoder> decoder_;
+  uint64_t dropped_by_cupti_ = 0;
+  int64_t last_progress_ns_ = 0;
+};
+
+}  // namespace ndtrace::cupti

@@ -1,0 +1,1 @@
+ndtrace_library(agent_uplink agent_core ext::grpc_unsecure)
