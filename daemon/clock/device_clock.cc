@@ -84,8 +84,19 @@ int64_t DeviceClock::Run::Map(int64_t cupti) const {
   return std::clamp<int64_t>(from.monotonic_ns + std::llround(elapsed_ns), 0, kMaxTime);
 }
 
+int64_t DeviceClock::Scale(int64_t ticks, int64_t at_ns) const {
+  if (runs_.empty()) return ticks;
+  size_t run = runs_.size() - 1;
+  while (run > 0 && runs_[run - 1].points.back().monotonic_ns >= at_ns) --run;
+  if (runs_[run].ns_per_tick == 1) return ticks;
+  return std::llround(std::min<double>(ticks * runs_[run].ns_per_tick, kMaxDuration));
+}
+
 int64_t DeviceClock::ToMonotonic(int64_t cupti, int64_t seen_ns) const {
   if (runs_.empty()) return cupti;
+  if (runs_.size() == 1 && runs_[0].ns_per_tick == 1 && runs_[0].points.size() <= 2) {
+    return std::clamp<int64_t>(cupti - runs_[0].points[0].cupti + runs_[0].points[0].monotonic_ns, 0, kMaxTime);
+  }
   if (runs_.size() == 1) return runs_[0].Map(cupti);
   // Take the run that puts the reading nearest to its own period and before `seen_ns`; the latest of equals.
   int64_t best = 0;

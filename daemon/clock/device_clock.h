@@ -19,6 +19,9 @@ class DeviceClock {
   // `seen_ns` is a monotonic time soon after the reading was made. It decides between runs that overlap.
   int64_t ToMonotonic(int64_t cupti, int64_t seen_ns) const;
 
+  // A duration in CUPTI's units, that began at the monotonic time `at_ns`, in nanoseconds.
+  int64_t Scale(int64_t ticks, int64_t at_ns) const;
+
   int jumps() const { return runs_.empty() ? 0 : runs_.size() - 1; }
   // The samples' median uncertainty.
   int64_t uncertainty_ns() const { return uncertainty_ns_; }

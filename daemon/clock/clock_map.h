@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ndtrace {
+
+// Maps one clock to another: an offset that changes along straight lines between points, and stays level outside them.
+class ClockMap {
+ public:
+  struct Point {
+    int64_t time_ns;  // On the clock that is mapped.
+    int64_t offset_ns;
+  };
+
+  explicit ClockMap(int64_t offset_ns = 0) : points_{{0, offset_ns}} {}
+  // Needs at least one point, in order of time.
+  explicit ClockMap(std::vector<Point> points) : points_(std::move(points)) {}
+
+  int64_t OffsetAt(int64_t time_ns) const;
+  int64_t operator()(int64_t time_ns) const { return time_ns + OffsetAt(time_ns); }
+
+  const std::vector<Point>& points() const { return points_; }
+
+ private:
+  std::vector<Point> points_;
+};
+
+// How a rank's times get onto job time, which is the lowest rank's monotonic clock.
+struct RankClock {
+  ClockMap to_job;
+  std::optional<int64_t> bound_ns;  // The true offset lies within this of the map's; nothing if that cannot be said.
+  std::string source;               // "same host", "probes", "operations" or "wall clock".
+};
+
+}  // namespace ndtrace

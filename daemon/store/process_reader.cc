@@ -1,0 +1,260 @@
+#include "daemon/store/process_reader.h"
+
+#include <algorithm>
+#include <limits>
+#include <tuple>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr size_t kMaxReaderWarnings = 8;
+// Far more launches than CUDA lets a host run ahead by.
+constexpr size_t kLaunchesKept = size_t{1} << 18;
+
+// Correlation ids wrap at 2^32, and those that are read together lie far closer than that.
+class Unwrapper {
+ public:
+  int64_t operator()(uint32_t id) {
+    last_ = last_ == 0 ? (int64_t{1} << 32) + id : last_ + static_cast<int32_t>(id - static_cast<uint32_t>(last_));
+    return last_;
+  }
+
+ private:
+  int64_t last_ = 0;
+};
+
+// For each block, the earliest time in it or in any later one.
+std::vector<int64_t> EarliestFromHere(const auto& blocks, auto earliest) {
+  std::vector<int64_t> times(blocks.size() + 1, std::numeric_limits<int64_t>::max());
+  for (size_t i = blocks.size(); i-- > 0;) times[i] = std::min(times[i + 1], earliest(blocks[i]));
+  return times;
+}
+
+// Brings a vector whose first `sorted` entries are in order into order.
+template <typename T>
+void MergeTail(std::vector<T>& items, size_t sorted, auto less) {
+  const auto middle = items.begin() + sorted;
+  if (!std::is_sorted(middle, items.end(), less)) std::stable_sort(middle, items.end(), less);
+  if (middle == items.end()) return;
+  std::inplace_merge(std::upper_bound(items.begin(), middle, *middle, less), middle, items.end(), less);
+}
+
+}  // namespace
+
+// The launches around the activities that are being read.
+class ProcessReader::LaunchWindow {
+ public:
+  explicit LaunchWindow(ProcessReader& reader)
+      : reader_(reader),
+        earliest_(EarliestFromHere(reader.launch_blocks_, [](const Located& l) { return l.block.times.earliest; })) {}
+
+  void ReadUpTo(int64_t time_ns) {
+    if (launches_.size() > 2 * kLaunchesKept) launches_.erase(launches_.begin(), launches_.end() - kLaunchesKept);
+    for (; next_block_ < reader_.launch_blocks_.size() && earliest_[next_block_] <= time_ns; ++next_block_) {
+      rows_.clear();
+      if (!reader_.ReadRecords(reader_.launch_blocks_[next_block_], message_, {pb::RECORD_LAUNCH})) continue;
+      DecodeRows(message_, rows_).IgnoreError();
+      const size_t sorted = launches_.size();
+      for (const Launch& row : rows_) launches_.push_back({unwrap_(row.correlation), row.time_ns, row.thread});
+      MergeTail(launches_, sorted, [](const Entry& a, const Entry& b) { return a.order < b.order; });
+    }
+  }
+
+  void Join(Work& work) {
+    work.order = unwrap_(work.correlation());
+    // Nearly always the launch after the one before.
+    if (++cursor_ >= launches_.size() || launches_[cursor_].order != work.order) {
+      cursor_ = std::ranges::lower_bound(launches_, work.order, {}, &Entry::order) - launches_.begin();
+    }
+    if (cursor_ == launches_.size() || launches_[cursor_].order != work.order) return;
+    work.launch_ns = launches_[cursor_].time_ns;
+    work.thread = launches_[cursor_].thread;
+    if (work.graph_node != 0) --cursor_;  // A graph's kernels share one launch.
+  }
+
+ private:
+  struct Entry {
+    int64_t order;
+    int64_t time_ns;
+    uint32_t thread;
+  };
+
+  ProcessReader& reader_;
+  const std::vector<int64_t> earliest_;
+  size_t next_block_ = 0;
+  pb::Launches message_;
+  std::vector<Launch> rows_;
+  std::vector<Entry> launches_;
+  size_t cursor_ = 0;
+  Unwrapper unwrap_;
+};
+
+absl::StatusOr<ProcessReader> ProcessReader::Open(std::span<const std::filesystem::path> segments) {
+  ProcessReader reader;
+  std::vector<pb::ClockSample> samples;
+  for (const std::filesystem::path& path : segments) {
+    absl::StatusOr<BlockReader> segment = BlockReader::Open(path);
+    if (absl::IsUnimplemented(segment.status())) return segment.status();
+    if (!segment.ok()) {
+      reader.Warn(std::string(segment.status().message()));
+      continue;
+    }
+    if (!segment->damage().empty()) reader.Warn(segment->damage());
+    reader.segments_.push_back(*std::move(segment));
+    for (const Block& block : reader.segments_.back().blocks()) {
+      const Located located{reader.segments_.size() - 1, block, samples.empty() ? 0 : samples.back().monotonic_ns()};
+      if (block.type == pb::BLOCK_META) reader.ReadMeta(located, samples);
+      if (block.type == pb::BLOCK_LEDGER) reader.ledger_blocks_.push_back(located);
+      if (block.type == pb::BLOCK_LAUNCHES) reader.launch_blocks_.push_back(located);
+      if (block.type == pb::BLOCK_DEVICE) reader.device_blocks_.push_back(located);
+    }
+  }
+  reader.clock_ = DeviceClock(std::move(samples));
+  if (reader.clock_.jumps() > 0) reader.Warn("CUPTI's clock jumped, so kernels near that moment may be misplaced");
+  return reader;
+}
+
+void ProcessReader::ReadMeta(const Located& located, std::vector<pb::ClockSample>& samples) {
+  pb::Meta meta;
+  if (!Read(located, meta)) return;
+  if (const absl::Status status = definitions_.Merge(meta); !status.ok()) {
+    Warn(absl::StrCat(segments_[located.segment].path().string(), ": ", status.message()));
+  }
+  samples.insert(samples.end(), meta.clock().begin(), meta.clock().end());
+  if (!meta.tallies().empty()) *recording_.mutable_tallies() = meta.tallies();
+  for (const std::string& note : meta.notes()) {
+    const auto& notes = recording_.notes();
+    if (notes.size() < kMaxReaderWarnings && std::find(notes.begin(), notes.end(), note) == notes.end()) {
+      recording_.add_notes(note);
+    }
+  }
+  if (meta.begin_ns() > 0 && meta.begin_ns() <= kMaxTime) recording_.set_begin_ns(meta.begin_ns());
+  if (meta.end_ns() > 0 && meta.end_ns() <= kMaxTime) recording_.set_end_ns(meta.end_ns());
+  if (recording_.stored_before().empty()) *recording_.mutable_stored_before() = meta.stored_before();
+}
+
+bool ProcessReader::Read(const Located& located, google::protobuf::MessageLite& message) {
+  const absl::Status status = segments_[located.segment].Read(located.block, message);
+  if (!status.ok()) Warn(std::string(status.message()));
+  return status.ok();
+}
+
+bool ProcessReader::ReadRecords(const Located& located, auto& message, std::initializer_list<pb::RecordKind> kinds) {
+  if (!Read(located, message)) return false;
+  const absl::StatusOr<Extent> extent = Measure(message);
+  if (!extent.ok()) {
+    Warn(absl::StrCat(segments_[located.segment].path().string(), ": ", extent.status().message()));
+    return false;
+  }
+  for (const pb::RecordKind kind : kinds) stored_[kind] += extent->counts[kind];
+  return true;
+}
+
+void ProcessReader::Warn(const std::string& warning) {
+  if (warnings_.size() < kMaxReaderWarnings && std::ranges::find(warnings_, warning) == warnings_.end()) {
+    warnings_.push_back(warning);
+  }
+}
+
+Ledger ProcessReader::ReadLedger() {
+  stored_[pb::RECORD_OPERATION] = stored_[pb::RECORD_RANGE] = 0;
+  Ledger ledger;
+  absl::flat_hash_map<std::string, uint32_t> name_ids;
+  absl::flat_hash_map<std::tuple<uint32_t, uint64_t, bool>, size_t> open;
+  int64_t last_ns = recording_.end_ns();
+  pb::Ledger message;
+  for (const Located& located : ledger_blocks_) {
+    if (!ReadRecords(located, message, {pb::RECORD_OPERATION, pb::RECORD_RANGE})) continue;
+    std::vector<RangeEvent> events;
+    DecodeRows(message.operations(), ledger.operations).IgnoreError();
+    DecodeRows(message.plan_launches(), ledger.plan_launches).IgnoreError();
+    DecodeRows(message.graph_nodes(), ledger.graph_nodes).IgnoreError();
+    DecodeRows(message.call_sites(), ledger.call_sites).IgnoreError();
+    DecodeRows(message.ranges(), events).IgnoreError();
+    for (const RangeEvent& event : events) {
+      last_ns = std::max(last_ns, event.time_ns);
+      const uint32_t thread = event.stacked ? event.thread : 0;
+      const std::tuple key(thread, event.key, event.stacked);
+      if (event.name > 0 && event.name <= message.ranges().names_size()) {
+        const auto [id, is_new] = name_ids.try_emplace(message.ranges().names(event.name - 1), name_ids.size());
+        if (is_new) ledger.range_names.push_back(id->first);
+        // If one is open under this key, its end was lost; it keeps a negative duration and is removed below.
+        open[key] = ledger.ranges.size();
+        ledger.ranges.push_back({event.time_ns, -1, thread, id->second});
+      } else if (const auto begun = open.extract(key)) {
+        Range& range = ledger.ranges[begun.mapped()];
+        range.duration_ns = event.time_ns - range.begin_ns;
+      }
+    }
+  }
+  for (const auto& [key, index] : open) {
+    ledger.ranges[index].duration_ns = last_ns - ledger.ranges[index].begin_ns;
+    ledger.ranges[index].open = true;
+  }
+  std::erase_if(ledger.ranges, [](const Range& range) { return range.duration_ns < 0; });
+  std::stable_sort(ledger.ranges.begin(), ledger.ranges.end(), [](const Range& a, const Range& b) {
+    return std::tie(a.begin_ns, b.duration_ns) < std::tie(b.begin_ns, a.duration_ns);
+  });
+  return ledger;
+}
+
+void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& consume) {
+  stored_[pb::RECORD_ACTIVITY] = stored_[pb::RECORD_LAUNCH] = stored_[pb::RECORD_API_CALL] = 0;
+  // A block that spans a jump of the clock has its earliest time at either end.
+  const std::vector<int64_t> earliest = EarliestFromHere(device_blocks_, [&](const Located& l) {
+    const auto map = [&](int64_t time) {
+      return clock_.ToMonotonic(std::clamp<int64_t>(time, 0, kMaxTime), l.seen_ns);
+    };
+    return std::min(map(l.block.times.earliest), map(l.block.times.latest));
+  });
+  // A kernel may seem to start before its launch by the clocks' error.
+  constexpr int64_t kLaunchMarginNs = 1'000'000;
+  constexpr size_t kWorkPerCall = 16'384;
+  LaunchWindow launches(*this);
+  pb::DeviceRecords message;
+  std::vector<Activity> rows;
+  std::vector<Work> pending;
+  for (size_t i = 0; i < device_blocks_.size(); ++i) {
+    rows.clear();
+    if (ReadRecords(device_blocks_[i], message, {pb::RECORD_ACTIVITY, pb::RECORD_API_CALL})) {
+      DecodeRows(message.activities(), rows).IgnoreError();
+    }
+    const size_t sorted = pending.size();
+    for (const Activity& row : rows) {
+      const int64_t start_ns = clock_.ToMonotonic(row.start, device_blocks_[i].seen_ns);
+      const int64_t end_ns = start_ns + clock_.Scale(row.duration, start_ns);
+      pending.push_back({start_ns, end_ns, 0, row.correlation, row.size, row.graph_node, row.name, row.device,
+                         row.stream, 0, row.kind, row.unfinished});
+    }
+    MergeTail(pending, sorted, [](const Work& a, const Work& b) { return a.start_ns < b.start_ns; });
+    const size_t ready = std::ranges::upper_bound(pending, earliest[i + 1], {}, &Work::start_ns) - pending.begin();
+    for (size_t first = 0; first < ready; first += kWorkPerCall) {
+      const std::span<Work> chunk(pending.data() + first, std::min(kWorkPerCall, ready - first));
+      launches.ReadUpTo(chunk.back().start_ns + kLaunchMarginNs);
+      for (Work& work : chunk) launches.Join(work);
+      consume(chunk);
+    }
+    pending.erase(pending.begin(), pending.begin() + ready);
+  }
+  // The rest only has to be counted.
+  for (const Located& located : launch_blocks_) launches.ReadUpTo(located.block.times.earliest);
+}
+
+void ProcessReader::ReadApiCalls(const std::function<void(const ApiCall&)>& consume) {
+  pb::DeviceRecords message;
+  for (const Located& located : device_blocks_) {
+    std::vector<ApiCall> calls;
+    if (ReadRecords(located, message, {})) DecodeRows(message.api_calls(), calls).IgnoreError();
+    for (ApiCall& call : calls) {
+      call.start = clock_.ToMonotonic(call.start, located.seen_ns);
+      call.duration = clock_.Scale(call.duration, call.start);
+      consume(call);
+    }
+  }
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,90 @@
+#include "daemon/timeline/digest.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/limits.h"
+#include "daemon/timeline/kernel_kinds.h"
+#include "daemon/timeline/operation_join.h"
+#include "daemon/timeline/span_builder.h"
+
+namespace ndtrace {
+namespace {
+
+SpanBuilder::Context MakeContext(const Definitions& definitions, const Ledger& ledger,
+                                 std::span<const std::string> patterns) {
+  SpanBuilder::Context context;
+  for (const std::string& name : definitions.names()) context.kinds.push_back(KindOfKernel(name, patterns));
+  for (const auto& [id, name] : definitions.threads()) {
+    if (IsAutogradThread(name)) context.autograd_threads.insert(id);
+  }
+  for (const Range& range : ledger.ranges) {
+    context.range_edges_ns.push_back(range.begin_ns);
+    context.range_edges_ns.push_back(range.begin_ns + range.duration_ns);
+  }
+  std::ranges::sort(context.range_edges_ns);
+  return context;
+}
+
+// Keeps only the names that the digest refers to.
+void RenumberNames(const Definitions& definitions, Digest& digest) {
+  pb::Meta& meta = *digest.head.mutable_meta();
+  meta.clear_names();
+  meta.add_names("");
+  std::vector<uint32_t> new_ids(definitions.names().size());
+  const auto renumber = [&](uint32_t id) {
+    if (id != 0 && new_ids[id] == 0) {
+      new_ids[id] = meta.names_size();
+      meta.add_names(definitions.name(id));
+    }
+    return new_ids[id];
+  };
+  for (pb::KernelTotal& total : *digest.head.mutable_kernel_totals()) total.set_name(renumber(total.name()));
+  for (Span& span : digest.spans) span.name = renumber(span.name);
+}
+
+}  // namespace
+
+std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns) {
+  const Definitions& definitions = reader.definitions();
+  const Ledger ledger = reader.ReadLedger();
+  const SpanBuilder::Context context = MakeContext(definitions, ledger, communication_patterns);
+  std::map<uint32_t, SpanBuilder> builders;
+  reader.ReadWork([&](std::span<const Work> chunk) {
+    auto builder = builders.end();
+    for (const Work& work : chunk) {
+      const uint32_t device = std::min<uint32_t>(work.device, kMaxDevices);
+      if (builder == builders.end() || builder->first != device) builder = builders.try_emplace(device, context).first;
+      builder->second.Add(work);
+    }
+  });
+  if (builders.empty()) builders.try_emplace(0, context);
+
+  std::vector<Digest> digests;
+  for (auto& [device, builder] : builders) {
+    Digest& digest = digests.emplace_back();
+    const std::vector<KernelKey> kernels = builder.Finish(digest);
+    JoinOperations(ledger, definitions, kernels, digest);
+    for (const Range& range : ledger.ranges) digest.ranges.push_back({range});
+    digest.range_names = ledger.range_names;
+
+    pb::DigestHead& head = digest.head;
+    head.set_device(device);
+    head.mutable_communication_patterns()->Assign(communication_patterns.begin(), communication_patterns.end());
+    *head.mutable_meta() = reader.recording();
+    definitions.CopyTo(*head.mutable_meta());
+    RenumberNames(definitions, digest);
+    head.mutable_stored()->Assign(reader.stored().begin(), reader.stored().end());
+    head.mutable_warnings()->Assign(reader.warnings().begin(), reader.warnings().end());
+    head.set_clock_uncertainty_ns(reader.clock().uncertainty_ns());
+  }
+  const auto has_kernels = [](const Digest& digest) { return digest.head.kernels() > 0; };
+  if (std::ranges::any_of(digests, has_kernels)) {
+    std::erase_if(digests, std::not_fn(has_kernels));
+  } else {
+    digests.resize(1);
+  }
+  return digests;
+}
+
+}  // namespace ndtrace

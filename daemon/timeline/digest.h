@@ -1,0 +1,146 @@
+#pragma once
+
+// One GPU of one process, reduced to what a timeline needs. It knows nothing of other ranks.
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "daemon/store/process_reader.h"
+#include "proto/columns.h"
+#include "proto/digest.pb.h"
+
+namespace ndtrace {
+
+// One communication kernel, or the other work that one thread launched between two such kernels or range boundaries.
+//
+// Each instant between a GPU's first and last activity is counted once: in the busy_ns of a compute span, else in the
+// exposed_ns of a communication span, else as a copy, else in the idle time of the span that ends the gap.
+struct Span {
+  enum Kind : uint8_t { kCompute, kOptimizer, kCommunication };
+  enum Flag : uint8_t {
+    kAutograd = 1,
+    kInGraph = 2,
+    kUnfinished = 4,    // It holds work that had not ended, and its times say only when that was noticed.
+    kBeginsRepeat = 8,  // The sequence of kernel names begins a repetition here,
+    kEndsRepeat = 16,   // and ends one.
+  };
+
+  int64_t start_ns = 0;
+  int64_t duration_ns = 0;
+  int64_t launch_ns = 0;        // Of its first activity; 0 if unknown.
+  int64_t busy_ns = 0;          // Compute: its share of the union of all compute kernels.
+  int64_t hidden_ns = 0;        // Communication: how much of this kernel compute covers,
+  int64_t exposed_ns = 0;       // its share of the time with communication and no compute,
+  int64_t exposed_tail_ns = 0;  // and how long it ran on after the last compute beside it.
+  int64_t idle_host_ns = 0;     // The GPU had nothing to run, because this work had not been launched.
+  int64_t idle_stream_ns = 0;   // The GPU ran nothing although it had been, or its launch is unknown.
+  int64_t launch_delay_ns = 0;  // From launch to start, summed over its kernels.
+  uint64_t blocks = 0;          // Thread blocks of its kernels: a measure of the work asked for.
+  uint32_t kernels = 0;         // 0 if it has only copies.
+  uint32_t thread = 0;
+  uint32_t stream = 0;  // Of its first kernel,
+  uint32_t name = 0;    // as is this.
+  uint8_t kind = kCompute;
+  uint8_t flags = 0;
+
+  int64_t end_ns() const { return start_ns + duration_ns; }
+  bool communicates() const { return kind == kCommunication; }
+  bool has(Flag flag) const { return (flags & flag) != 0; }
+
+  using Self = Span;
+  using Columns = pb::Spans;
+  static void Visit(auto& columns, auto visit) {
+    NDT_DELTA_COLUMN(start_ns);
+    NDT_COLUMN(duration_ns);
+    NDT_DELTA_COLUMN(launch_ns);
+    NDT_COLUMN(busy_ns);
+    NDT_COLUMN(hidden_ns);
+    NDT_COLUMN(exposed_ns);
+    NDT_COLUMN(exposed_tail_ns);
+    NDT_COLUMN(idle_host_ns);
+    NDT_COLUMN(idle_stream_ns);
+    NDT_COLUMN(launch_delay_ns);
+    NDT_COLUMN(blocks);
+    NDT_COLUMN(kernels);
+    NDT_COLUMN(thread);
+    NDT_COLUMN(stream);
+    NDT_COLUMN(name);
+    NDT_COLUMN(kind);
+    NDT_COLUMN(flags);
+  }
+};
+
+// An NCCL operation that ran in a span's kernel. Its peers have the same communicator, function, lane and sequence.
+struct SpanOperation {
+  // Lanes are separate numberings. Each captured operation has its own, in which the sequence counts replays.
+  enum Lane : uint32_t { kPlain, kReplayed, kCallOnly, kUnnumbered, kFirstCaptured };
+  enum Flag : uint8_t {
+    kBarrier = 1,
+    kNotBarrier = 2,
+    kInferredKernel = 4,  // Tied to its kernel by order or time, not by an id.
+    kLocalSequence = 8,   // As OPERATION_LOCAL_SEQUENCE.
+  };
+
+  uint64_t sequence = 0;
+  uint64_t bytes = 0;
+  uint32_t span = 0;
+  uint32_t communicator = 0;
+  uint32_t lane = kPlain;
+  int32_t peer = -1;
+  uint8_t function = 0;
+  uint8_t element_bytes = 0;
+  uint8_t algorithm = 0;
+  uint8_t protocol = 0;
+  uint8_t flags = 0;
+
+  bool has(Flag flag) const { return (flags & flag) != 0; }
+  // Below this size are losses, norms, shapes and barriers, which say nothing of how the model is split.
+  bool large() const { return bytes >= 2048; }
+
+  using Self = SpanOperation;
+  using Columns = pb::SpanOperations;
+  static void Visit(auto& columns, auto visit) {
+    NDT_DELTA_COLUMN(span);
+    NDT_COLUMN(communicator);
+    NDT_COLUMN(lane);
+    NDT_COLUMN(sequence);
+    NDT_COLUMN(bytes);
+    NDT_COLUMN(peer);
+    NDT_COLUMN(function);
+    NDT_COLUMN(element_bytes);
+    NDT_COLUMN(algorithm);
+    NDT_COLUMN(protocol);
+    NDT_COLUMN(flags);
+  }
+};
+
+struct DigestRange : Range {
+  using Self = DigestRange;
+  using Columns = pb::DigestRanges;
+  static void Visit(auto& columns, auto visit) {
+    NDT_DELTA_COLUMN(begin_ns);
+    NDT_COLUMN(duration_ns);
+    NDT_COLUMN(thread);
+    NDT_COLUMN(name);
+    NDT_COLUMN(open);
+  }
+};
+
+struct Digest {
+  pb::DigestHead head;
+  std::vector<Span> spans;                // In order of launch.
+  std::vector<SpanOperation> operations;  // By span.
+  std::vector<DigestRange> ranges;        // By beginning, outer ones first.
+  std::vector<std::string> range_names;
+};
+
+// Kernels whose names hold one of these count as communication: those of NCCL, DeepEP, NVSHMEM and vLLM, and the
+// comma-separated entries of NDTRACE_COMMUNICATION_KERNELS.
+std::vector<std::string> CommunicationPatterns();
+
+// One digest for each GPU that ran a kernel, or a single empty one.
+std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns);
+
+}  // namespace ndtrace

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "daemon/timeline/digest.h"
+
+namespace ndtrace {
+
+// From a kernel's name, mangled or not.
+Span::Kind KindOfKernel(std::string_view name, std::span<const std::string> communication_patterns);
+
+}  // namespace ndtrace

@@ -1,0 +1,202 @@
+#include "daemon/timeline/span_builder.h"
+
+#include <algorithm>
+
+#include "base/clock.h"
+#include "daemon/timeline/repeats.h"
+
+namespace ndtrace {
+namespace {
+
+// Work starts within this many activities of its place in the order of launches.
+constexpr size_t kReorderWindow = size_t{1} << 15;
+constexpr size_t kGatherAt = size_t{1} << 18;
+// About how long an idle GPU takes from the beginning of a launch call to the kernel's start.
+constexpr int64_t kLaunchLatencyNs = 20 * kMicrosecond;
+// A shorter pattern is a loop within a step, and would give nearly as many spans as there are kernels.
+constexpr size_t kShortestStep = 3;
+constexpr size_t kMaxRunningKernels = 256;
+
+}  // namespace
+
+void SpanBuilder::Overlap::Cover(int64_t from_ns, int64_t to_ns) {
+  to_ns = std::min(to_ns, end_ns);
+  if (to_ns <= std::max(from_ns, start_ns)) return;
+  hidden_ns += to_ns - std::max(from_ns, start_ns);
+  own_hidden_ns += std::max<int64_t>(to_ns - std::max(from_ns, own_from_ns), 0);
+  hidden_until_ns = to_ns;
+}
+
+void SpanBuilder::Add(const Work& work) {
+  Item& item = window_.emplace_back(Item{work});
+  if (work.name >= context_.kinds.size()) item.work.name = 0;
+  if (work.kind == pb::ACTIVITY_KERNEL) {
+    item.kind = context_.kinds[item.work.name];
+    saw_optimizer_ |= item.kind == Span::kOptimizer;
+    head_.set_kernels(head_.kernels() + 1);
+    pb::KernelTotal& total = totals_[item.work.name];
+    total.set_count(total.count() + 1);
+    total.set_total_ns(std::min(total.total_ns() + (work.end_ns - work.start_ns), kMaxTime));
+    total.set_longest_ns(std::max(total.longest_ns(), work.end_ns - work.start_ns));
+  } else if (work.kind == pb::ACTIVITY_MEMSET) {
+    head_.set_memsets(head_.memsets() + 1);
+  } else {
+    head_.set_copies(head_.copies() + 1);
+  }
+  if (work.graph_node != 0) item.flags |= Span::kInGraph;
+  if (work.unfinished) {
+    item.flags |= Span::kUnfinished;
+    head_.set_unfinished(head_.unfinished() + 1);
+  } else {
+    ShareOutTime(item);
+  }
+  if (window_.size() == kGatherAt) Gather(/*all=*/false);
+}
+
+void SpanBuilder::ShareOutTime(Item& item) {
+  const Work& work = item.work;
+  if (any_until_ns_ == kNever) head_.set_first_start_ns(any_until_ns_ = work.start_ns);
+  item.idle_ns = std::max<int64_t>(work.start_ns - any_until_ns_, 0);
+  head_.set_idle_ns(head_.idle_ns() + item.idle_ns);
+  any_until_ns_ = std::max(any_until_ns_, work.end_ns);
+  if (work.kind != pb::ACTIVITY_KERNEL) return;
+
+  std::erase_if(running_, [&](uint32_t index) { return overlaps_[index].end_ns <= work.start_ns; });
+  if (item.kind == Span::kCommunication) {
+    const int64_t own_from_ns = std::clamp(communication_until_ns_, work.start_ns, work.end_ns);
+    communication_until_ns_ = std::max(communication_until_ns_, work.end_ns);
+    item.overlap = overlaps_.size();
+    if (running_.size() < kMaxRunningKernels) running_.push_back(item.overlap);
+    overlaps_.push_back({work.start_ns, own_from_ns, work.end_ns});
+    overlaps_.back().Cover(work.start_ns, compute_until_ns_);
+  } else if (work.end_ns > compute_until_ns_) {
+    const int64_t from_ns = std::max(work.start_ns, compute_until_ns_);
+    compute_until_ns_ = work.end_ns;
+    item.busy_ns = work.end_ns - from_ns;
+    head_.set_compute_ns(head_.compute_ns() + item.busy_ns);
+    for (const uint32_t index : running_) overlaps_[index].Cover(from_ns, work.end_ns);
+  }
+}
+
+void SpanBuilder::Gather(bool all) {
+  const auto launched_before = [](const Item& a, const Item& b) { return a.work.order < b.work.order; };
+  if (!std::is_sorted(window_.begin(), window_.end(), launched_before)) {
+    std::stable_sort(window_.begin(), window_.end(), launched_before);
+  }
+  size_t count = all ? window_.size() : window_.size() - kReorderWindow;
+  if (!saw_optimizer_) count = MarkRepeats(count, all);
+  for (size_t i = 0; i < count; ++i) AddToSpan(window_[i]);
+  window_.erase(window_.begin(), window_.begin() + count);
+}
+
+// With no optimizer kernel to end them, steps can only be found as repetitions, and kernel names do not reach the
+// digest. Returns how many items to gather now, so that no repetition is cut in two.
+size_t SpanBuilder::MarkRepeats(size_t count, bool all) {
+  std::vector<uint32_t> names(count);
+  for (size_t i = 0; i < count; ++i) names[i] = window_[i].work.name;
+  std::vector<size_t> starts = FindCopies(names, pattern_);
+  if (starts.empty()) {
+    const std::span<const uint32_t> pattern = FindRepeatingPattern(names);
+    if (pattern.size() < kShortestStep) return count;
+    pattern_.assign(pattern.begin(), pattern.end());
+    starts = FindCopies(names, pattern_);
+  }
+  for (const size_t start : starts) {
+    window_[start].flags |= Span::kBeginsRepeat;
+    window_[start + pattern_.size() - 1].flags |= Span::kEndsRepeat;
+  }
+  return all ? count : std::max(starts.back() + pattern_.size(), count - pattern_.size());
+}
+
+Span& SpanBuilder::SpanFor(const Item& item) {
+  const Work& work = item.work;
+  const bool autograd = context_.autograd_threads.contains(work.thread);
+  // A copy whose launch is unknown stays with the work around it.
+  if (work.launch_ns == 0 && work.kind != pb::ACTIVITY_KERNEL && item.flags == 0 && open_.size() == 1) {
+    return spans_[open_.begin()->second.index];
+  }
+  if (autograd != std::exchange(in_autograd_, autograd) || item.kind == Span::kCommunication ||
+      (item.flags & Span::kBeginsRepeat) != 0) {
+    open_.clear();
+  }
+  const int64_t graph_launch = work.graph_node != 0 ? work.order : 0;
+  if (const auto open = open_.find(work.thread); open != open_.end()) {
+    Span& span = spans_[open->second.index];
+    if (span.kind == item.kind && span.has(Span::kUnfinished) == work.unfinished &&
+        work.launch_ns < open->second.next_edge_ns && graph_launch == open->second.graph_launch) {
+      return span;
+    }
+  }
+  if (item.kind != Span::kCommunication) {
+    const auto edge = std::ranges::upper_bound(context_.range_edges_ns, work.launch_ns);
+    open_[work.thread] = {spans_.size(), edge == context_.range_edges_ns.end() ? kMaxTime + 1 : *edge, graph_launch};
+  }
+  return spans_.emplace_back(Span{.start_ns = work.start_ns,
+                                  .launch_ns = work.launch_ns,
+                                  .thread = work.thread,
+                                  .kind = item.kind,
+                                  .flags = static_cast<uint8_t>(autograd ? Span::kAutograd : 0)});
+}
+
+void SpanBuilder::AddToSpan(const Item& item) {
+  const Work& work = item.work;
+  Span& span = SpanFor(item);
+  const int64_t end_ns = std::max(span.end_ns(), work.end_ns);
+  span.start_ns = std::min(span.start_ns, work.start_ns);
+  span.duration_ns = end_ns - span.start_ns;
+  span.busy_ns += item.busy_ns;
+  span.flags |= item.flags;
+
+  const int64_t idle_from_ns = work.start_ns - item.idle_ns;
+  const int64_t host_ns =
+      work.launch_ns == 0 ? 0 : std::clamp<int64_t>(work.launch_ns + kLaunchLatencyNs - idle_from_ns, 0, item.idle_ns);
+  span.idle_host_ns += host_ns;
+  span.idle_stream_ns += item.idle_ns - host_ns;
+
+  const bool is_kernel = work.kind == pb::ACTIVITY_KERNEL;
+  if (span.kernels == 0) {
+    span.stream = work.stream;
+    span.name = work.name;
+  }
+  if (is_kernel) {
+    ++span.kernels;
+    span.blocks += work.size;
+    if (work.launch_ns != 0 && !work.unfinished) {
+      span.launch_delay_ns =
+          std::min(span.launch_delay_ns + std::max<int64_t>(work.start_ns - work.launch_ns, 0), kMaxDuration);
+    }
+  }
+  if (item.kind == Span::kCommunication) {
+    const auto index = static_cast<uint32_t>(spans_.size() - 1);
+    keys_.push_back({index, work.correlation(), work.graph_node});
+    if (!work.unfinished) overlaps_[item.overlap].span = index;
+  }
+  if ((item.flags & Span::kEndsRepeat) != 0) open_.clear();
+}
+
+std::vector<KernelKey> SpanBuilder::Finish(Digest& digest) {
+  Gather(/*all=*/true);
+  for (const Overlap& overlap : overlaps_) {
+    Span& span = spans_[overlap.span];
+    const int64_t own_ns = overlap.end_ns - overlap.own_from_ns;
+    span.hidden_ns = overlap.hidden_ns;
+    span.exposed_ns = own_ns - overlap.own_hidden_ns;
+    span.exposed_tail_ns = overlap.end_ns - std::max(overlap.hidden_until_ns, overlap.own_from_ns);
+    head_.set_communication_ns(head_.communication_ns() + own_ns);
+    head_.set_hidden_ns(head_.hidden_ns() + overlap.own_hidden_ns);
+  }
+  if (any_until_ns_ != kNever) head_.set_last_end_ns(any_until_ns_);
+  for (uint32_t name = 0; name < totals_.size(); ++name) {
+    totals_[name].set_name(name);
+    totals_[name].set_communication(context_.kinds[name] == Span::kCommunication);
+  }
+  std::erase_if(totals_, [](const pb::KernelTotal& total) { return total.count() == 0; });
+  std::stable_sort(totals_.begin(), totals_.end(),
+                   [](const auto& a, const auto& b) { return a.total_ns() > b.total_ns(); });
+  head_.mutable_kernel_totals()->Assign(totals_.begin(), totals_.end());
+  digest.head = std::move(head_);
+  digest.spans = std::move(spans_);
+  return std::move(keys_);
+}
+
+}  // namespace ndtrace
