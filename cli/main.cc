@@ -18,6 +18,7 @@
 #include "cli/status.h"
 #include "cli/stop.h"
 #include "daemon/server/duration.h"
+#include "daemon/server/worker.h"
 
 namespace ndtrace {
 namespace {
@@ -143,6 +144,7 @@ int Fail(std::string_view message, int exit_code) {
 }
 
 int Main(int argc, char** argv) {
+  if (const std::optional<int> exit_code = RunIfWorker(argc, argv)) return *exit_code;
   CLI::App app("Traces distributed GPU jobs, with no change to their code.", "ndtrace-cli");
   app.set_version_flag("--version", "ndtrace-cli " NDTRACE_VERSION);
   app.require_subcommand(0, 1);

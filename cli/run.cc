@@ -17,6 +17,7 @@
 #include "cli/download.h"
 #include "daemon/server/host.h"
 #include "daemon/server/server.h"
+#include "daemon/server/worker.h"
 
 namespace ndtrace {
 namespace {
@@ -162,6 +163,7 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
              .state_dir = output,
              .single_recording = true,
              .default_duration_ns = options.duration_ns,
+             .write_digests = [](const auto& part) { return DigestInChild(part, kDefaultWorkerMemoryMib); },
              .log = TellUser});
   const absl::StatusOr<RunOutcome> outcome = ServeCommand(host, options, agent);
   if (!outcome.ok() || !outcome->recorded) {
@@ -176,6 +178,8 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
     return outcome->exit_code;
   }
 
+  // The files are in place already; this makes their digests. Readers make those that are missing.
+  host.Fetch({.admin = true}, {}).IgnoreError();
   TellUser("saved in " + output.string());
   return outcome->exit_code;
 }

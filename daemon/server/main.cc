@@ -1,5 +1,4 @@
 #include <grp.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -16,6 +15,7 @@
 #include "daemon/server/duration.h"
 #include "daemon/server/host.h"
 #include "daemon/server/server.h"
+#include "daemon/server/worker.h"
 
 namespace ndtrace {
 namespace {
@@ -26,7 +26,7 @@ struct Flags {
   std::string host_name = HostName();
   std::optional<gid_t> admin_group;
   int64_t default_duration_ns = HostOptions().default_duration_ns;
-  uint64_t digest_memory_mib = 4096;
+  uint64_t digest_memory_mib = kDefaultWorkerMemoryMib;
 };
 
 // Some editors begin a file with a byte order mark, which CLI11 would take for part of the first name.
@@ -77,6 +77,7 @@ absl::Status Serve(const Flags& flags) {
              .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
              .state_dir = std::filesystem::absolute(flags.state_dir),
              .default_duration_ns = flags.default_duration_ns,
+             .write_digests = [&](const auto& part) { return DigestInChild(part, flags.digest_memory_mib); },
              .log = Log});
   host.Restore();
   NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
@@ -88,6 +89,7 @@ absl::Status Serve(const Flags& flags) {
 }
 
 int Main(int argc, char** argv) {
+  if (const std::optional<int> exit_code = RunIfWorker(argc, argv)) return *exit_code;
   Flags flags;
   CLI::App app("Collects traces from the GPU jobs on this host.", "ndtraced");
   app.set_version_flag("--version", "ndtraced " NDTRACE_VERSION);

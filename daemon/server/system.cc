@@ -1,19 +1,15 @@
 #include "daemon/server/system.h"
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include <array>
 #include <cerrno>
-#include <csignal>
 #include <fstream>
 #include <random>
 #include <sstream>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
 #include "base/status.h"
@@ -72,36 +68,6 @@ absl::StatusOr<Fd> ClaimFolder(const std::filesystem::path& folder, mode_t mode)
     return absl::AlreadyExistsError(absl::StrCat("another ndtraced is already using ", folder.string()));
   }
   return lock;
-}
-
-absl::Status DigestInChild(const std::filesystem::path& part, uint64_t memory_mib) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
-  const Fd output(ends[0]);
-  Fd input(ends[1]);
-  const std::string limit = absl::StrCat(memory_mib);
-  const std::array<const char*, 5> arguments = {"ndtraced", kDigestCommand, limit.c_str(), part.c_str(), nullptr};
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, input.get(), STDERR_FILENO);
-  pid_t child = 0;
-  const int error =
-      posix_spawn(&child, "/proc/self/exe", &actions, nullptr, const_cast<char**>(arguments.data()), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) return absl::ErrnoToStatus(error, "cannot start the process that makes digests");
-  close(input.Release());
-
-  std::string message;
-  std::array<char, 512> buffer{};
-  for (ssize_t size = 0; (size = read(output.get(), buffer.data(), buffer.size())) > 0;) {
-    if (message.size() < buffer.size()) message.append(buffer.data(), size);
-  }
-  int result = 0;
-  if (waitpid(child, &result, 0) != child) return absl::ErrnoToStatus(errno, "lost the process that makes digests");
-  if (WIFEXITED(result) && WEXITSTATUS(result) == 0) return absl::OkStatus();
-  if (WIFEXITED(result)) return absl::InternalError(absl::StripAsciiWhitespace(message));
-  return absl::ResourceExhaustedError(absl::StrCat("the process that makes digests died of signal ", WTERMSIG(result),
-                                                   "; it may need more than --digest-memory-mib ", memory_mib));
 }
 
 }  // namespace ndtrace

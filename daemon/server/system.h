@@ -30,10 +30,4 @@ absl::Status MakeFolders(const std::filesystem::path& folder);
 // that this call makes.
 absl::StatusOr<Fd> ClaimFolder(const std::filesystem::path& folder, mode_t mode);
 
-// The hidden subcommand of ndtraced that makes a part's digests.
-inline constexpr char kDigestCommand[] = "digest";
-
-// Runs this program's kDigestCommand, so that no capture can exhaust the daemon's own memory.
-absl::Status DigestInChild(const std::filesystem::path& part, uint64_t memory_mib);
-
 }  // namespace ndtrace

@@ -1,0 +1,95 @@
+#include "daemon/server/worker.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <new>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "base/fd.h"
+#include "base/status.h"
+#include "daemon/timeline/digest_file.h"
+
+namespace ndtrace {
+namespace {
+
+// The child's arguments are this word, the task, the memory limit in MiB and the part's folder.
+constexpr char kWorkerCommand[] = "internal-worker";
+constexpr char kDigestTask[] = "digest";
+
+// Gives what the child printed, which is its answer or its error.
+absl::StatusOr<std::string> AskWorker(const char* task, const std::filesystem::path& part, uint64_t memory_mib) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
+  const Fd output(ends[0]);
+  Fd input(ends[1]);
+  const std::string limit = absl::StrCat(memory_mib);
+  const std::array<const char*, 6> arguments = {
+      program_invocation_short_name, kWorkerCommand, task, limit.c_str(), part.c_str(), nullptr};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, input.get(), STDOUT_FILENO);
+  pid_t child = 0;
+  const int error =
+      posix_spawn(&child, "/proc/self/exe", &actions, nullptr, const_cast<char**>(arguments.data()), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) return absl::ErrnoToStatus(error, "cannot start the process that reads the recording");
+  close(input.Release());
+
+  std::string message;
+  std::array<char, 512> buffer{};
+  for (ssize_t size = 0; (size = read(output.get(), buffer.data(), buffer.size())) > 0;) {
+    if (message.size() < buffer.size()) message.append(buffer.data(), size);
+  }
+  int result = 0;
+  if (waitpid(child, &result, 0) != child) {
+    return absl::ErrnoToStatus(errno, "lost the process that reads the recording");
+  }
+  if (WIFEXITED(result) && WEXITSTATUS(result) == 0) return message;
+  if (WIFEXITED(result)) return absl::InternalError(absl::StripAsciiWhitespace(message));
+  return absl::ResourceExhaustedError(absl::StrCat("the process that reads the recording died of signal ",
+                                                   WTERMSIG(result), "; it may need more than ", memory_mib, " MiB"));
+}
+
+absl::StatusOr<std::string> DoTask(std::string_view task, const std::filesystem::path& part) {
+  if (task != kDigestTask) return absl::InvalidArgumentError("there is no such task");
+  NDT_RETURN_IF_ERROR(WriteDigests(part));
+  return "";
+}
+
+}  // namespace
+
+std::optional<int> RunIfWorker(int argc, char** argv) {
+  uint32_t memory_mib = 0;
+  if (argc != 5 || argv[1] != std::string_view(kWorkerCommand) || !absl::SimpleAtoi(argv[3], &memory_mib)) {
+    return std::nullopt;
+  }
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  rlimit limit{};
+  getrlimit(RLIMIT_DATA, &limit);
+  limit.rlim_cur = std::min(limit.rlim_cur, rlim_t{memory_mib} << 20);
+  setrlimit(RLIMIT_DATA, &limit);
+  try {
+    const absl::StatusOr<std::string> answer = DoTask(argv[2], argv[4]);
+    std::fputs((answer.ok() ? *answer : std::string(answer.status().message())).c_str(), stdout);
+    return answer.ok() ? 0 : 1;
+  } catch (const std::bad_alloc&) {
+    std::printf("reading the recording needs more than %u MiB (ndtraced --digest-memory-mib)", memory_mib);
+    return 1;
+  }
+}
+
+absl::Status DigestInChild(const std::filesystem::path& part, uint64_t memory_mib) {
+  return AskWorker(kDigestTask, part, memory_mib).status();
+}
+
+}  // namespace ndtrace
