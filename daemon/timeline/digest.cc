@@ -45,12 +45,11 @@ void RenumberNames(const Definitions& definitions, Digest& digest) {
 
 }  // namespace
 
-std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns) {
-  const Definitions& definitions = reader.definitions();
-  const Ledger ledger = reader.ReadLedger();
+std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& ledger, const WorkSource& read_work,
+                                 std::span<const std::string> communication_patterns) {
   const SpanBuilder::Context context = MakeContext(definitions, ledger, communication_patterns);
   std::map<uint32_t, SpanBuilder> builders;
-  reader.ReadWork([&](std::span<const Work> chunk) {
+  read_work([&](std::span<const Work> chunk) {
     auto builder = builders.end();
     for (const Work& work : chunk) {
       const uint32_t device = std::min<uint32_t>(work.device, kMaxDevices);
@@ -71,18 +70,28 @@ std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::str
     pb::DigestHead& head = digest.head;
     head.set_device(device);
     head.mutable_communication_patterns()->Assign(communication_patterns.begin(), communication_patterns.end());
-    *head.mutable_meta() = reader.recording();
     definitions.CopyTo(*head.mutable_meta());
     RenumberNames(definitions, digest);
-    head.mutable_stored()->Assign(reader.stored().begin(), reader.stored().end());
-    head.mutable_warnings()->Assign(reader.warnings().begin(), reader.warnings().end());
-    head.set_clock_uncertainty_ns(reader.clock().uncertainty_ns());
   }
   const auto has_kernels = [](const Digest& digest) { return digest.head.kernels() > 0; };
   if (std::ranges::any_of(digests, has_kernels)) {
     std::erase_if(digests, std::not_fn(has_kernels));
   } else {
     digests.resize(1);
+  }
+  return digests;
+}
+
+std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns) {
+  std::vector<Digest> digests = BuildDigests(
+      reader.definitions(), reader.ReadLedger(), [&](const auto& consume) { reader.ReadWork(consume); },
+      communication_patterns);
+  for (Digest& digest : digests) {
+    pb::DigestHead& head = digest.head;
+    head.mutable_meta()->MergeFrom(reader.recording());
+    head.mutable_stored()->Assign(reader.stored().begin(), reader.stored().end());
+    head.mutable_warnings()->Assign(reader.warnings().begin(), reader.warnings().end());
+    head.set_clock_uncertainty_ns(reader.clock().uncertainty_ns());
   }
   return digests;
 }

@@ -3,6 +3,7 @@
 // One GPU of one process, reduced to what a timeline needs. It knows nothing of other ranks.
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -142,5 +143,10 @@ std::vector<std::string> CommunicationPatterns();
 
 // One digest for each GPU that ran a kernel, or a single empty one.
 std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns);
+
+// The same from records in memory. The heads lack what only a reader knows: the window, tallies and warnings.
+using WorkSource = std::function<void(const std::function<void(std::span<const Work>)>&)>;
+std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& ledger, const WorkSource& read_work,
+                                 std::span<const std::string> communication_patterns);
 
 }  // namespace ndtrace
