@@ -15,7 +15,8 @@ class ClockMap {
     int64_t offset_ns;
   };
 
-  explicit ClockMap(int64_t offset_ns = 0) : points_{{0, offset_ns}} {}
+  ClockMap() : ClockMap(0) {}
+  explicit ClockMap(int64_t offset_ns) : points_{{0, offset_ns}} {}
   // Needs at least one point, in order of time.
   explicit ClockMap(std::vector<Point> points) : points_(std::move(points)) {}
 

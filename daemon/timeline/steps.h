@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "daemon/timeline/declarations.h"
 #include "daemon/timeline/digest.h"
 
 namespace ndtrace {
@@ -24,6 +25,10 @@ struct StepBounds {
 };
 
 // `sampled`: separate steps were laid end to end, so each begins with its own first span.
-StepBounds FindSteps(const Digest& digest, bool use_ranges, bool sampled);
+StepBounds FindSteps(const Digest& digest, std::span<const Declaration> declarations, bool sampled);
+
+inline StepBounds FindSteps(const Digest& digest, bool use_ranges, bool sampled) {
+  return FindSteps(digest, FindDeclarations(digest, use_ranges), sampled);
+}
 
 }  // namespace ndtrace

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "absl/status/status.h"
+
+namespace ndtrace {
+
+// Calls `work` once for each index below `count`, on a few threads. It stops early at an error, and returns one.
+absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>& work);
+
+}  // namespace ndtrace

@@ -1,0 +1,18 @@
+#include "cli/report.h"
+
+#include "base/status.h"
+#include "daemon/analysis/report.h"
+#include "daemon/output/render.h"
+
+namespace ndtrace {
+
+absl::Status RunReport(const ReportOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(options.capture, options.timeline));
+  NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
+  const std::string text = options.json ? RenderJson(timeline, report, options.name_capture ? options.capture : "")
+                                        : RenderText(timeline, report);
+  std::fwrite(text.data(), 1, text.size(), options.out);
+  return absl::OkStatus();
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdio>
+#include <filesystem>
+
+#include "absl/status/status.h"
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+struct ReportOptions {
+  std::filesystem::path capture;
+  bool json = false;
+  bool name_capture = false;  // Adds the capture's path to the JSON.
+  std::FILE* out = stdout;
+  TimelineOptions timeline;
+};
+
+absl::Status RunReport(const ReportOptions& options);
+
+}  // namespace ndtrace

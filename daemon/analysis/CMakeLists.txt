@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_analysis ndtrace_timeline)

@@ -1,0 +1,90 @@
+#include "daemon/timeline/group_kinds.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
+
+namespace ndtrace {
+namespace {
+
+// What happens in at least this share of the steps is part of the job's routine.
+constexpr double kRoutine = 0.5;
+// Experts and sequence shards exchange tokens several times in each layer; embedding tables only a few times a step.
+constexpr double kFewestLayerExchanges = 8;
+
+int StrideOf(const Group& group) {
+  int stride = 0, last = -1;
+  for (int place = 0; place < group.size(); ++place) {
+    if (group.members[place] < 0) continue;
+    if (last >= 0) {
+      const int distance = std::abs(group.members[place] - group.members[last]);
+      if (distance % (place - last) != 0 || (stride != 0 && distance != stride * (place - last))) return 0;
+      stride = distance / (place - last);
+    }
+    last = place;
+  }
+  return stride;
+}
+
+// As in "mesh_dp_shard" or "TENSOR_MODEL_PARALLEL_GROUP".
+GroupUse::Kind KindOfName(const std::string& name) {
+  const std::set<std::string> words = absl::StrSplit(absl::AsciiStrToLower(name), absl::ByAnyChar("_-:. /"));
+  const auto has = [&](std::initializer_list<const char*> any) {
+    return std::ranges::any_of(any, [&](const char* word) { return words.contains(word); });
+  };
+  const bool tensor = has({"tp", "tensor"}), expert = has({"ep", "expert"}), context = has({"cp", "context"});
+  if (has({"and", "pp", "pipeline"})) return GroupUse::kNone;
+  if (has({"dp", "data", "fsdp", "efsdp"})) return tensor ? GroupUse::kNone : GroupUse::kData;
+  if (tensor + expert + context != 1) return GroupUse::kNone;
+  return tensor ? GroupUse::kTensor : expert ? GroupUse::kExpert : GroupUse::kRing;
+}
+
+GroupUse UseByTraffic(const GroupTraffic& sum, int reporters) {
+  GroupUse use{.pipeline = sum.lone_transfers >= kRoutine, .gathers = sum.early_gathers >= kRoutine * reporters};
+  const auto holds = [&](double total, double least, GroupUse::Kind kind, const char* what) {
+    if (use.kind != GroupUse::kNone || total < least * reporters) return;
+    use.kind = kind;
+    use.reason = absl::StrFormat("%.3g %s", total / reporters, what);
+  };
+  holds(sum.early_reductions, 2 - kRoutine, GroupUse::kTensor, "large reductions a step before any backward work");
+  holds(sum.spread_reductions, 2, GroupUse::kTensor, "large reductions that interrupt compute all through a step");
+  holds(sum.uneven_all_to_alls, kFewestLayerExchanges / 4, GroupUse::kExpert, "uneven all-to-alls a step");
+  holds(sum.late_reductions, kRoutine, GroupUse::kData, "large reductions a step, in or after backward work");
+  holds(sum.bunched_reductions, kRoutine, GroupUse::kData, "large reductions in one part of each step");
+  holds(sum.all_to_alls, kFewestLayerExchanges, GroupUse::kEvenAllToAll, "even all-to-alls a step");
+  holds(use.pipeline ? 0 : sum.exchanges, 2, GroupUse::kRing, "exchanges with neighbours a step");
+  holds(sum.unclear_reductions, kRoutine, GroupUse::kUnclear, "large reductions a step, of activations or gradients");
+  return use;
+}
+
+}  // namespace
+
+std::vector<GroupUse> FindGroupUses(const Timeline& timeline, std::span<const RankTraffic> traffic) {
+  std::vector<GroupTraffic> sums(timeline.groups.size());
+  std::vector<int> reporters(timeline.groups.size());
+  for (const RankTraffic& rank : traffic) {
+    for (const auto& [group, counts] : rank.groups) {
+      sums[group] += counts;
+      ++reporters[group];
+    }
+  }
+  std::vector<GroupUse> uses;
+  for (size_t index = 0; index < timeline.groups.size(); ++index) {
+    const Group& group = timeline.groups[index];
+    GroupUse& use = uses.emplace_back();
+    if (group.size() < 2) continue;
+    use = UseByTraffic(sums[index], std::max(reporters[index], 1));
+    use.stride = StrideOf(group);
+    if (const GroupUse::Kind kind = KindOfName(group.name); kind != GroupUse::kNone) {
+      use.kind = kind;
+      use.named = true;
+      use.reason = "the name '" + group.name + "'";
+    }
+  }
+  return uses;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,181 @@
+#include "daemon/timeline/match_table.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/text.h"
+
+namespace ndtrace {
+namespace {
+
+// Numbers that were counted from the start of each trace are not believed if this share of them leads to nonsense.
+constexpr double kMostContradictions = 0.1;
+
+uint64_t MixBits(uint64_t state, uint64_t value) {
+  state = (state ^ value) * 0x9e3779b97f4a7c15;
+  state = (state ^ (state >> 32)) * 0xd6e8feb86659fd93;
+  return state ^ (state >> 32);
+}
+
+int64_t BoundOf(const Rank& rank) { return rank.clock.bound_ns.value_or(0); }
+
+}  // namespace
+
+uint64_t MeetingKey::id() const { return MixBits(channel, sequence) | 1; }
+
+std::optional<MeetingKey> KeyOf(const Timeline& timeline, const Rank& rank, const SpanOperation& operation) {
+  const auto found = rank.group_of.find(operation.communicator);
+  if (found == rank.group_of.end() || operation.lane == SpanOperation::kUnnumbered) return std::nullopt;
+  const int peer = timeline.groups[found->second].member(operation.peer);
+  MeetingKey key{found->second, 0, operation.sequence, false, NeedsEveryRank(operation.function)};
+  uint64_t function = operation.function, pair = 0;
+  if (IsPointToPoint(operation.function)) {
+    if (peer < 0 || peer == rank.rank) return std::nullopt;
+    key.is_source = function == pb::FUNCTION_SEND;
+    key.depends = !key.is_source;
+    function = pb::FUNCTION_SEND;
+    pair = key.is_source ? uint64_t{1} * rank.rank << 32 | peer : uint64_t{1} * peer << 32 | rank.rank;
+  } else if (function == pb::FUNCTION_BROADCAST) {
+    key.is_source = peer == rank.rank;
+    key.depends = !key.is_source;
+  } else if (function == pb::FUNCTION_REDUCE) {
+    key.depends = peer == rank.rank;
+  }
+  key.channel = MixBits(MixBits(MixBits(1, key.group), function << 32 | operation.lane), pair);
+  return key;
+}
+
+StepVotes MatchTable::Add(const Timeline& timeline, int index, const Digest& digest, const StepBounds& bounds) {
+  const Rank& rank = timeline.ranks[index];
+  StepVotes votes;
+  size_t step = 0;
+  for (const SpanOperation& operation : digest.operations) {
+    const Span& span = digest.spans[operation.span];
+    const std::optional<MeetingKey> key = KeyOf(timeline, rank, operation);
+    if (!key || span.has(Span::kUnfinished)) continue;
+    while (step < bounds.steps.size() && bounds.steps[step].end_span <= operation.span) ++step;
+    const bool votes_here =
+        operation.large() && step < bounds.steps.size() && bounds.steps[step].first_span <= operation.span;
+
+    Shard& shard = shards_[key->channel % shards_.size()];
+    const std::lock_guard lock(shard.mutex);
+    Chunk*& chunk = shard.index[{key->channel, key->sequence / kChunk}];
+    if (chunk == nullptr) {
+      const bool has_source = IsPointToPoint(operation.function) || operation.function == pb::FUNCTION_BROADCAST;
+      chunk = &shard.chunks.emplace_back(Chunk{key->group, has_source, operation.has(SpanOperation::kLocalSequence)});
+    }
+    Meeting& meeting = chunk->meetings[key->sequence % kChunk];
+    const auto bytes = static_cast<uint32_t>(operation.function == pb::FUNCTION_ALL_TO_ALL ? 0 : operation.bytes);
+    if (meeting.count++ > 0 && meeting.bytes != bytes) meeting.sizes_differ = 1;
+    meeting.bytes = bytes;
+    // Ties go by index, so that the order in which threads add ranks does not matter.
+    if (std::pair(span.start_ns, index) > std::pair(meeting.last_start_ns, meeting.last)) {
+      meeting.second_start_ns = std::exchange(meeting.last_start_ns, span.start_ns);
+      meeting.last = index;
+    } else {
+      meeting.second_start_ns = std::max(meeting.second_start_ns, span.start_ns);
+    }
+    if (key->is_source) meeting.source_start_ns = span.start_ns, meeting.source = index;
+    if (key->depends) {
+      meeting.first_dependent_end_ns = std::min(meeting.first_dependent_end_ns, span.end_ns() + BoundOf(rank));
+    }
+    if (!votes_here) continue;
+    if (meeting.voter < 0) {
+      meeting.voter = index, meeting.voter_step = step;
+    } else {
+      ++votes[{meeting.voter, meeting.voter_step - static_cast<int>(step)}];
+    }
+  }
+  return votes;
+}
+
+bool MatchTable::IsImpossible(const Timeline& timeline, const Chunk& chunk, const Meeting& meeting) {
+  const int needed = chunk.has_source ? meeting.source : meeting.last;
+  const int64_t start_ns = chunk.has_source ? meeting.source_start_ns : meeting.last_start_ns;
+  return needed >= 0 && meeting.first_dependent_end_ns < start_ns - BoundOf(timeline.ranks[needed]);
+}
+
+void MatchTable::Finish(Timeline& timeline) {
+  struct Tally {
+    uint64_t matched = 0, impossible = 0, sizes_differ = 0;
+    bool local_sequence = false;
+  };
+  std::vector<Tally> tallies(timeline.groups.size());
+  for (const Shard& shard : shards_) {
+    for (const Chunk& chunk : shard.chunks) {
+      Tally& tally = tallies[chunk.group];
+      tally.local_sequence |= chunk.local_sequence;
+      for (const Meeting& meeting : chunk.meetings) {
+        if (meeting.count < 2) continue;
+        ++tally.matched;
+        tally.sizes_differ += meeting.sizes_differ;
+        tally.impossible += IsImpossible(timeline, chunk, meeting);
+      }
+    }
+  }
+  // Those spans were moved in time by the tool that wrote them, and hold the transfer alone.
+  const bool times_are_real = !timeline.capture.parts.front().manifest.sampled_steps();
+  uint64_t distrusted = 0, sizes_differ = 0;
+  for (Tally& tally : tallies) {
+    if (!times_are_real) tally.impossible = 0;
+    const auto contradictions = static_cast<double>(tally.sizes_differ + tally.impossible);
+    distrusted_.push_back(tally.local_sequence && timeline.options.correct_clocks &&
+                          contradictions > kMostContradictions * static_cast<double>(tally.matched));
+    if (distrusted_.back()) {
+      ++distrusted;
+      continue;
+    }
+    timeline.matched_operations += tally.matched - tally.sizes_differ;
+    timeline.impossible_operations += tally.impossible;
+    sizes_differ += tally.sizes_differ;
+  }
+  if (distrusted > 0) {
+    timeline.warnings.push_back(absl::StrCat("On ", Plural(distrusted, "communicator"),
+                                             " the ranks' operations could not be lined up, so their waits are "
+                                             "unknown. The traces may begin at different steps."));
+  }
+  if (sizes_differ > 0) {
+    timeline.warnings.push_back(
+        absl::StrCat("Ranks disagree on the size of ", Plural(sizes_differ, "operation"), ", left unmatched."));
+  }
+  if (timeline.impossible_operations > 0) {
+    timeline.warnings.push_back(absl::StrCat("In ", timeline.impossible_operations, " of ",
+                                             Plural(timeline.matched_operations, "matched operation"),
+                                             " a rank ends before one that it needs has started. The clocks are "
+                                             "further apart than stated, and waits are not reliable."));
+  }
+}
+
+Match MatchTable::Find(const Timeline& timeline, int index, const SpanOperation& operation, const Span& span) const {
+  const Rank& rank = timeline.ranks[index];
+  Match match;
+  if (const auto group = rank.group_of.find(operation.communicator); group != rank.group_of.end()) {
+    match.group = group->second;
+    match.peer = timeline.groups[match.group].member(operation.peer);
+  }
+  const std::optional<MeetingKey> key = KeyOf(timeline, rank, operation);
+  if (!key || span.has(Span::kUnfinished) || distrusted_[key->group]) return match;
+  const Shard& shard = shards_[key->channel % shards_.size()];
+  const auto chunk = shard.index.find({key->channel, key->sequence / kChunk});
+  if (chunk == shard.index.end()) return match;
+  const Meeting& meeting = chunk->second->meetings[key->sequence % kChunk];
+  const Group& group = timeline.groups[key->group];
+  const bool is_pair = IsPointToPoint(operation.function);
+  const int size = is_pair ? 2 : group.size();
+  if (meeting.count < 2 || meeting.count > size || meeting.sizes_differ) return match;
+
+  match.state = meeting.count == size && (is_pair || group.size_known) ? Match::kWhole : Match::kPartial;
+  match.id = key->id();
+  match.lead_ns = meeting.last_start_ns - meeting.second_start_ns;
+  if (NeedsEveryRank(operation.function) || meeting.last_start_ns <= span.end_ns()) {
+    match.waited_for = meeting.last, match.all_started_ns = meeting.last_start_ns;
+  } else if (meeting.source >= 0) {
+    // It was over before the last rank came, so it did not need that one.
+    match.waited_for = meeting.source, match.all_started_ns = meeting.source_start_ns;
+  } else {
+    match.waited_for = index, match.all_started_ns = span.start_ns;
+  }
+  return match;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,244 @@
+#include "daemon/timeline/mesh_inference.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "base/statistics.h"
+#include "base/text.h"
+#include "daemon/timeline/ranks.h"
+
+namespace ndtrace {
+namespace {
+
+// With more communication than this unexplained, an axis that was not seen may still be there.
+constexpr double kMostUnattributed = 0.05;
+
+class MeshInference {
+ public:
+  MeshInference(const Timeline& timeline, std::span<const RankTraffic> traffic, std::span<const GroupUse> uses)
+      : timeline_(timeline), traffic_(traffic), uses_(uses) {
+    mesh_.world_size = timeline.mesh.world_size;
+  }
+
+  Mesh Infer() && {
+    if (mesh_.world_size > 1) {
+      FindPipeline();
+      TakeAxis(kTp, GroupsOf(GroupUse::kTensor));
+      TakeAxis(kEp, GroupsOf(GroupUse::kExpert));
+      FindContext();
+      DoubtWhatWasNotSeen();
+      FindData();
+    }
+    const bool any = mesh_.known(kPp) || mesh_.known(kDp) || mesh_.known(kTp);
+    mesh_.source = any ? "inferred" : "unknown";
+    return std::move(mesh_);
+  }
+
+ private:
+  std::vector<int> GroupsOf(GroupUse::Kind kind) const {
+    std::vector<int> groups;
+    for (int group = 0; group < uses_.size(); ++group) {
+      if (uses_[group].kind == kind) groups.push_back(group);
+    }
+    return groups;
+  }
+
+  std::string Example(int group) const {
+    std::vector<int> members = timeline_.groups[group].members;
+    std::erase(members, -1);
+    return absl::StrCat("the communicator of ", NameRanks(members), " has ", uses_[group].reason);
+  }
+
+  void Conclude(Axis axis, int size, int stride, const std::string& why) {
+    mesh_.axes[axis] = {size, size > 1 ? stride : 1};
+    mesh_.evidence.push_back(absl::StrCat(std::string(AxisName(axis)), "=", size, ": ", why));
+  }
+
+  void GiveUp(Axis axis, const std::string& why) {
+    if (!std::exchange(mesh_.axes[axis], {.known = false}).known) return;
+    mesh_.evidence.push_back(absl::StrCat(std::string(AxisName(axis)), " is unknown: ", why));
+  }
+
+  bool Tiles(int size, int stride) const { return stride > 0 && mesh_.world_size % (int64_t{size} * stride) == 0; }
+
+  // The groups of one axis must all have one shape.
+  void TakeAxis(Axis axis, std::vector<int> groups) {
+    if (groups.empty()) return;
+    if (std::ranges::any_of(groups, [&](int group) { return uses_[group].named; })) {
+      std::erase_if(groups, [&](int group) { return !uses_[group].named; });
+    }
+    const int example = *std::ranges::max_element(groups, {}, [&](int group) { return uses_[group].stride; });
+    const int size = timeline_.groups[example].size(), stride = uses_[example].stride;
+    const bool alike = std::ranges::all_of(groups, [&](int group) {
+      return timeline_.groups[group].size_known && timeline_.groups[group].size() == size &&
+             (uses_[group].stride == stride || uses_[group].stride == 0);
+    });
+    if (alike && Tiles(size, stride)) {
+      Conclude(axis, size, stride, Example(example));
+    } else {
+      GiveUp(axis, Example(example) + ", but such communicators form no regular grid");
+    }
+  }
+
+  void FindPipeline() {
+    std::map<int, std::set<int>> neighbours;
+    int stride = mesh_.world_size, widest = 0, heads_rising = 0;
+    for (size_t index = 0; index < traffic_.size(); ++index) {
+      const int rank = timeline_.ranks[index].rank;
+      for (const auto& [key, counts] : traffic_[index].peers) {
+        if (!uses_[key.first].pipeline) continue;
+        neighbours[rank].insert(key.second);
+        if (key.second >= 0) stride = std::min(stride, std::abs(key.second - rank));
+      }
+    }
+    if (neighbours.empty()) return;
+    for (int group = 0; group < uses_.size(); ++group) {
+      const int size = timeline_.groups[group].size();
+      if (uses_[group].pipeline && uses_[group].stride == stride && size < mesh_.world_size) {
+        widest = std::max(widest, size);
+      }
+    }
+    // Follow each pipeline from its lowest rank. It is whole if no neighbour of any stage went unrecorded.
+    int longest = 0;
+    bool whole = false, regular = stride < mesh_.world_size;
+    for (const auto& [first, ignored] : neighbours) {
+      if (!regular || (neighbours.contains(first - stride) && neighbours.at(first).contains(first - stride))) continue;
+      int stages = 0;
+      bool recorded = !neighbours.at(first).contains(first - stride);
+      for (int rank = first;; rank += stride) {
+        ++stages;
+        const auto found = neighbours.find(rank);
+        recorded &= found != neighbours.end() && !found->second.contains(-1);
+        if (found == neighbours.end()) break;
+        regular &= std::ranges::all_of(found->second, [&](int peer) { return peer < 0 || (peer - rank) % stride == 0; });
+        if (!found->second.contains(rank + stride)) break;
+      }
+      regular &= !(whole && recorded && stages != longest);
+      whole |= recorded;
+      longest = std::max(longest, stages);
+    }
+    const int size = std::max({longest, widest, 2});
+    if (!regular || !Tiles(size, stride)) return GiveUp(kPp, "the ranks that hand on activations form no regular grid");
+    pipeline_may_be_longer_ = !whole && widest <= 2;
+    for (size_t index = 0; index < traffic_.size(); ++index) {
+      const int place = timeline_.ranks[index].rank / stride % size;
+      const auto receives_first = [&](const auto& entry) { return uses_[entry.first].pipeline && !entry.second; };
+      if (std::ranges::any_of(traffic_[index].sends_first, receives_first)) continue;
+      if (neighbours.contains(timeline_.ranks[index].rank)) heads_rising += (place == 0) - (place == size - 1);
+    }
+    mesh_.stages_descend = heads_rising < 0;
+    Conclude(kPp, size, stride,
+             absl::StrCat("ranks ", stride, " apart hand each other large tensors, one way at a time"));
+  }
+
+  // A context group that gathers keys and values looks like a sharded data group, but lies inside the real one.
+  void FindContext() {
+    std::vector<int> groups = GroupsOf(GroupUse::kRing);
+    std::erase_if(groups, [&](int group) { return Varies(group, kPp); });
+    if (groups.empty() && mesh_.size(kEp) == 1) {
+      for (const auto& [id, inner] : timeline_.ranks.front().group_of) {
+        for (const auto& [other_id, outer] : timeline_.ranks.front().group_of) {
+          const bool nested = inner != outer && IsData(inner) && IsData(outer) && uses_[inner].gathers &&
+                              !uses_[inner].named && uses_[outer].gathers && Contains(outer, inner);
+          if (nested) groups.push_back(inner);
+        }
+      }
+    }
+    TakeAxis(kCp, groups);
+    if (const std::vector<int> even = GroupsOf(GroupUse::kEvenAllToAll); !even.empty()) {
+      const std::string why = Example(even.front()) + ", which experts and sequence shards both have";
+      if (mesh_.size(kEp) == 1) GiveUp(kEp, why);
+      if (mesh_.size(kCp) == 1) GiveUp(kCp, why);
+    }
+  }
+
+  void DoubtWhatWasNotSeen() {
+    double unattributed = 0, all = 0;
+    for (const Rank& rank : timeline_.ranks) {
+      unattributed += rank.head().unattributed();
+      for (const pb::KernelTotal& total : rank.head().kernel_totals()) all += total.communication() ? total.count() : 0;
+    }
+    const std::vector<int> unclear = GroupsOf(GroupUse::kUnclear);
+    if (!unclear.empty() && mesh_.size(kTp) == 1) GiveUp(kTp, Example(unclear.front()));
+    if (all > 0 && Share(unattributed, all) <= kMostUnattributed) return;
+    if (mesh_.size(kPp) * mesh_.size(kTp) * mesh_.size(kCp) == mesh_.world_size) return;
+    for (const Axis axis : {kPp, kTp}) {
+      if (mesh_.size(axis) > 1) continue;
+      GiveUp(axis, all > 0 ? "too many communication kernels have no known operation" : "no rank communicates");
+    }
+  }
+
+  bool Varies(int group, Axis axis) const {
+    std::set<int> places;
+    for (const int member : timeline_.groups[group].members) {
+      if (member >= 0) places.insert(mesh_.Coordinate(member, axis));
+    }
+    return places.size() > 1;
+  }
+
+  bool IsData(int group) const { return uses_[group].kind == GroupUse::kData && !Varies(group, kPp); }
+
+  bool Contains(int outer, int inner) const {
+    const std::set<int> members(timeline_.groups[outer].members.begin(), timeline_.groups[outer].members.end());
+    return std::ranges::all_of(timeline_.groups[inner].members, [&](int rank) { return members.contains(rank); });
+  }
+
+  // The rest of the ranks are replicas if gradients are reduced over just that many, in one go or, as in HSDP, in two.
+  void FindData() {
+    std::vector<Mesh::Extent> inner = {mesh_.axes[kPp], mesh_.axes[kCp], mesh_.axes[kTp]};
+    const bool all_known = std::ranges::all_of(inner, &Mesh::Extent::known);
+    std::erase_if(inner, [](const Mesh::Extent& extent) { return extent.size == 1; });
+    std::ranges::sort(inner, {}, &Mesh::Extent::stride);
+    int covered = 1, stride = 0, size = mesh_.world_size;
+    for (const Mesh::Extent& extent : inner) {
+      if (extent.stride % covered != 0) {
+        for (const Axis axis : {kPp, kDp, kCp, kTp}) GiveUp(axis, "the axes that the traffic suggests overlap");
+        return;
+      }
+      if (stride == 0 && extent.stride > covered) stride = covered;
+      covered = extent.stride * extent.size;
+      size /= extent.size;
+    }
+    if (size == 1) {
+      for (const Axis axis : {kPp, kCp, kTp}) mesh_.axes[axis].known = true;
+      return;
+    }
+    for (size_t index = 0; all_known && index < std::min<size_t>(traffic_.size(), 64); ++index) {
+      std::vector<int> groups;
+      for (const auto& [id, group] : timeline_.ranks[index].group_of) {
+        const bool carries_both = uses_[group].kind == GroupUse::kExpert && traffic_[index].groups.contains(group) &&
+                                  traffic_[index].groups.at(group).late_reductions > 0;
+        if ((IsData(group) || carries_both) && !Varies(group, kTp)) groups.push_back(group);
+      }
+      std::ranges::sort(groups);
+      for (const int first : groups) {
+        for (const int second : groups) {
+          const int64_t ranks =
+              int64_t{timeline_.groups[first].size()} * (first == second ? 1 : timeline_.groups[second].size());
+          if (ranks != size * mesh_.size(kCp) && (ranks != size || Varies(first, kCp))) continue;
+          return Conclude(kDp, size, stride == 0 ? covered : stride,
+                          first == second ? Example(first) : Example(first) + ", and " + Example(second));
+        }
+      }
+    }
+    if (pipeline_may_be_longer_) GiveUp(kPp, "stages may be missing from the capture");
+    GiveUp(kDp, all_known ? absl::StrCat("no gradients are reduced over the other ", size, " ranks")
+                          : "it is what the other axes leave");
+  }
+
+  const Timeline& timeline_;
+  const std::span<const RankTraffic> traffic_;
+  const std::span<const GroupUse> uses_;
+  Mesh mesh_;
+  bool pipeline_may_be_longer_ = false;
+};
+
+}  // namespace
+
+Mesh InferMesh(const Timeline& timeline, std::span<const RankTraffic> traffic, std::span<const GroupUse> uses) {
+  return MeshInference(timeline, traffic, uses).Infer();
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,150 @@
+#include "daemon/timeline/passes.h"
+
+#include <algorithm>
+
+namespace ndtrace {
+namespace {
+
+// Compute spans of one phase with no pipeline transfer between them.
+struct ComputeRun {
+  Phase phase;
+  Source source;
+  int32_t range;
+  uint32_t first_span;
+  uint32_t end_span;
+  Phase transfer_before;  // kCompute if it follows the run before it directly.
+  uint64_t kernels = 0;
+  int64_t busy_ns = 0;
+};
+
+std::vector<ComputeRun> FindRuns(const RankTimeline& rank, std::span<const Declaration> declarations, uint32_t first,
+                                 uint32_t end) {
+  const std::vector<Span>& spans = rank.digest.spans;
+  // The optimizer's turn comes after the last backward work, or else with its own first kernel.
+  uint32_t backward_end = 0, update_begin = end, update_end = 0;
+  for (uint32_t index = first; index < end; ++index) {
+    if (IsBackward(spans[index], declarations[index])) {
+      backward_end = index + 1, update_begin = end, update_end = 0;
+    } else if (spans[index].kind == Span::kOptimizer) {
+      update_begin = std::min(update_begin, index), update_end = index + 1;
+    }
+  }
+  if (backward_end > 0 && update_end > 0) update_begin = backward_end;
+
+  std::vector<ComputeRun> runs;
+  Phase transfer = Phase::kCompute;
+  for (uint32_t index = first; index < end; ++index) {
+    const Span& span = spans[index];
+    if (IsPipelinePhase(rank.labels[index].phase)) transfer = rank.labels[index].phase;
+    if (span.communicates() || span.kernels == 0) continue;
+    ComputeRun run{Phase::kCompute, Source::kInferred, declarations[index].pass_range, index, index, transfer};
+    if (run.range >= 0) {
+      run.phase = declarations[index].pass, run.source = Source::kDeclared;
+    } else if (span.has(Span::kAutograd)) {
+      run.phase = Phase::kBackward, run.source = Source::kObserved;
+    } else if (index < backward_end) {
+      run.phase = Phase::kForward;
+    } else if (index >= update_begin && index < update_end) {
+      run.phase = Phase::kOptimizer;
+    }
+    if (runs.empty() || runs.back().phase != run.phase || runs.back().range != run.range ||
+        (transfer != Phase::kCompute && run.range < 0 && run.phase != Phase::kOptimizer)) {
+      runs.push_back(run);
+    }
+    transfer = Phase::kCompute;
+    runs.back().end_span = index + 1;
+    runs.back().kernels += span.kernels;
+    runs.back().busy_ns += span.busy_ns;
+  }
+  return runs;
+}
+
+// The thread that calls backward() launches a little of it, such as the first gradient. Other odds and ends between
+// passes are no pass either. Nor is anything inferred to be a phase that the job declares elsewhere in the step.
+void DropStrayRuns(std::vector<ComputeRun>& runs) {
+  ComputeRun largest{};
+  std::array<bool, kPhaseCount> declared{};
+  for (const ComputeRun& run : runs) {
+    declared[static_cast<int>(run.phase)] |= run.range >= 0;
+    if (run.phase == Phase::kForward && run.busy_ns > largest.busy_ns) largest = run;
+  }
+  for (size_t i = 0; i < runs.size(); ++i) {
+    ComputeRun& run = runs[i];
+    if (run.range >= 0) continue;
+    if (declared[static_cast<int>(run.phase)]) run.phase = Phase::kCompute;
+    if (run.phase != Phase::kForward || 4 * run.busy_ns > largest.busy_ns || 2 * run.kernels > largest.kernels) continue;
+    const auto joins = [&](size_t other, size_t later) {
+      return other < runs.size() && runs[other].source == Source::kObserved &&
+             runs[later].transfer_before == Phase::kCompute;
+    };
+    run.phase = joins(i + 1, i + 1) || joins(i - 1, i) ? Phase::kBackward : Phase::kCompute;
+  }
+  size_t kept = 0;
+  for (const ComputeRun& run : runs) {
+    ComputeRun* before = kept > 0 ? &runs[kept - 1] : nullptr;
+    if (before != nullptr && before->phase == run.phase && before->range == run.range &&
+        run.transfer_before == Phase::kCompute) {
+      before->end_span = run.end_span;
+      before->source = std::max(before->source, run.source);
+    } else {
+      runs[kept++] = run;
+    }
+  }
+  runs.resize(kept);
+}
+
+// With no autograd thread to go by, what a stage has just received tells what it computes.
+void InferFromTransfers(std::vector<ComputeRun>& runs) {
+  if (std::ranges::any_of(runs, [](const ComputeRun& run) { return run.phase == Phase::kBackward; })) return;
+  for (size_t i = 0; i < runs.size(); ++i) {
+    if (runs[i].phase != Phase::kCompute) continue;
+    const Phase before = runs[i].transfer_before;
+    const Phase after = i + 1 < runs.size() ? runs[i + 1].transfer_before : Phase::kCompute;
+    if (before == Phase::kBackwardRecv || before == Phase::kForwardSendBackwardRecv) {
+      runs[i].phase = Phase::kBackward;
+    } else if (after == Phase::kForwardSend || after == Phase::kForwardSendBackwardRecv) {
+      runs[i].phase = Phase::kForward;
+    }
+  }
+}
+
+}  // namespace
+
+void FindPasses(const Timeline& timeline, std::span<const Declaration> declarations, uint32_t first, uint32_t end,
+                RankTimeline& rank) {
+  if (first >= end) return;
+  std::vector<ComputeRun> runs = FindRuns(rank, declarations, first, end);
+  DropStrayRuns(runs);
+  InferFromTransfers(runs);
+
+  const int step = rank.labels[first].step, stages = timeline.mesh.size(kPp);
+  std::array<int, kPhaseCount> counts{};
+  for (size_t i = 0; i < runs.size(); ++i) {
+    const ComputeRun& run = runs[i];
+    int microbatch = -1;
+    if (step >= 0 && (run.phase == Phase::kForward || run.phase == Phase::kBackward)) {
+      // An interleaved schedule takes as many microbatches as there are stages through each chunk in turn.
+      const int count = counts[static_cast<int>(run.phase)]++;
+      microbatch = count / (stages * timeline.chunks) * stages + count % stages;
+    }
+    Pass pass{run.phase, run.source, step, microbatch, kMaxTime, -kMaxTime, run.first_span, run.end_span};
+    // Communication belongs to the pass that it follows, or to the first.
+    for (uint32_t index = i == 0 ? first : run.first_span; index < (i + 1 < runs.size() ? runs[i + 1].first_span : end);
+         ++index) {
+      const Span& span = rank.digest.spans[index];
+      SpanLabel& label = rank.labels[index];
+      label.during = IsBackward(span, declarations[index]) ? Phase::kBackward : run.phase;
+      if (declarations[index].pass_range >= 0) label.during = declarations[index].pass;
+      if (label.during == run.phase) label.microbatch = microbatch;
+      if (span.communicates()) continue;
+      label.phase = label.during = run.phase;
+      label.source = run.source;
+      if (span.kernels == 0 || span.has(Span::kUnfinished)) continue;
+      pass.start_ns = std::min(pass.start_ns, span.start_ns);
+      pass.end_ns = std::max(pass.end_ns, span.end_ns());
+    }
+    if (run.phase != Phase::kCompute && pass.start_ns <= pass.end_ns) rank.passes.push_back(pass);
+  }
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,125 @@
+#include "daemon/timeline/step_alignment.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "base/statistics.h"
+#include "daemon/timeline/ranks.h"
+
+namespace ndtrace {
+namespace {
+
+// Leading steps that take this much longer than the later ones are warm-up: compiling, tuning, connecting.
+constexpr double kWarmUpFactor = 1.2;
+constexpr size_t kMostWarmUpSteps = 5;
+
+int64_t MiddleOf(const StepBounds::Step& step) { return step.start_ns + (step.end_ns - step.start_ns) / 2; }
+
+// What to add to the numbers of `own` steps to get those of the steps of `reference` at the same time.
+int ShiftByTime(const StepBounds& own, const StepBounds& reference) {
+  const int place = own.steps.size() / 2;
+  const int64_t middle_ns = MiddleOf(own.steps[place]);
+  const auto nearest = std::ranges::min_element(
+      reference.steps, {}, [&](const StepBounds::Step& step) { return std::abs(MiddleOf(step) - middle_ns); });
+  return static_cast<int>(nearest - reference.steps.begin()) - place;
+}
+
+// Ranks that share operations agree through those, whatever their clocks say. The rest go by time.
+std::vector<int> FindShifts(std::span<const StepVotes> votes, std::span<const StepBounds> bounds) {
+  struct Link {
+    int other;
+    int shift;
+  };
+  std::vector<std::vector<Link>> links(votes.size());
+  for (int rank = 0; rank < votes.size(); ++rank) {
+    std::map<int, std::pair<uint32_t, int>> best;
+    for (const auto& [choice, count] : votes[rank]) {
+      best[choice.first] = std::max(best[choice.first], {count, choice.second});
+    }
+    for (const auto& [other, winner] : best) {
+      links[other].push_back({rank, winner.second});
+      links[rank].push_back({other, -winner.second});
+    }
+  }
+  std::vector<int> shifts(votes.size());
+  std::vector<bool> reached(votes.size());
+  const StepBounds* reference = nullptr;
+  for (int first = 0; first < votes.size(); ++first) {
+    if (reached[first] || bounds[first].steps.empty()) continue;
+    if (reference == nullptr) reference = &bounds[first];
+    shifts[first] = ShiftByTime(bounds[first], *reference);
+    reached[first] = true;
+    std::vector<int> queue = {first};
+    for (size_t next = 0; next < queue.size(); ++next) {
+      for (const Link& link : links[queue[next]]) {
+        if (reached[link.other]) continue;
+        reached[link.other] = true;
+        shifts[link.other] = shifts[queue[next]] + link.shift;
+        queue.push_back(link.other);
+      }
+    }
+  }
+  return shifts;
+}
+
+void MarkWarmUp(std::vector<JobStep>& steps) {
+  std::vector<int64_t> later_ns;
+  for (size_t i = steps.size() / 2; i < steps.size(); ++i) later_ns.push_back(steps[i].duration_ns);
+  const double limit_ns = kWarmUpFactor * static_cast<double>(Median(later_ns));
+  for (size_t i = 0; i < std::min(kMostWarmUpSteps, steps.size() / 2); ++i) {
+    if (static_cast<double>(steps[i].duration_ns) <= limit_ns) break;
+    steps[i].warm_up = true;
+  }
+}
+
+}  // namespace
+
+void AlignSteps(std::span<const StepVotes> votes, std::span<StepBounds> bounds, Timeline& timeline) {
+  const std::vector<int> shifts = FindShifts(votes, bounds);
+  std::vector<int> counts, few;
+  for (const StepBounds& each : bounds) {
+    if (!each.steps.empty()) counts.push_back(each.steps.size());
+  }
+  timeline.step_source = "none";
+  if (counts.empty()) return;
+
+  // The job's steps are those that all ranks have, but a rank that lost most of its recording does not get a say.
+  const int usual = Median(counts);
+  int first = std::numeric_limits<int>::min(), end = std::numeric_limits<int>::max();
+  for (size_t rank = 0; rank < bounds.size(); ++rank) {
+    const int count = bounds[rank].steps.size();
+    if (2 * count < usual) {
+      few.push_back(timeline.ranks[rank].rank);
+      continue;
+    }
+    first = std::max(first, shifts[rank]);
+    end = std::min(end, shifts[rank] + count);
+    timeline.step_source = bounds[rank].source;
+  }
+  if (!few.empty()) timeline.warnings.push_back("Few or no whole steps were found on " + NameRanks(few) + ".");
+  const pb::Manifest& manifest = timeline.capture.parts.front().manifest;
+  first += std::min<int64_t>(manifest.skip_steps(), std::max(end - first, 0));
+  if (manifest.steps() > 0) end = std::min<int64_t>(end, int64_t{first} + manifest.steps());
+
+  for (int number = first; number < end; ++number) {
+    JobStep job_step{.start_ns = kMaxTime, .end_ns = -kMaxTime};
+    std::vector<int64_t> durations_ns;
+    for (size_t rank = 0; rank < bounds.size(); ++rank) {
+      const int own = number - shifts[rank];
+      if (own < 0 || own >= bounds[rank].steps.size()) continue;
+      StepBounds::Step& step = bounds[rank].steps[own];
+      step.number = number - first;
+      job_step.start_ns = std::min(job_step.start_ns, step.start_ns);
+      job_step.end_ns = std::max(job_step.end_ns, step.end_ns);
+      durations_ns.push_back(step.end_ns - step.start_ns);
+    }
+    // A sampled step has no step before it to count from, and ranks that start late in it are waiting.
+    job_step.duration_ns = manifest.sampled_steps() ? job_step.end_ns - job_step.start_ns : Median(durations_ns);
+    timeline.steps.push_back(job_step);
+  }
+  if (timeline.steps.empty()) timeline.step_source = "none";
+  if (!manifest.sampled_steps()) MarkWarmUp(timeline.steps);
+}
+
+}  // namespace ndtrace

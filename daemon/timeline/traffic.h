@@ -1,0 +1,63 @@
+#pragma once
+
+// How each rank uses its communicators in a step: the evidence for the mesh. Only large operations count.
+
+#include <cstdint>
+#include <map>
+#include <span>
+
+#include "daemon/timeline/declarations.h"
+#include "daemon/timeline/steps.h"
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+// Counts are for one step, on average.
+struct GroupTraffic {
+  // All-reduces, reduce-scatters and reduces before a step's first backward work, and from then on.
+  double early_reductions = 0;
+  double late_reductions = 0;
+  // The same where backward work cannot be told, by whether they interrupt the whole step's compute or only some.
+  double spread_reductions = 0;
+  double bunched_reductions = 0;
+  double unclear_reductions = 0;
+  double early_gathers = 0;
+  double late_gathers = 0;
+  double all_to_alls = 0;
+  double uneven_all_to_alls = 0;  // Of those: peers get different amounts.
+  double exchanges = 0;           // Other sends and receives that come together, with no compute between them,
+  double lone_transfers = 0;      // and those that come alone, as only a pipeline's do.
+
+  GroupTraffic& operator+=(const GroupTraffic& other);
+};
+
+struct PeerTraffic {
+  double sends = 0;
+  double send_bursts = 0;  // Sends with no compute between them count once.
+};
+
+struct RankTraffic {
+  std::map<int, GroupTraffic> groups;
+  std::map<std::pair<int, int>, PeerTraffic> peers;  // By group and global rank, which is -1 if unknown.
+  std::map<int, bool> sends_first;                   // By group: whether a step's first transfer on it is a send.
+  int backward_passes = 0;                           // In the usual step.
+};
+
+RankTraffic MeasureTraffic(const Timeline& timeline, const Rank& rank, const Digest& digest,
+                           std::span<const Declaration> declarations, const StepBounds& bounds);
+
+// Whether one kernel's operations send to every rank of their communicator.
+bool IsAllToAll(std::span<const SpanOperation> operations, const Group& group, int own_rank);
+
+// Calls visit(span index, its operations) for spans `first` to `end`.
+void ForEachSpan(const Digest& digest, uint32_t first, uint32_t end, auto visit) {
+  auto from = std::ranges::lower_bound(digest.operations, first, {}, &SpanOperation::span);
+  for (uint32_t span = first; span < end; ++span) {
+    auto to = from;
+    while (to != digest.operations.end() && to->span == span) ++to;
+    visit(span, std::span<const SpanOperation>(from, to));
+    from = to;
+  }
+}
+
+}  // namespace ndtrace
