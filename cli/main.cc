@@ -13,6 +13,7 @@
 #include "cli/command.h"
 #include "cli/fetch.h"
 #include "cli/jobs.h"
+#include "cli/report.h"
 #include "cli/run.h"
 #include "cli/start.h"
 #include "cli/status.h"
@@ -138,6 +139,32 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   AddParsed(fetch, "--recording", fetch_options.recording, ParseRecordingId, "A recording other than the latest");
 }
 
+// Checks the syntax here, so that a slip of the keyboard is a usage error.
+absl::StatusOr<std::string> CheckedMesh(const std::string& text) {
+  NDT_RETURN_IF_ERROR(ParseMesh(text).status());
+  return text;
+}
+
+void AddTimelineOptions(CLI::App& sub, std::filesystem::path& capture, TimelineOptions& options) {
+  sub.add_option_function<std::string>(
+         "capture", [&](const std::string& text) { capture = text; }, "The capture's folder")
+      ->required();
+  AddParsed(sub, "--mesh", options.mesh, CheckedMesh, "The job's axes, slowest-varying first, such as pp=2,dp=4,tp=8");
+  sub.add_option_function<uint32_t>(
+      "--attempt", [&](uint32_t attempt) { options.attempt = attempt; },
+      "The launcher's restart count, if not the last");
+  sub.add_flag("--ignore-ranges", options.ignore_ranges, "Infer steps and phases although NVTX ranges name them");
+  sub.add_flag_callback(
+      "--raw-clocks", [&] { options.correct_clocks = false; }, "Leave each rank on its own clock");
+}
+
+void AddCaptureCommands(CLI::App& app, Command& command) {
+  auto [report, report_options] =
+      AddCommand<ReportOptions>(app, command, "report", "Say where a capture's time goes", RunReport);
+  AddTimelineOptions(report, report_options.capture, report_options.timeline);
+  report.add_flag("--json", report_options.json, "Print JSON");
+}
+
 int Fail(std::string_view message, int exit_code) {
   std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(message).c_str());
   return exit_code;
@@ -157,6 +184,7 @@ int Main(int argc, char** argv) {
     argc = mark - argv;
   }
   AddDaemonCommands(app, command, job_words);
+  AddCaptureCommands(app, command);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -56,10 +56,12 @@ std::vector<std::filesystem::path> Candidates(const SearchPath& search) {
 
 absl::StatusOr<Api> Bind(void* library, const std::string& path) {
   Api api;
-#define NDT_BIND(name)                                                                                           \
-  api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, "cupti" #name));                                \
-  if (api.name == nullptr) return absl::FailedPreconditionError(path + " lacks cupti" #name "; use CUPTI 12 or " \
-                                                                                            "newer");
+#define NDT_BIND(name)                                                            \
+  api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, "cupti" #name)); \
+  if (api.name == nullptr)                                                        \
+    return absl::FailedPreconditionError(path + " lacks cupti" #name              \
+                                                "; use CUPTI 12 or "              \
+                                                "newer");
   NDT_CUPTI_FUNCTIONS(NDT_BIND)
 #undef NDT_BIND
   NDT_RETURN_IF_ERROR(api.Check(api.GetVersion(&api.version), "cuptiGetVersion"));

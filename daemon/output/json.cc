@@ -38,7 +38,8 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankReport& repo
   }
   for (size_t kind = 0; kind < kRecordKinds.size(); ++kind) {
     const Account& account = rank.accounts[kind];
-    records[kRecordKinds[kind]] = {{"produced", account.produced}, {"stored", account.stored}, {"lost", account.lost()}};
+    records[kRecordKinds[kind]] = {
+        {"produced", account.produced}, {"stored", account.stored}, {"lost", account.lost()}};
     for (const auto& [cause, count] : account.losses) {
       losses[Printable(cause)] = losses.value(Printable(cause), uint64_t{0}) + count;
     }

@@ -28,11 +28,13 @@ Phase PhaseOnAxis(Phase plain, const Group& group) {
     Phase plain;
     Phase phase;
   };
-  constexpr Rule kRules[] = {
-      {kTp, Phase::kAllReduce, Phase::kTpAllReduce},         {kTp, Phase::kAllGather, Phase::kTpAllGather},
-      {kTp, Phase::kReduceScatter, Phase::kTpReduceScatter}, {kDp, Phase::kAllReduce, Phase::kGradsAllReduce},
-      {kDp, Phase::kAllGather, Phase::kParamsAllGather},     {kDp, Phase::kReduceScatter, Phase::kGradsReduceScatter},
-      {kEp, Phase::kAllToAll, Phase::kEpAllToAll}};
+  constexpr Rule kRules[] = {{kTp, Phase::kAllReduce, Phase::kTpAllReduce},
+                             {kTp, Phase::kAllGather, Phase::kTpAllGather},
+                             {kTp, Phase::kReduceScatter, Phase::kTpReduceScatter},
+                             {kDp, Phase::kAllReduce, Phase::kGradsAllReduce},
+                             {kDp, Phase::kAllGather, Phase::kParamsAllGather},
+                             {kDp, Phase::kReduceScatter, Phase::kGradsReduceScatter},
+                             {kEp, Phase::kAllToAll, Phase::kEpAllToAll}};
   if (group.embedding && plain == Phase::kAllReduce) return Phase::kEmbeddingGradsAllReduce;
   if (group.axis == kCp) return Phase::kCpExchange;
   for (const Rule& rule : kRules) {
@@ -121,7 +123,8 @@ void LabelCommunication(const Timeline& timeline, int own_rank, size_t index, Ra
 
 void ProjectRanges(RankTimeline& rank) {
   std::vector<ProjectedRange>& ranges = rank.ranges;
-  for (uint32_t range = 0; range < rank.digest.ranges.size(); ++range) ranges.push_back({range, kMaxTime, -kMaxTime, 0});
+  for (uint32_t range = 0; range < rank.digest.ranges.size(); ++range)
+    ranges.push_back({range, kMaxTime, -kMaxTime, 0});
   ForEachCoveringRange(rank.digest, [&](uint32_t index, uint32_t range) {
     const Span& span = rank.digest.spans[index];
     if (span.has(Span::kUnfinished)) return;
@@ -153,7 +156,8 @@ void LabelRank(const Timeline& timeline, size_t index, const StepBounds& bounds,
   uint32_t done = 0;
   for (const StepBounds::Step& step : bounds.steps) {
     if (step.end_span > digest.spans.size()) break;
-    if (step.number >= 0) rank.steps.push_back({step.number, step.start_ns, step.end_ns, step.first_span, step.end_span});
+    if (step.number >= 0)
+      rank.steps.push_back({step.number, step.start_ns, step.end_ns, step.first_span, step.end_span});
     for (uint32_t span = step.first_span; span < step.end_span; ++span) rank.labels[span].step = step.number;
     FindPasses(timeline, declarations, done, step.first_span, rank);
     FindPasses(timeline, declarations, step.first_span, step.end_span, rank);

@@ -33,7 +33,8 @@ struct MeetingKey {
 // Nothing for an operation that has no number, or no other rank.
 std::optional<MeetingKey> KeyOf(const Timeline& timeline, const Rank& rank, const SpanOperation& operation);
 
-// How many shared operations say that a rank's step number `s` is another's `s + shift`, by that rank's index and shift.
+// How many shared operations say that a rank's step number `s` is another's `s + shift`, by that rank's index and
+// shift.
 using StepVotes = std::map<std::pair<int, int>, uint32_t>;
 
 class MatchTable {

@@ -112,7 +112,8 @@ class MeshInference {
         const auto found = neighbours.find(rank);
         recorded &= found != neighbours.end() && !found->second.contains(-1);
         if (found == neighbours.end()) break;
-        regular &= std::ranges::all_of(found->second, [&](int peer) { return peer < 0 || (peer - rank) % stride == 0; });
+        regular &=
+            std::ranges::all_of(found->second, [&](int peer) { return peer < 0 || (peer - rank) % stride == 0; });
         if (!found->second.contains(rank + stride)) break;
       }
       regular &= !(whole && recorded && stages != longest);

@@ -72,7 +72,8 @@ void DropStrayRuns(std::vector<ComputeRun>& runs) {
     ComputeRun& run = runs[i];
     if (run.range >= 0) continue;
     if (declared[static_cast<int>(run.phase)]) run.phase = Phase::kCompute;
-    if (run.phase != Phase::kForward || 4 * run.busy_ns > largest.busy_ns || 2 * run.kernels > largest.kernels) continue;
+    if (run.phase != Phase::kForward || 4 * run.busy_ns > largest.busy_ns || 2 * run.kernels > largest.kernels)
+      continue;
     const auto joins = [&](size_t other, size_t later) {
       return other < runs.size() && runs[other].source == Source::kObserved &&
              runs[later].transfer_before == Phase::kCompute;

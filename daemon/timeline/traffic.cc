@@ -147,7 +147,8 @@ RankTraffic MeasureTraffic(const Timeline& timeline, const Rank& rank, const Dig
   // The last steps are the furthest from the job's set-up.
   std::span<const StepBounds::Step> steps = bounds.steps;
   const StepBounds::Step everything{0, static_cast<uint32_t>(digest.spans.size())};
-  steps = steps.empty() ? std::span(&everything, 1) : steps.last(std::clamp<size_t>(steps.size() - 1, 1, kSampledSteps));
+  steps =
+      steps.empty() ? std::span(&everything, 1) : steps.last(std::clamp<size_t>(steps.size() - 1, 1, kSampledSteps));
   RankTraffic traffic;
   std::vector<int> backward_passes;
   for (const StepBounds::Step& step : steps) {
