@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "cli/command.h"
+#include "cli/export.h"
 #include "cli/fetch.h"
 #include "cli/jobs.h"
 #include "cli/report.h"
@@ -165,6 +166,25 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
   report.add_flag("--json", report_options.json, "Print JSON");
 }
 
+void AddExportCommand(CLI::App& app, Command& command) {
+  auto [sub, options] =
+      AddCommand<ExportCommand>(app, command, "export", "Write a capture's timeline for Perfetto", RunExport);
+  ExportOptions& output = options.output;
+  AddTimelineOptions(sub, options.capture, options.timeline);
+  sub.add_option_function<std::string>(
+         "-o,--output", [&output](const std::string& text) { output.path = text; }, "The file to write")
+      ->required();
+  AddParsed(sub, "--format", options.format, ParseExportFormat, "perfetto or json (default: by the file's extension)");
+  AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp or tp");
+  sub.add_option("--ranks", output.ranks, "Only these ranks, such as 0-7, dp=0 or pp=0-1,tp=0");
+  AddParsed(
+      sub, "--steps", output.steps, [](const std::string& text) { return ParseNumberList(text, kMaxExportStep); },
+      "Only these steps, counted from 0, such as 2-4");
+  AddParsed(sub, "--max-size", output.max_bytes, ParseMaxSize,
+            "Leave out detail to stay within this size, or none (default 128M; 256M for JSON)");
+  sub.add_flag("--json", options.json, "Print JSON");
+}
+
 int Fail(std::string_view message, int exit_code) {
   std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(message).c_str());
   return exit_code;
@@ -185,6 +205,7 @@ int Main(int argc, char** argv) {
   }
   AddDaemonCommands(app, command, job_words);
   AddCaptureCommands(app, command);
+  AddExportCommand(app, command);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

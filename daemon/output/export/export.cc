@@ -1,0 +1,228 @@
+#include "daemon/output/export/export.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/output/export/rank_painter.h"
+#include "daemon/output/export/view.h"
+
+namespace ndtrace {
+namespace {
+
+struct TraceFormat {
+  std::unique_ptr<Sink> (*make_sink)(TraceFile&);
+  uint64_t default_max_bytes;
+  uint64_t least_kernel_bytes;  // No kernel's slice is smaller.
+};
+
+// By ExportFormat. Perfetto's UI must hold the whole trace, several times its size, in 32-bit WebAssembly memory.
+constexpr TraceFormat kTraceFormats[] = {{MakePerfettoSink, uint64_t{128} << 20, 32},
+                                         {MakeJsonSink, uint64_t{256} << 20, 100}};
+
+// "0-3,8", cut short if it is long.
+std::string BriefList(const std::vector<int>& numbers) {
+  constexpr size_t kLongest = 60;
+  const std::string text = FormatNumberList(numbers);
+  const size_t cut = text.find(',', kLongest);
+  return cut == std::string::npos ? text : text.substr(0, cut) + ",...";
+}
+
+absl::Status CheckOutputPath(const Timeline& timeline, const std::filesystem::path& path) {
+  std::error_code error;
+  if (!std::filesystem::exists(path, error)) return absl::OkStatus();
+  const std::filesystem::path target = std::filesystem::canonical(path, error);
+  if (target.extension() == ".pftrace" || target.extension() == ".json") return absl::OkStatus();
+  for (const Part& part : timeline.capture.parts) {
+    if (std::filesystem::equivalent(target.parent_path(), part.folder, error)) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(path.string(), " belongs to the capture; choose another file with -o"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Scope> RequestedScope(const Timeline& timeline, const ExportOptions& options) {
+  if (options.view != kNoAxis && !timeline.mesh.known(options.view)) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("the %s axis cannot be told from this capture; declare it with --mesh, or leave out --view",
+                        AxisName(options.view)));
+  }
+  if (!options.steps.empty() && options.steps.back() >= timeline.steps.size()) {
+    return absl::OutOfRangeError(timeline.steps.empty() ? "no whole step was found in this capture; leave out --steps"
+                                                        : absl::StrCat("there is no step ", options.steps.back(),
+                                                                       "; choose among 0-", timeline.steps.size() - 1));
+  }
+  Scope scope = {.ranks = std::vector<size_t>(timeline.ranks.size()), .steps = options.steps};
+  std::iota(scope.ranks.begin(), scope.ranks.end(), 0);
+  if (options.ranks.empty()) return scope;
+  const std::vector<int> held = GlobalRanks(timeline, scope.ranks);
+  NDT_ASSIGN_OR_RETURN(const std::vector<int> chosen, SelectRanks(options.ranks, timeline.mesh));
+  const absl::flat_hash_set<int> wanted(chosen.begin(), chosen.end());
+  std::erase_if(scope.ranks, [&](size_t index) { return !wanted.contains(timeline.ranks[index].rank); });
+  if (scope.ranks.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("the capture holds none of the ranks '", options.ranks, "'; choose among ", BriefList(held)));
+  }
+  return scope;
+}
+
+std::vector<int> StepsOf(const Timeline& timeline, const Scope& scope) {
+  std::vector<int> all(timeline.steps.size());
+  std::iota(all.begin(), all.end(), 0);
+  return scope.steps.empty() ? all : scope.steps;
+}
+
+void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope& scope, uint64_t max_bytes,
+                   ExportResult& result) {
+  std::vector<std::string> omissions;
+  const auto omit = [&](const char* kind, std::string words) {
+    result.left_out.emplace_back(kind);
+    omissions.push_back(std::move(words));
+  };
+  if (!scope.host) omit("launches", "launches, API calls and host ranges");
+  if (!scope.kernels) omit("kernels", "compute kernels, copies and memsets");
+  if (scope.steps != requested.steps) omit("steps", "all but steps " + BriefList(result.steps));
+  if (scope.ranks != requested.ranks) {
+    omit("ranks", absl::StrCat("all but ", Plural(result.ranks.size(), "rank"), " (", BriefList(result.ranks), ")"));
+  }
+  if (scope.until_ns) omit("time", "all after " + FormatDuration(*scope.until_ns - CaptureStart(timeline)));
+  if (omissions.empty()) return;
+  result.notes.push_back(absl::StrCat("Left out to stay within ", FormatBytes(max_bytes), ": ",
+                                      absl::StrJoin(omissions, "; "),
+                                      ". To get them, choose less with --ranks or --steps, or raise --max-size."));
+}
+
+void NoteGaps(const Timeline& timeline, const Scope& scope, std::vector<std::string>& notes) {
+  std::vector<int> digest_only;
+  std::vector<int> lossy;
+  for (const size_t index : scope.ranks) {
+    const Rank& rank = timeline.ranks[index];
+    if (rank.files.segments.empty() && scope.kernels) digest_only.push_back(rank.rank);
+    if (std::any_of(rank.accounts.begin(), rank.accounts.end(), [](const Account& a) { return a.lost() > 0; })) {
+      lossy.push_back(rank.rank);
+    }
+  }
+  if (!digest_only.empty()) {
+    notes.push_back(absl::StrCat("The capture has only phases and communication kernels for ranks ",
+                                 BriefList(digest_only),
+                                 ". While the daemons hold the recording, `ndtrace-cli fetch --ranks R -o CAPTURE` "
+                                 "adds the other kernels."));
+  }
+  if (!lossy.empty()) {
+    notes.push_back(absl::StrCat("Ranks ", BriefList(lossy),
+                                 " lost records, so a gap need not be idle time. `ndtrace-cli report` counts them."));
+  }
+  if (!timeline.missing_ranks.empty()) {
+    notes.push_back(absl::StrCat("Ranks ", BriefList(timeline.missing_ranks), " are not in the capture."));
+  }
+  for (const std::string& warning : timeline.warnings) notes.push_back(Printable(warning));
+}
+
+void PaintJobSteps(const Painting& painting, Canvas::Section& overview) {
+  Canvas::Row row(overview, 1, "steps");
+  int64_t until_ns = std::numeric_limits<int64_t>::min();
+  for (const int number : StepsOf(painting.timeline, painting.scope)) {
+    const JobStep& step = painting.timeline.steps[number];
+    if (step.start_ns > painting.scope.until_ns.value_or(step.start_ns)) break;
+    // Ranks end a step at different times. Here a step lasts until the last of them has.
+    const int64_t start_ns = std::max(step.start_ns, std::exchange(until_ns, step.end_ns));
+    const uint32_t name = painting.canvas.Name(absl::StrCat("step ", number, step.warm_up ? " (warm-up)" : ""));
+    painting.canvas.Draw(row, {start_ns, step.end_ns - start_ns, name, Slice::kOverview});
+  }
+}
+
+// Returns about what share of the scope was drawn before the canvas was full.
+absl::StatusOr<double> PaintRanks(Painting& painting, const ExportOptions& options) {
+  const std::vector<ViewLine> lines = ArrangeRanks(painting.timeline, painting.scope.ranks, options.view);
+  const size_t count = painting.scope.ranks.size();
+  size_t done = 0;
+  // The notes come first, then each line's overview, then the ranks.
+  uint32_t overview_order = 2;
+  for (const ViewLine& line : lines) {
+    Canvas::Section overview = {{overview_order++, line.name}};
+    if (options.view != kNoAxis) PaintJobSteps(painting, overview);
+    for (const ViewLine::Entry& entry : line.entries) {
+      if (options.progress) options.progress(done, count);
+      NDT_ASSIGN_OR_RETURN(const RankTimeline data, painting.timeline.Load(entry.index));
+      const auto order = static_cast<uint32_t>(2 + lines.size() + done);
+      Canvas::Section section = {{order, entry.name, painting.timeline.ranks[entry.index].rank}};
+      RankPainter painter(painting, entry.index, data, section);
+      if (options.view != kNoAxis) painter.PaintOverview(overview, entry.short_name, options.view);
+      NDT_RETURN_IF_ERROR(painter.Paint());
+      if (painting.canvas.full()) return (done + 0.5) / count;
+      ++done;
+    }
+  }
+  return 1.0;
+}
+
+// Each note spans the whole trace, so that it can be read at any zoom.
+void PaintNotes(const Timeline& timeline, const std::vector<std::string>& notes, int64_t origin_ns, Canvas& canvas) {
+  TimeRange times = canvas.times();
+  if (times.empty()) times.Add(origin_ns);
+  std::string title = absl::StrCat("About this trace: ", timeline.mesh.ToString(), " (", timeline.mesh.source, ")");
+  if (!notes.empty()) absl::StrAppend(&title, ", ", Plural(notes.size(), "note"));
+  Canvas::Section section = {{1, title}};
+  Canvas::Row row(section, 1, "notes");
+  for (const std::string& note : notes) {
+    canvas.Draw(row, {times.earliest, times.latest - times.earliest, canvas.Name(note), Slice::kNote});
+  }
+}
+
+// Spares attempts that cannot fit.
+bool KernelsCannotFit(const Timeline& timeline, const Scope& scope, uint64_t max_kernels) {
+  uint64_t kernels = 0;
+  for (const size_t index : scope.ranks) {
+    if (!timeline.ranks[index].files.segments.empty()) kernels += timeline.ranks[index].head().kernels();
+  }
+  return scope.steps.empty() && kernels > max_kernels;
+}
+
+}  // namespace
+
+// An attempt ends as soon as it passes the limit, so a few of them cost little, and no estimate of sizes can be wrong.
+absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOptions& options) {
+  const TraceFormat& format = kTraceFormats[static_cast<int>(options.format)];
+  const uint64_t max_bytes = options.max_bytes.value_or(format.default_max_bytes);
+  NDT_RETURN_IF_ERROR(CheckOutputPath(timeline, options.path));
+  NDT_ASSIGN_OR_RETURN(const Scope requested, RequestedScope(timeline, options));
+  std::optional<Scope> scope = requested;
+  if (KernelsCannotFit(timeline, requested, max_bytes / format.least_kernel_bytes))
+    scope->host = scope->kernels = false;
+  int64_t origin_ns = CaptureStart(timeline);
+  while (scope) {
+    ExportResult result = {.ranks = GlobalRanks(timeline, scope->ranks), .steps = StepsOf(timeline, *scope)};
+    NoteOmissions(timeline, requested, *scope, max_bytes, result);
+    NoteGaps(timeline, *scope, result.notes);
+
+    TraceFile file;
+    NDT_RETURN_IF_ERROR(file.Open(options.path));
+    const std::unique_ptr<Sink> sink = format.make_sink(file);
+    Canvas canvas(*sink, file, origin_ns, max_bytes);
+    Painting painting = {timeline, *scope, canvas, {result.ranks.begin(), result.ranks.end()}};
+    NDT_ASSIGN_OR_RETURN(const double share, PaintRanks(painting, options));
+    PaintNotes(timeline, result.notes, origin_ns, canvas);
+    sink->Finish();
+    NDT_RETURN_IF_ERROR(file.status());
+
+    if (canvas.full()) {
+      scope = ShrinkScope(timeline, *scope, options.view, share);
+    } else if (canvas.times().earliest >= origin_ns) {
+      NDT_RETURN_IF_ERROR(file.Commit());
+      result.bytes = file.size();
+      result.slices = canvas.slices();
+      return result;
+    }
+    // Perfetto drops what has a negative time, and a launch may precede all that a capture says of its start.
+    origin_ns = std::min(origin_ns, canvas.times().earliest);
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("not even a part of one rank fits in ", FormatBytes(max_bytes), "; raise --max-size"));
+}
+
+}  // namespace ndtrace

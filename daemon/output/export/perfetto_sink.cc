@@ -1,0 +1,239 @@
+// Perfetto's protobuf format: a Trace is a run of TracePackets. Field numbers are those of protos/perfetto/trace/.
+//
+// Sections are plain tracks, not processes: the UI sorts processes by how many slices they have, but these by name.
+// Sibling tracks of one name are drawn as one row, which is what lanes need.
+
+#include <bit>
+#include <cstring>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "daemon/output/export/sink.h"
+
+namespace ndtrace {
+namespace {
+
+namespace wire {
+enum Trace { kPacket = 1 };
+enum Packet { kTimestamp = 8, kSequence = 10, kEvent = 11, kInterned = 12, kFlags = 13, kDescriptor = 60 };
+enum Flags { kStateCleared = 1, kNeedsState = 2 };
+enum Descriptor { kUuid = 1, kTrackName = 2, kParent = 5, kChildOrdering = 11, kSiblingRank = 12 };
+enum Ordering { kExplicit = 3 };
+enum Event { kCategory = 3, kAnnotation = 4, kType = 9, kName = 10, kTrack = 11, kFlow = 47, kFlowEnd = 48 };
+enum Type { kBegin = 1, kEnd = 2, kInstant = 3 };
+enum Annotation { kKey = 1, kBool = 2, kInt = 4, kDouble = 5, kEntry = 11, kElement = 12, kText = 17 };
+enum Interned { kCategories = 1, kNames = 2, kKeys = 3, kTexts = 29 };
+enum Entry { kIid = 1, kEntryText = 2 };
+}  // namespace wire
+
+// Upper bounds on what is written, since ProtoCursor checks none.
+constexpr size_t kPacketBound = 128;
+constexpr size_t kArgumentBound = 24;
+constexpr size_t kOperationBound = 10 * kArgumentBound;
+constexpr size_t kArrowBound = 10;
+
+class ProtoCursor {
+ public:
+  explicit ProtoCursor(char* at) : at_(at) {}
+
+  void Number(int field, uint64_t value) {
+    Varint(field << 3);
+    Varint(value);
+  }
+
+  void Fixed64(int field, uint64_t value) {
+    static_assert(std::endian::native == std::endian::little);
+    Varint(field << 3 | 1);
+    Bytes(&value, sizeof value);
+  }
+
+  void Text(int field, std::string_view text) {
+    Varint(field << 3 | 2);
+    Varint(text.size());
+    Bytes(text.data(), text.size());
+  }
+
+  // Most messages' lengths fit one byte; the others are moved up once their length is known.
+  void Message(int field, auto fill) {
+    Varint(field << 3 | 2);
+    char* const length_at = at_++;
+    fill();
+    const size_t length = at_ - length_at - 1;
+    if (length >= 0x80) std::memmove(length_at + (std::bit_width(length) + 6) / 7, length_at + 1, length);
+    at_ = length_at;
+    Varint(length);
+    at_ += length;
+  }
+
+  char* at() const { return at_; }
+
+ private:
+  void Varint(uint64_t value) {
+    for (; value >= 0x80; value >>= 7) *at_++ = static_cast<char>(value | 0x80);
+    *at_++ = static_cast<char>(value);
+  }
+
+  void Bytes(const void* data, size_t size) {
+    std::memcpy(at_, data, size);
+    at_ += size;
+  }
+
+  char* at_;
+};
+
+class PerfettoSink final : public Sink {
+ public:
+  explicit PerfettoSink(TraceFile& file) : file_(file) {
+    Packet(0, wire::kStateCleared, [](ProtoCursor& /*out*/) {});
+    for (size_t i = 0; i < Slice::kCategoryNames.size(); ++i)
+      Define(wire::kCategories, i + 1, Slice::kCategoryNames[i]);
+  }
+
+  void DefineName(uint32_t id, std::string_view text) override { Define(wire::kNames, id, text); }
+
+  void DefineSection(const Section& section) override {
+    Packet(section.name.size(), 0, [&](ProtoCursor& out) {
+      out.Message(wire::kDescriptor, [&] {
+        out.Number(wire::kUuid, SectionUuid(section));
+        out.Text(wire::kTrackName, section.name);
+        out.Number(wire::kChildOrdering, wire::kExplicit);
+      });
+    });
+  }
+
+  void DefineLane(const Lane& lane) override {
+    // v47 knows no explicit order, and sorts rows by name.
+    const std::string name = absl::StrCat(lane.row_order, " ", std::string(lane.row_name));
+    Packet(name.size(), 0, [&](ProtoCursor& out) {
+      out.Message(wire::kDescriptor, [&] {
+        out.Number(wire::kUuid, lane.id);
+        out.Text(wire::kTrackName, name);
+        out.Number(wire::kParent, SectionUuid(*lane.section));
+        out.Number(wire::kSiblingRank, lane.row_order);
+      });
+    });
+  }
+
+  // Perfetto sorts events by time, and keeps the file's order among equal times. An arrow goes from the earlier event
+  // to the later, so it arrives with its slice's end: a transfer begins at the very time that its last peer does.
+  void Add(uint32_t lane, const Slice& slice) override {
+    const bool instant = slice.duration_ns == 0;
+    const auto arrive = [&](ProtoCursor& out) {
+      for (const uint64_t id : slice.arrows_arriving) out.Fixed64(wire::kFlowEnd, id);
+    };
+    const size_t bound = slice.arguments.size() * kArgumentBound + slice.operations.size() * kOperationBound +
+                         (slice.arrows_leaving.size() + slice.arrows_arriving.size()) * kArrowBound;
+    Event(lane, slice.start_ns, instant ? wire::kInstant : wire::kBegin, bound, [&](ProtoCursor& out) {
+      out.Number(wire::kName, slice.name);
+      out.Number(wire::kCategory, slice.category + 1);
+      for (const Slice::Argument& argument : slice.arguments) Annotate(out, wire::kAnnotation, argument);
+      AnnotateOperations(out, slice.operations);
+      for (const uint64_t id : slice.arrows_leaving) out.Fixed64(wire::kFlow, id);
+      if (instant) arrive(out);
+    });
+    for (size_t i = 0; i < slice.part_count; ++i) Add(lane, slice.parts[i]);
+    if (!instant) Event(lane, slice.start_ns + slice.duration_ns, wire::kEnd, bound, arrive);
+  }
+
+  void Finish() override {}
+
+ private:
+  using Table = absl::flat_hash_map<std::string, uint32_t>;
+  struct Definition {
+    int table;
+    uint32_t id;
+    std::string text;
+  };
+
+  static uint64_t SectionUuid(const Section& section) { return uint64_t{1} << 32 | section.order; }
+
+  void Packet(size_t bound, int flags, auto fill) {
+    ProtoCursor out(file_.Reserve(kPacketBound + bound));
+    out.Message(wire::kPacket, [&] {
+      out.Number(wire::kSequence, 1);
+      if (flags != 0) out.Number(wire::kFlags, flags);
+      fill(out);
+    });
+    if (undefined_.empty()) return file_.Advance(out.at());
+    // The packet was the first to use some text, whose definition must come before it.
+    const std::string packet(file_.Reserve(0), out.at());
+    for (const Definition& entry : std::exchange(undefined_, {})) Define(entry.table, entry.id, entry.text);
+    file_.Append(packet);
+  }
+
+  void Define(int table, uint32_t id, std::string_view text) {
+    Packet(text.size(), wire::kNeedsState, [&](ProtoCursor& out) {
+      out.Message(wire::kInterned, [&] {
+        out.Message(table, [&] {
+          out.Number(wire::kIid, id);
+          out.Text(wire::kEntryText, text);
+        });
+      });
+    });
+  }
+
+  void Event(uint32_t lane, int64_t time_ns, wire::Type type, size_t bound, auto fill) {
+    Packet(bound, type == wire::kEnd ? 0 : wire::kNeedsState, [&](ProtoCursor& out) {
+      out.Number(wire::kTimestamp, time_ns);
+      out.Message(wire::kEvent, [&] {
+        out.Number(wire::kType, type);
+        out.Number(wire::kTrack, lane);
+        fill(out);
+      });
+    });
+  }
+
+  uint32_t Intern(wire::Interned field, std::string_view text) {
+    Table& table = field == wire::kKeys ? keys_ : texts_;
+    const auto [entry, is_new] = table.try_emplace(absl::string_view(text.data(), text.size()), table.size() + 1);
+    if (is_new) undefined_.push_back({field, entry->second, entry->first});
+    return entry->second;
+  }
+
+  void Annotate(ProtoCursor& out, int field, const Slice::Argument& argument) {
+    const auto& value = argument.value;
+    const auto* text = std::get_if<std::string_view>(&value);
+    if (std::holds_alternative<std::monostate>(value) || (text != nullptr && text->empty())) return;
+    out.Message(field, [&] {
+      out.Number(wire::kKey, Intern(wire::kKeys, argument.key));
+      if (text != nullptr) out.Number(wire::kText, Intern(wire::kTexts, *text));
+      if (const auto* flag = std::get_if<bool>(&value)) out.Number(wire::kBool, *flag ? 1 : 0);
+      if (const auto* integer = std::get_if<int64_t>(&value)) out.Number(wire::kInt, *integer);
+      if (const auto* real = std::get_if<double>(&value)) out.Fixed64(wire::kDouble, std::bit_cast<uint64_t>(*real));
+    });
+  }
+
+  void AnnotateOperation(ProtoCursor& out, int field, const Slice::Operation& operation) {
+    Annotate(out, field, {"function", operation.function});
+    Annotate(out, field, {"bytes", static_cast<int64_t>(operation.bytes)});
+    Annotate(out, field, {"sequence", static_cast<int64_t>(operation.sequence)});
+    Annotate(out, field, {"algorithm", operation.algorithm});
+    Annotate(out, field, {"protocol", operation.protocol});
+    if (operation.peer >= 0) Annotate(out, field, {"peer", int64_t{operation.peer}});
+    if (operation.communicator == nullptr) return;
+    Annotate(out, field, {"communicator", operation.communicator->hash});
+    Annotate(out, field, {"group", operation.communicator->member_list});
+  }
+
+  void AnnotateOperations(ProtoCursor& out, std::span<const Slice::Operation> operations) {
+    if (operations.empty()) return;
+    if (operations.size() == 1) return AnnotateOperation(out, wire::kAnnotation, operations.front());
+    out.Message(wire::kAnnotation, [&] {
+      out.Number(wire::kKey, Intern(wire::kKeys, "operations"));
+      for (const Slice::Operation& operation : operations) {
+        out.Message(wire::kElement, [&] { AnnotateOperation(out, wire::kEntry, operation); });
+      }
+    });
+  }
+
+  TraceFile& file_;
+  Table keys_;
+  Table texts_;
+  std::vector<Definition> undefined_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sink> MakePerfettoSink(TraceFile& file) { return std::make_unique<PerfettoSink>(file); }
+
+}  // namespace ndtrace

@@ -1,0 +1,384 @@
+#include "daemon/output/export/rank_painter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/timeline/kernel_kinds.h"
+
+namespace ndtrace {
+namespace {
+
+Slice::Argument IfKnown(std::string_view key, int number) {
+  return number >= 0 ? Slice::Argument{key, int64_t{number}} : Slice::Argument{key};
+}
+
+// By start, the longest first: the order in which Lanes nests them.
+template <typename Item, typename Times>
+void SortForLanes(std::vector<Item>& items, Times times_of) {
+  std::stable_sort(items.begin(), items.end(), [&](const Item& a, const Item& b) {
+    const std::pair<int64_t, int64_t> left = times_of(a);
+    const std::pair<int64_t, int64_t> right = times_of(b);
+    return std::tie(left.first, right.second) < std::tie(right.first, left.second);
+  });
+}
+
+// Both ranks can work this out alone. The top bit keeps it apart from the ids of Canvas::NewArrow.
+uint64_t PeerArrow(uint64_t match, int from_rank, int to_rank) {
+  uint64_t mixed = (match ^ match >> 31) * 0x9e3779b97f4a7c15;
+  mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
+  return (mixed + static_cast<uint64_t>(from_rank) * kMaxRanks + to_rank) | uint64_t{1} << 63;
+}
+
+std::string UnfinishedName(const std::string& symbol) { return "unfinished: " + Demangle(symbol); }
+
+// Perfetto colours a slice by its name without the digits, so all forward passes get one colour. An overview's slices
+// are narrow, so there the number comes first.
+std::string PassName(const Pass& pass, bool brief) {
+  const std::string_view name = PhaseName(pass.phase);
+  if (pass.phase != Phase::kForward && pass.phase != Phase::kBackward) return std::string(name);
+  const std::string number = pass.microbatch >= 0 ? absl::StrCat(pass.microbatch) : "";
+  if (brief) return absl::StrFormat("%s %s", number, name.substr(0, name.find('-')));
+  return absl::StrFormat("%s%s%s", name, number.empty() ? "" : " ", number);
+}
+
+void DrawPass(Canvas& canvas, Canvas::Row& row, const Pass& pass, Slice::Category category) {
+  const Slice::Argument arguments[] = {
+      {"source", SourceName(pass.source)}, IfKnown("step", pass.step), IfKnown("microbatch", pass.microbatch)};
+  const uint32_t name = canvas.Name(PassName(pass, category == Slice::kOverview));
+  canvas.Draw(row, {pass.start_ns, pass.end_ns - pass.start_ns, name, category, arguments});
+}
+
+}  // namespace
+
+RankPainter::RankPainter(Painting& painting, size_t index, const RankTimeline& data, Canvas::Section& section)
+    : painting_(painting),
+      canvas_(painting.canvas),
+      index_(index),
+      rank_(painting.timeline.ranks[index]),
+      data_(data),
+      section_(section),
+      launch_name_(canvas_.Name("launch")) {
+  for (const RankStep& step : data.steps) {
+    if (ShowsStep(step.step, step.start_ns)) windows_.emplace_back(step.start_ns, step.end_ns);
+  }
+  std::vector<bool> in_pass(data.digest.spans.size());
+  for (const Pass& pass : data.passes) {
+    std::fill(in_pass.begin() + pass.first_span, in_pass.begin() + pass.end_span, true);
+    if (ShowsStep(pass.step, pass.start_ns)) passes_.push_back(pass);
+  }
+  for (uint32_t i = 0; i < data.digest.spans.size(); ++i) {
+    const Span& span = data.digest.spans[i];
+    const SpanLabel& label = data.labels[i];
+    if (!ShowsStep(label.step, span.start_ns)) continue;
+    if (span.communicates()) {
+      communication_.push_back(i);
+    } else if (!in_pass[i] && span.kernels > 0 && !span.has(Span::kUnfinished)) {
+      // Without this, a rank whose kernels are not shown would look idle here.
+      passes_.push_back({Phase::kCompute, Source::kObserved, label.step, -1, span.start_ns, span.end_ns(), i, i + 1});
+    }
+  }
+  SortForLanes(passes_, [](const Pass& pass) { return std::pair(pass.start_ns, pass.end_ns); });
+  SortForLanes(communication_,
+               [&](uint32_t i) { return std::pair(data.digest.spans[i].start_ns, data.digest.spans[i].end_ns()); });
+}
+
+bool RankPainter::ShowsStep(int step, int64_t start_ns) const {
+  const Scope& scope = painting_.scope;
+  return start_ns <= scope.until_ns.value_or(start_ns) &&
+         (scope.steps.empty() || std::binary_search(scope.steps.begin(), scope.steps.end(), step));
+}
+
+bool RankPainter::Shows(int64_t start_ns, int64_t end_ns) const {
+  const Scope& scope = painting_.scope;
+  if (start_ns > scope.until_ns.value_or(start_ns)) return false;
+  if (scope.steps.empty()) return true;
+  const auto window =
+      std::partition_point(windows_.begin(), windows_.end(), [&](const auto& w) { return w.second <= start_ns; });
+  return window != windows_.end() && window->first < std::max(end_ns, start_ns + 1);
+}
+
+Canvas::Row& RankPainter::RowOf(RowKind kind, uint32_t stream_or_thread) {
+  const std::pair<int, uint32_t> key(kind, stream_or_thread);
+  if (const auto row = rows_.find(key); row != rows_.end()) return row->second;
+  constexpr std::string_view kNames[] = {"",       "steps",    "passes",      "communication", "ranges",
+                                         "stream", "launches", "host ranges", "API calls"};
+  std::string name(kNames[kind]);
+  if (kind == kStream) absl::StrAppend(&name, " ", stream_or_thread);
+  if (kind > kStream && stream_or_thread != 0) {
+    absl::StrAppend(&name, ", thread ", stream_or_thread);
+    for (const pb::Thread& thread : rank_.head().meta().threads()) {
+      if (thread.id() == stream_or_thread && !thread.name().empty()) name += " " + Printable(thread.name());
+    }
+  }
+  const bool nest = kind == kRanges || kind == kHostRanges || kind == kApiCalls;
+  return rows_.try_emplace(key, section_, kind, name, nest).first->second;
+}
+
+void RankPainter::PaintOverview(Canvas::Section& overview, const std::string& name, Axis view) {
+  Canvas::Row passes(overview, kPasses, name);
+  for (const Pass& pass : passes_) DrawPass(canvas_, passes, pass, Slice::kOverview);
+  if (view == kPp) return;
+  Canvas::Row communication(overview, kPasses, name + " communication");
+  for (const uint32_t span : communication_) {
+    if (data_.labels[span].axis == view) PaintCommunicationPhase(communication, span, Slice::kOverview);
+  }
+}
+
+absl::Status RankPainter::Paint() {
+  const Scope& scope = painting_.scope;
+  PaintSteps();
+  PaintPasses();
+  PaintRanges();
+  // A process with several GPUs has one set of host threads.
+  const bool host = scope.host && painting_.processes.emplace(rank_.part, rank_.files.instance).second;
+  if (host) PaintHostRanges();
+  if (scope.kernels && !rank_.files.segments.empty() && !canvas_.full()) {
+    NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank_.files.segments));
+    PaintWork(reader);
+    if (host && rank_.accounts[pb::RECORD_API_CALL].stored > 0 && !canvas_.full()) PaintApiCalls(reader);
+  }
+  PaintCommunicationUntil(std::numeric_limits<int64_t>::max());
+  return absl::OkStatus();
+}
+
+void RankPainter::PaintSteps() {
+  const Timeline& timeline = painting_.timeline;
+  for (const RankStep& step : data_.steps) {
+    if (step.step < 0 || !ShowsStep(step.step, step.start_ns)) continue;
+    const bool warm_up = timeline.steps[step.step].warm_up;
+    const Slice::Argument arguments[] = {
+        IfKnown("step", step.step), {"warm_up", warm_up}, {"source", timeline.step_source}};
+    const uint32_t name = canvas_.Name(absl::StrCat("step ", step.step, warm_up ? " (warm-up)" : ""));
+    canvas_.Draw(RowOf(kSteps), {step.start_ns, step.end_ns - step.start_ns, name, Slice::kStep, arguments});
+  }
+}
+
+void RankPainter::PaintPasses() {
+  for (const Pass& pass : passes_) DrawPass(canvas_, RowOf(kPasses), pass, Slice::kPhase);
+}
+
+void RankPainter::PaintRanges() {
+  std::vector<ProjectedRange> ranges = data_.ranges;
+  SortForLanes(ranges, [](const ProjectedRange& range) { return std::pair(range.start_ns, range.end_ns); });
+  for (const ProjectedRange& range : ranges) {
+    if (!Shows(range.start_ns, range.end_ns)) continue;
+    const Slice::Argument arguments[] = {{"busy_ns", range.busy_ns}};
+    const uint32_t name = canvas_.Name(data_.digest.range_names[data_.digest.ranges[range.range].name]);
+    canvas_.Draw(RowOf(kRanges), {range.start_ns, range.end_ns - range.start_ns, name, Slice::kRange, arguments});
+  }
+}
+
+void RankPainter::PaintHostRanges() {
+  std::vector<DigestRange> ranges = data_.digest.ranges;
+  SortForLanes(ranges, [](const Range& r) { return std::pair(r.begin_ns, r.begin_ns + r.duration_ns); });
+  const Slice::Argument open[] = {{"unfinished", true}};
+  for (const Range& range : ranges) {
+    if (!Shows(range.begin_ns, range.begin_ns + range.duration_ns)) continue;
+    const uint32_t name = canvas_.Name(data_.digest.range_names[range.name]);
+    canvas_.Draw(RowOf(kHostRanges, range.thread),
+                 {range.begin_ns, range.duration_ns, name, Slice::kHostRange, std::span(open, range.open ? 1 : 0)});
+  }
+}
+
+void RankPainter::PaintApiCalls(ProcessReader& reader) {
+  std::vector<ApiCall> calls;
+  reader.ReadApiCalls([&](ApiCall call) {
+    const int64_t end_ns = rank_.clock.to_job(call.start + call.duration);
+    call.start = rank_.clock.to_job(call.start);
+    call.duration = end_ns - call.start;
+    if (Shows(call.start, end_ns)) calls.push_back(call);
+  });
+  SortForLanes(calls, [](const ApiCall& call) { return std::pair(call.start, call.start + call.duration); });
+  for (const ApiCall& call : calls) {
+    const uint32_t name = canvas_.Name(reader.definitions().name(call.name));
+    canvas_.Draw(RowOf(kApiCalls, call.thread), {call.start, call.duration, name, Slice::kApi});
+  }
+}
+
+uint64_t RankPainter::PaintLaunch(const Launched& launch) {
+  if (!painting_.scope.host || launch.time_ns == 0) return 0;
+  // All kernels of a graph share its launch, whose arrow goes to the first.
+  if (launch.in_graph && !graph_launches_.emplace(launch.thread, launch.time_ns).second) return 0;
+  const uint64_t arrow[] = {canvas_.NewArrow()};
+  const uint32_t name = launch.in_graph ? canvas_.Name("graph launch") : launch_name_;
+  canvas_.Mark(RowOf(kLaunches, launch.thread), {launch.time_ns, 0, name, Slice::kLaunch, {}, {}, arrow});
+  return arrow[0];
+}
+
+// Communication kernels are passed over here and drawn from the digest, in their place among the others.
+void RankPainter::PaintWork(ProcessReader& reader) {
+  const Definitions& definitions = reader.definitions();
+  const auto& stated = rank_.head().communication_patterns();
+  const std::vector<std::string> patterns(stated.begin(), stated.end());
+  std::vector<bool> communicates;
+  for (const std::string& name : definitions.names()) {
+    communicates.push_back(KindOfKernel(name, patterns) == Span::kCommunication);
+  }
+  std::vector<uint32_t> names(communicates.size());
+  const ClockMap& to_job = rank_.clock.to_job;
+
+  const auto paint = [&](const Work& work) {
+    const uint32_t id = work.name < names.size() ? work.name : 0;
+    const bool is_kernel = work.kind == pb::ACTIVITY_KERNEL;
+    if (std::min<uint32_t>(work.device, kMaxDevices) != rank_.head().device() || (is_kernel && communicates[id]))
+      return;
+    const int64_t start_ns = to_job(work.start_ns);
+    if (!Shows(start_ns, start_ns)) return;
+    PaintCommunicationUntil(start_ns);
+    if (names[id] == 0) names[id] = canvas_.KernelName(definitions.name(id));
+    const uint64_t arrow =
+        PaintLaunch({work.launch_ns == 0 ? 0 : to_job(work.launch_ns), work.thread, work.graph_node != 0});
+    const Slice::Argument arguments[] = {{is_kernel ? "blocks" : "bytes", static_cast<int64_t>(work.size)},
+                                         {"unfinished", true}};
+    canvas_.Draw(RowOf(kStream, work.stream),
+                 {.start_ns = start_ns,
+                  .duration_ns = to_job(work.end_ns) - start_ns,
+                  .name = work.unfinished ? canvas_.Name(UnfinishedName(definitions.name(id))) : names[id],
+                  .category = is_kernel                          ? Slice::kKernel
+                              : work.kind == pb::ACTIVITY_MEMSET ? Slice::kMemset
+                                                                 : Slice::kCopy,
+                  .arguments = std::span(arguments, work.unfinished ? 2 : 1),
+                  .arrows_arriving = std::span(&arrow, arrow != 0 ? 1 : 0)});
+  };
+  reader.ReadWork([&](std::span<const Work> chunk) {
+    if (!canvas_.full()) std::for_each(chunk.begin(), chunk.end(), paint);
+  });
+}
+
+void RankPainter::PaintCommunicationUntil(int64_t time_ns) {
+  for (; next_communication_ < communication_.size(); ++next_communication_) {
+    const uint32_t span = communication_[next_communication_];
+    if (data_.digest.spans[span].start_ns > time_ns || canvas_.full()) return;
+    PaintCommunicationKernel(span);
+    PaintCommunicationPhase(RowOf(kCommunication), span, Slice::kPhase);
+  }
+}
+
+void RankPainter::PaintCommunicationKernel(uint32_t span) {
+  const Timeline& timeline = painting_.timeline;
+  const Span& kernel = data_.digest.spans[span];
+  const SpanLabel& label = data_.labels[span];
+  const std::span<const Match> matches = data_.MatchesOf(span);
+  std::vector<Slice::Operation> operations;
+  bool inferred = false;
+  for (const SpanOperation& operation : data_.OperationsOf(span)) {
+    const Match& match = matches[operations.size()];
+    operations.push_back({NameAt(kFunctions, operation.function), operation.bytes, operation.sequence,
+                          CommunicatorOf(match.group), match.peer, NameAt(kAlgorithms, operation.algorithm),
+                          NameAt(kProtocols, operation.protocol)});
+    inferred |= operation.has(SpanOperation::kInferredKernel);
+  }
+
+  std::vector<Slice::Argument> arguments = {{"label", PhaseName(label.phase)}, IfKnown("step", label.step)};
+  if (label.axis != kNoAxis) arguments.push_back({"axis", AxisName(label.axis)});
+  if (inferred) arguments.push_back({"operation_inferred", true});
+  if (kernel.has(Span::kUnfinished)) arguments.push_back({"unfinished", true});
+  if (label.matched) {
+    const bool whole = std::all_of(matches.begin(), matches.end(), [](auto& m) { return m.state == Match::kWhole; });
+    arguments.push_back({whole ? "wait_ns" : "wait_at_least_ns", label.wait_ns});
+    if (label.wait_ns > 0 && label.waited_for >= 0) {
+      arguments.push_back(IfKnown("waited_for", timeline.ranks[label.waited_for].rank));
+    }
+  }
+  if (const std::optional<Bandwidth> bandwidth = timeline.BandwidthOf(data_, span);
+      bandwidth && std::isfinite(bandwidth->algorithm) && std::isfinite(bandwidth->bus)) {
+    arguments.push_back({"algorithm_bandwidth_gb_s", bandwidth->algorithm / 1e9});
+    arguments.push_back({"bus_bandwidth_gb_s", bandwidth->bus / 1e9});
+  }
+
+  const std::string& symbol = rank_.name(kernel.name);
+  const uint32_t name =
+      kernel.has(Span::kUnfinished) ? canvas_.Name(UnfinishedName(symbol)) : canvas_.KernelName(symbol);
+  const uint64_t arrow = PaintLaunch({kernel.launch_ns, kernel.thread, kernel.has(Span::kInGraph)});
+  const std::vector<uint64_t> leaving = ArrowsLeaving(span);
+  canvas_.Draw(RowOf(kStream, kernel.stream), {kernel.start_ns, kernel.duration_ns, name, Slice::kNccl, arguments,
+                                               operations, leaving, std::span(&arrow, arrow != 0 ? 1 : 0)});
+}
+
+void RankPainter::PaintCommunicationPhase(Canvas::Row& row, uint32_t span, Slice::Category category) {
+  const Span& kernel = data_.digest.spans[span];
+  const SpanLabel& label = data_.labels[span];
+  if (kernel.has(Span::kUnfinished)) return;
+  const Slice::Argument arguments[] = {
+      {"source", SourceName(label.source)}, IfKnown("step", label.step), IfKnown("microbatch", label.microbatch)};
+  Slice phase = {kernel.start_ns, kernel.duration_ns, canvas_.Name(PhaseName(label.phase)), category, arguments};
+  if (!label.matched || kernel.duration_ns <= 0) return canvas_.Draw(row, phase);
+
+  const int64_t wait_ns = std::clamp<int64_t>(label.wait_ns, 0, kernel.duration_ns);
+  Slice parts[] = {
+      {kernel.start_ns, wait_ns, canvas_.Name("wait"), category, arguments},
+      {kernel.start_ns + wait_ns, kernel.duration_ns - wait_ns, canvas_.Name("transfer"), category, arguments}};
+  const size_t first = wait_ns > 0 ? 0 : 1;
+  const size_t last = wait_ns < kernel.duration_ns ? 1 : 0;
+  const std::vector<uint64_t> arriving = category == Slice::kPhase ? ArrowsArriving(span) : std::vector<uint64_t>();
+  parts[last].arrows_arriving = arriving;
+  phase.parts = parts + first;
+  phase.part_count = last + 1 - first;
+  canvas_.Draw(row, phase);
+}
+
+const Slice::Communicator* RankPainter::CommunicatorOf(int group) {
+  if (group < 0) return nullptr;
+  const auto [entry, is_new] = painting_.communicators.try_emplace(group);
+  Slice::Communicator& communicator = entry->second;
+  if (is_new) {
+    communicator.hash = absl::StrFormat("0x%016x", painting_.timeline.groups[group].hash);
+    communicator.members = painting_.timeline.groups[group].members;
+    std::erase(communicator.members, -1);
+    communicator.member_list = FormatNumberList(communicator.members);
+  }
+  return &communicator;
+}
+
+// A rank cannot tell who waited for it, so it offers an arrow to each that may have.
+std::vector<uint64_t> RankPainter::ArrowsLeaving(uint32_t span) const {
+  std::vector<uint64_t> arrows;
+  const std::span<const Match> matches = data_.MatchesOf(span);
+  for (size_t i = 0; i < matches.size(); ++i) {
+    const Match& match = matches[i];
+    const int function = data_.OperationsOf(span)[i].function;
+    const bool sends =
+        function == pb::FUNCTION_SEND || (function == pb::FUNCTION_BROADCAST && match.peer == rank_.rank);
+    if (match.id == 0 || (!sends && match.waited_for != static_cast<int>(index_))) continue;
+    const auto offer = [&](int to_rank) {
+      if (to_rank != rank_.rank && painting_.shown_ranks.contains(to_rank)) {
+        arrows.push_back(PeerArrow(match.id, rank_.rank, to_rank));
+      }
+    };
+    if (IsPointToPoint(function)) {
+      offer(match.peer);
+    } else if (match.group >= 0) {
+      for (const int member : painting_.timeline.groups[match.group].members) offer(member);
+    }
+  }
+  return arrows;
+}
+
+std::vector<uint64_t> RankPainter::ArrowsArriving(uint32_t span) const {
+  std::vector<uint64_t> arrows;
+  const std::span<const Match> matches = data_.MatchesOf(span);
+  for (size_t i = 0; i < matches.size(); ++i) {
+    const Match& match = matches[i];
+    const Span& kernel = data_.digest.spans[span];
+    if (match.id == 0 || match.all_started_ns >= kernel.end_ns()) continue;
+    int from_rank = -1;
+    if (data_.OperationsOf(span)[i].function == pb::FUNCTION_RECV) {
+      from_rank = match.peer;
+    } else if (match.waited_for >= 0 && match.all_started_ns > kernel.start_ns) {
+      from_rank = painting_.timeline.ranks[match.waited_for].rank;
+    }
+    if (from_rank != rank_.rank && painting_.shown_ranks.contains(from_rank)) {
+      arrows.push_back(PeerArrow(match.id, from_rank, rank_.rank));
+    }
+  }
+  return arrows;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,31 @@
+#pragma once
+
+// How much of a timeline goes into a file, and how that shrinks when the file grows too large.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+struct Scope {
+  bool host = true;                 // Launches, API calls and host ranges.
+  bool kernels = true;              // Compute kernels, copies and memsets.
+  std::vector<size_t> ranks;        // In Timeline::ranks, ascending.
+  std::vector<int> steps;           // Ascending. Empty for all, and what lies outside them.
+  std::optional<int64_t> until_ns;  // Nothing that starts later.
+};
+
+// The next smaller scope, after a file overflowed with about `share` of `scope` written; nothing if there is none.
+// Ranks are kept in whole lines along `view` where they can be.
+std::optional<Scope> ShrinkScope(const Timeline& timeline, Scope scope, Axis view, double share);
+
+// The job time at which the capture starts.
+int64_t CaptureStart(const Timeline& timeline);
+
+std::vector<int> GlobalRanks(const Timeline& timeline, const std::vector<size_t>& indices);
+
+}  // namespace ndtrace

@@ -1,0 +1,79 @@
+#include "daemon/output/export/trace_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <random>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr size_t kFileBufferBytes = size_t{1} << 20;
+
+}  // namespace
+
+TraceFile::~TraceFile() {
+  if (named_) unlink(temporary_.c_str());
+}
+
+absl::Status TraceFile::Failure() const {
+  return absl::UnknownError(
+      absl::StrCat("cannot write ", path_.string(), ": ", std::strerror(errno), "; choose another place with -o"));
+}
+
+absl::Status TraceFile::Open(const std::filesystem::path& path) {
+  std::error_code error;
+  path_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  if (error) path_ = path;
+  struct stat old = {};
+  const bool exists = stat(path_.c_str(), &old) == 0;
+  if (!path_.has_filename() || (exists && !S_ISREG(old.st_mode))) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("'", path.string(), "' is not a regular file; give -o a file's name, such as timeline.pftrace"));
+  }
+  if (exists ? access(path_.c_str(), W_OK) != 0 : errno != ENOENT) return Failure();
+
+  const std::filesystem::path folder = path_.parent_path();
+  temporary_ = folder / absl::StrCat(".ndtrace-", getpid(), "-", absl::Hex(std::random_device()()), ".tmp");
+  // A file with no name vanishes even if the process is killed. Naming it takes /proc, and NFS has no such files.
+  if (access("/proc/self/fd", F_OK) == 0) fd_ = Fd(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  if (!fd_.valid()) {
+    fd_ = Fd(open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+    named_ = fd_.valid();
+  }
+  if (!fd_.valid()) return Failure();
+  if (exists) fchmod(fd_.get(), old.st_mode & 0777);
+  return absl::OkStatus();
+}
+
+void TraceFile::MakeRoom(size_t bytes) {
+  for (size_t done = 0; done < used_ && status_.ok();) {
+    const ssize_t count = write(fd_.get(), buffer_.data() + done, used_ - done);
+    if (count < 0 && errno != EINTR) status_ = Failure();
+    done += std::max<ssize_t>(count, 0);
+  }
+  flushed_ += std::exchange(used_, 0);
+  buffer_.resize(std::max({buffer_.size(), bytes, kFileBufferBytes}));
+}
+
+absl::Status TraceFile::Commit() {
+  MakeRoom(0);
+  NDT_RETURN_IF_ERROR(status_);
+  if (!named_) {
+    const std::string own = absl::StrCat("/proc/self/fd/", fd_.get());
+    if (linkat(AT_FDCWD, own.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) return Failure();
+    named_ = true;
+  }
+  if (close(fd_.Release()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) return Failure();
+  named_ = false;
+  return absl::OkStatus();
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/fd.h"
+
+namespace ndtrace {
+
+// A buffered file that takes its place only on Commit(). Until then whatever is at its path stays as it is.
+class TraceFile {
+ public:
+  TraceFile() = default;
+  TraceFile(const TraceFile&) = delete;
+  TraceFile& operator=(const TraceFile&) = delete;
+  ~TraceFile();
+
+  absl::Status Open(const std::filesystem::path& path);
+
+  // Room for `bytes`, to be filled from its beginning and then handed to Advance().
+  char* Reserve(size_t bytes) {
+    if (bytes > buffer_.size() - used_) MakeRoom(bytes);
+    return buffer_.data() + used_;
+  }
+  void Advance(const char* end) { used_ = end - buffer_.data(); }
+  void Append(std::string_view text) {
+    std::memcpy(Reserve(text.size()), text.data(), text.size());
+    used_ += text.size();
+  }
+
+  uint64_t size() const { return flushed_ + used_; }
+  // The first failure to write. Later writes are dropped.
+  const absl::Status& status() const { return status_; }
+
+  absl::Status Commit();
+
+ private:
+  void MakeRoom(size_t bytes);
+  absl::Status Failure() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path temporary_;
+  bool named_ = false;  // Whether temporary_ exists.
+  Fd fd_;
+  std::vector<char> buffer_;
+  size_t used_ = 0;
+  uint64_t flushed_ = 0;
+  absl::Status status_;
+};
+
+}  // namespace ndtrace
