@@ -30,7 +30,7 @@ SHOW_TRACE = """async (pattern) => {
   await until(() => groups().length > 0 && idle());
   globals.dispatch(Actions.setSidebar({visible: false}));
   for (const group of groups()) {
-    if (new RegExp(pattern).test(group.name)) globals.dispatch(Actions.toggleTrackGroupCollapsed({groupKey: group.key}));
+    if (group.name.match(pattern)) globals.dispatch(Actions.toggleTrackGroupCollapsed({groupKey: group.key}));
   }
   for (let quiet = 0; quiet < 30; quiet = idle() ? quiet + 1 : 0) await new Promise((done) => setTimeout(done, 100));
   return groups().map((group) => group.name);
@@ -41,13 +41,16 @@ READY = """new Promise((done) => setInterval(() => document.querySelector(".side
 class Files(http.server.SimpleHTTPRequestHandler):
     """Serves the UI and the trace. As the browser's proxy, it refuses all else."""
 
-    def translate_path(self, path):
-        if not path.startswith("/"):
-            return ""
-        # This build of the UI opens /localtrace if /vizviewer_info answers.
-        if path == "/localtrace":
-            return str(self.server.trace)
-        return super().translate_path("/index.html" if path == "/vizviewer_info" else path)
+    def do_GET(self):
+        # This build of the UI opens /localtrace once the other two have answered.
+        if self.path in ("/vizviewer_info", "/file_info", "/localtrace"):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(self.server.trace.read_bytes() if self.path == "/localtrace" else b"{}")
+        elif self.path.startswith("/"):
+            super().do_GET()
+        else:
+            self.send_error(403)
 
     def log_message(self, *arguments):
         pass

@@ -113,7 +113,11 @@ def test_overlapping_slices_keep_their_times_to_the_nanosecond(product, form, se
 
 def test_the_format_follows_the_extension(product):
     capture = record(product, "eager 3")
-    for name, flags, form in [("a.JSON", [], "json"), ("b", [], "perfetto"), ("c.json", ["--format=perfetto"], "perfetto")]:
+    for name, flags, form in [
+        ("a.JSON", [], "json"),
+        ("b", [], "perfetto"),
+        ("c.json", ["--format=perfetto"], "perfetto"),
+    ]:
         answer = product.json("export", capture.path, "-o", name, *flags)
         content = (product.folder / name).read_bytes()
         assert (answer["format"], answer["bytes"], answer["left_out"]) == (form, len(content), [])
