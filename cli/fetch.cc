@@ -5,6 +5,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/download.h"
+#include "cli/report.h"
+#include "daemon/timeline/digest_file.h"
 
 namespace ndtrace {
 
@@ -23,7 +25,11 @@ absl::Status RunFetch(const FetchOptions& options) {
   NDT_RETURN_IF_ERROR(client.Fetch(request, [&](const pb::FetchChunk& chunk) { return download.Take(chunk); }));
   NDT_RETURN_IF_ERROR(download.Finish());
   std::cerr << "Saved in " << Printable(download.folder().string()) << "\n";
-  return absl::OkStatus();
+  for (const auto& [part, problem] : download.undigested()) {
+    std::cerr << "Making the digests here, as the daemon could not: " << Printable(problem) << "\n";
+    WriteDigests(part).IgnoreError();  // The report meets the same fault, and names it.
+  }
+  return RunReport({.capture = download.folder(), .json = options.control.json, .name_capture = true});
 }
 
 }  // namespace ndtrace

@@ -33,7 +33,7 @@ template <typename Value, typename Parse>
 CLI::Option* AddParsed(CLI::App& app, const std::string& name, Value& value, Parse parse, const std::string& help) {
   const auto take = [name, &value, parse](const std::string& text) {
     absl::StatusOr<Value> parsed = parse(text);
-    if (!parsed.ok()) throw CLI::ValidationError(name, std::string(parsed.status().message()));
+    if (!parsed.ok()) throw CLI::ValidationError(name, absl::StrCat(parsed.status().message()));
     value = *std::move(parsed);
   };
   return app.add_option_function<std::string>(name, take, help);
@@ -43,6 +43,14 @@ absl::StatusOr<pb::Level> ParseLevel(const std::string& text) {
   if (text == "kernels") return pb::LEVEL_KERNELS;
   if (text == "full") return pb::LEVEL_FULL;
   return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no level; choose kernels or full"));
+}
+
+template <uint32_t kLeast>
+absl::StatusOr<uint32_t> ParseStepCount(const std::string& text) {
+  uint32_t count = 0;
+  if (absl::SimpleAtoi(text, &count) && count >= kLeast && count <= kMaxWindowSteps) return count;
+  return absl::InvalidArgumentError(
+      absl::StrCat("give a whole number of steps from ", kLeast, " to ", kMaxWindowSteps));
 }
 
 absl::StatusOr<uint64_t> ParseRecordingId(const std::string& text) {
@@ -90,9 +98,13 @@ void AddJobOptions(CLI::App& sub, ControlOptions& options) {
   AddDaemonOptions(sub, options);
 }
 
-void AddRecordingOptions(CLI::App& sub, pb::Level& level, int64_t& duration_ns) {
+void AddRecordingOptions(CLI::App& sub, pb::Level& level, RecordingLength& length) {
   AddParsed(sub, "--level", level, ParseLevel, "kernels (the default), or full, which adds CUDA API calls");
-  AddParsed(sub, "--duration", duration_ns, ParseDurationNs, "End the recording after this long, such as 30s");
+  CLI::Option* duration = AddParsed(sub, "--duration", length.duration_ns, ParseDurationNs,
+                                    "End the recording after this long, such as 30s");
+  AddParsed(sub, "--steps", length.steps, ParseStepCount<1>, "End the recording after this many whole steps")
+      ->excludes(duration);
+  AddParsed(sub, "--skip-steps", length.skip_steps, ParseStepCount<0>, "Pass over this many steps first");
 }
 
 void AddOutputOption(CLI::App& sub, std::filesystem::path& output) {
@@ -105,7 +117,7 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   auto [run, run_options] =
       AddCommand<RunOptions>(app, command, "run", "Record a command, with no daemon and no root", RunAndRecord);
   AddOutputOption(run, run_options.output);
-  AddRecordingOptions(run, run_options.level, run_options.duration_ns);
+  AddRecordingOptions(run, run_options.level, run_options.length);
   run.add_flag("--json", run_options.json, "Print the report, on stderr, as JSON");
   run_options.command = job_words;
   run.footer("The command follows --, as in: ndtrace-cli run -o capture -- torchrun train.py");
@@ -123,7 +135,7 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   auto [start, start_options] =
       AddCommand<StartOptions>(app, command, "start", "Begin to record a running job", RunStart);
   AddJobOptions(start, start_options.control);
-  AddRecordingOptions(start, start_options.level, start_options.duration_ns);
+  AddRecordingOptions(start, start_options.level, start_options.length);
 
   auto [stop, stop_options] =
       AddCommand<FetchOptions>(app, command, "stop", "End the recording, save it and print its report", RunStop);
@@ -218,7 +230,7 @@ int Main(int argc, char** argv) {
     return kExitUsage;
   }
   const absl::StatusOr<int> exit_code = command();
-  if (!exit_code.ok()) return Fail(std::string(exit_code.status().message()), kExitFailed);
+  if (!exit_code.ok()) return Fail(absl::StrCat(exit_code.status().message()), kExitFailed);
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) return Fail("cannot write the output", kExitFailed);
   return *exit_code;
 }

@@ -69,6 +69,19 @@ std::string RankText(const pb::ProcessStatus& process) {
   return process.has_rank() ? absl::StrCat(process.rank()) : "?";
 }
 
+std::string DescribeLength(const pb::StartRequest& request, int64_t limit_ns) {
+  const std::string skip =
+      request.skip_steps() == 0 ? "" : absl::StrCat("skips ", Plural(request.skip_steps(), "step"), ", and then ");
+  const std::string length = request.steps() != 0
+                                 ? Plural(request.steps(), "step")
+                                 : FormatDuration(request.duration_ns() != 0 ? request.duration_ns() : limit_ns);
+  std::string text = absl::StrCat("It ", skip, "ends by itself after ", length, ".");
+  if (request.steps() != 0 || request.skip_steps() != 0) {
+    absl::StrAppend(&text, " It gives up after ", FormatDuration(limit_ns), " in which no step is found.");
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string FormatJobs(const pb::JobsReply& reply, bool json) {
@@ -135,7 +148,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
       std::move(text));
 }
 
-std::string FormatStart(const pb::StartReply& reply, bool json) {
+std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json) {
   const std::string name = Printable(WholeJob(reply).name());
   ReplyJson failed = ReplyJson::array();
   std::string failures;
@@ -153,8 +166,8 @@ std::string FormatStart(const pb::StartReply& reply, bool json) {
   std::string text = absl::StrCat(answered > 0 ? "Recording job " : "Not recording job ", name, ": ", answered, " of ",
                                   Plural(answered + failed.size(), "rank"), " answered.\n", failures);
   if (answered > 0) {
-    absl::StrAppend(&text, "It ends by itself after ", FormatDuration(duration_ns),
-                    ". `ndtrace-cli stop` ends it sooner, and saves it either way.\n");
+    absl::StrAppend(&text, DescribeLength(request, duration_ns),
+                    " `ndtrace-cli stop` ends it sooner, and saves it either way.\n");
   }
   return WithFailedHosts(reply, json,
                          {{"job", name},

@@ -10,6 +10,6 @@ namespace ndtrace {
 
 std::string FormatJobs(const pb::JobsReply& reply, bool json);
 std::string FormatStatus(const pb::StatusReply& reply, bool json);
-std::string FormatStart(const pb::StartReply& reply, bool json);
+std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json);
 
 }  // namespace ndtrace

@@ -9,12 +9,14 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <new>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/download.h"
+#include "cli/report.h"
 #include "daemon/server/host.h"
 #include "daemon/server/server.h"
 #include "daemon/server/worker.h"
@@ -152,6 +154,17 @@ absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, c
   return RunOutcome{*exit_code, true, host.Stop({.admin = true}, {}, host.now()).ok()};
 }
 
+// No failure of this may change the command's exit code.
+void ReportOnRun(const std::filesystem::path& capture, bool json) {
+  absl::Status status;
+  try {
+    status = RunReport({.capture = capture, .json = json, .name_capture = true, .out = stderr});
+  } catch (const std::bad_alloc&) {
+    status = absl::ResourceExhaustedError("out of memory; try `ndtrace-cli report` on a larger machine");
+  }
+  if (!status.ok()) TellUser(absl::StrCat("there is no report: ", status.message()));
+}
+
 }  // namespace
 
 absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
@@ -162,8 +175,9 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
              .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
              .state_dir = output,
              .single_recording = true,
-             .default_duration_ns = options.duration_ns,
+             .self_started_length = options.length,
              .write_digests = [](const auto& part) { return DigestInChild(part, kDefaultWorkerMemoryMib); },
+             .count_steps = [](const auto& part) { return CountStepsInChild(part, kDefaultWorkerMemoryMib); },
              .log = TellUser});
   const absl::StatusOr<RunOutcome> outcome = ServeCommand(host, options, agent);
   if (!outcome.ok() || !outcome->recorded) {
@@ -181,6 +195,7 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
   // The files are in place already; this makes their digests. Readers make those that are missing.
   host.Fetch({.admin = true}, {}).IgnoreError();
   TellUser("saved in " + output.string());
+  ReportOnRun(output, options.json);
   return outcome->exit_code;
 }
 

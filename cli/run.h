@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/server/step_window.h"
 #include "proto/records.pb.h"
 
 namespace ndtrace {
@@ -14,7 +15,7 @@ struct RunOptions {
   std::vector<std::string> command;
   std::filesystem::path output;  // Empty for a new folder in the working directory.
   pb::Level level = pb::LEVEL_KERNELS;
-  int64_t duration_ns = 0;  // From the first CUDA call; 0 for no limit.
+  RecordingLength length;  // From the first CUDA call; by default there is no limit.
   bool json = false;
 };
 

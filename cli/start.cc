@@ -12,9 +12,11 @@ absl::Status RunStart(const StartOptions& options) {
   pb::StartRequest request;
   *request.mutable_job() = options.control.job;
   request.set_level(options.level);
-  request.set_duration_ns(options.duration_ns);
+  request.set_duration_ns(options.length.duration_ns);
+  request.set_skip_steps(options.length.skip_steps);
+  request.set_steps(options.length.steps);
   NDT_ASSIGN_OR_RETURN(const pb::StartReply reply, client.Start(request));
-  std::cout << FormatStart(reply, options.control.json) << std::flush;
+  std::cout << FormatStart(request, reply, options.control.json) << std::flush;
   std::string example;
   for (const pb::HostStart& host : reply.hosts()) {
     if (host.answered() > 0) return absl::OkStatus();

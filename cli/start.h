@@ -1,13 +1,14 @@
 #pragma once
 
 #include "cli/client.h"
+#include "daemon/server/step_window.h"
 
 namespace ndtrace {
 
 struct StartOptions {
   ControlOptions control;
   pb::Level level = pb::LEVEL_KERNELS;
-  int64_t duration_ns = 0;
+  RecordingLength length;
 };
 
 // Fails if no rank answers.

@@ -95,7 +95,7 @@ void Recorder::Prepare(const pb::Directive& directive) {
   outbox_.EditStatus([&](pb::AgentStatus& status) {
     status.set_recording(recording_);
     status.set_level(directive.level());
-    status.set_problem(std::string(outcome.message()));
+    status.set_problem(absl::StrCat(outcome.message()));
     status.set_state(outcome.ok() ? pb::AGENT_RECORDING : tracer_ != nullptr ? pb::AGENT_STOPPED : pb::AGENT_WATCHING);
   });
   if (outcome.ok()) phase_ = Phase::kWaiting;
@@ -105,7 +105,7 @@ void Recorder::Begin() {
   collector_.Collect();
   outbox_.BeginRecording(recording_);
   phase_ = Phase::kRecording;
-  if (const absl::Status outcome = tracer_->Enable(); !outcome.ok()) return End(std::string(outcome.message()), 0);
+  if (const absl::Status outcome = tracer_->Enable(); !outcome.ok()) return End(absl::StrCat(outcome.message()), 0);
   pb::Records first;
   first.mutable_meta()->set_begin_ns(MonotonicNs());
   outbox_.Push(std::move(first));

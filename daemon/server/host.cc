@@ -44,9 +44,14 @@ void Host::Tick() {
     if (dead && intake.owns_lock() && process->intake.spool) process->intake.spool->CloseSegment();
   }
   lock.lock();
-  for (const auto& job : jobs_) job->Advance(now(), options_.single_recording);
+  std::vector<std::pair<std::shared_ptr<Job>, std::shared_ptr<Recording>>> replaced;
+  for (const auto& job : jobs_) {
+    if (std::shared_ptr<Recording> recording = FollowLedger(*job)) replaced.emplace_back(job, std::move(recording));
+    job->Advance(now(), options_.single_recording);
+  }
   ForgetOldJobs();
   lock.unlock();
+  for (const auto& [job, recording] : replaced) Discard(*job, recording);
   changed_.notify_all();
   SaveDue(now());
 }
@@ -89,7 +94,8 @@ bool Host::Await(Lock& lock, Job& job, const std::function<bool()>& done) {
   return false;
 }
 
-std::shared_ptr<Recording> Host::Open(Job& job, const RecordingPlan& plan, pb::Level level, int64_t duration_ns) {
+std::shared_ptr<Recording> Host::Open(Job& job, const RecordingPlan& plan, pb::Level level,
+                                      const RecordingLength& length) {
   auto recording = std::make_shared<Recording>();
   pb::Manifest& head = recording->head;
   head.set_host(options_.name);
@@ -104,9 +110,11 @@ std::shared_ptr<Recording> Host::Open(Job& job, const RecordingPlan& plan, pb::L
   head.set_clock_id(options_.clock_id);
   head.set_begin_ns(plan.begin_ns);
   head.set_host_to_wall_ns(absl::GetCurrentTimeNanos() - now());
-  if (duration_ns == 0) {
+  recording->window = {.asked = length, .counting = length.in_steps(), .count_at_ns = plan.begin_ns};
+  int64_t duration_ns = length.in_steps() ? 0 : length.duration_ns;
+  if (duration_ns == 0 && (length.in_steps() || !options_.single_recording)) {
     duration_ns = options_.default_duration_ns;
-    head.set_default_limit(duration_ns != 0 && !options_.single_recording);
+    head.set_default_limit(duration_ns != 0);
   }
   if (duration_ns != 0) head.set_stop_ns(plan.begin_ns + duration_ns);
 
@@ -154,13 +162,19 @@ void Host::SaveDue(int64_t due_ns) {
 void Host::Flush() { SaveDue(std::numeric_limits<int64_t>::max()); }
 
 void Host::Discard(Job& job, const std::shared_ptr<Recording>& recording) {
-  const Lock writing(recording->manifest_mutex);
   Lock lock(mutex_);
   recording->discarded = true;
   std::erase(job.recordings, recording);
+  const auto processes = job.processes;
   lock.unlock();
+  // Whoever is writing to it finishes first, and whoever comes later sees that it is discarded.
+  for (const auto& [instance, process] : processes) {
+    const Lock intake(process->intake.mutex);
+    if (process->intake.spool_recording == recording->id) process->intake.spool.reset();
+  }
+  const Lock writing(recording->manifest_mutex);
   std::error_code ignored;
-  std::filesystem::remove_all(recording->part.parent_path(), ignored);
+  std::filesystem::remove_all(options_.single_recording ? recording->part : recording->part.parent_path(), ignored);
 }
 
 void Host::Restore() {
@@ -235,6 +249,8 @@ void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest)
   manifest.clear_processes();
   recording->id = manifest.recording();
   recording->part = part;
+  recording->window = {.asked = {manifest.skip_steps(), manifest.steps()}};
+  recording->window.counting = recording->window.asked.in_steps() && manifest.default_limit();
   recording->head = std::move(manifest);
   if (!recording->ended()) {
     const auto& notes = recording->head.notes();

@@ -38,7 +38,10 @@ struct HostOptions {
   // For `ndtrace-cli run`: all agents form one job with one recording, and state_dir itself is the capture.
   bool single_recording = false;
   // How long a recording lasts if nobody says; 0 for no limit.
+  // One that is to last some steps ends after this long without a new one.
   int64_t default_duration_ns = 600 * kSecond;
+  // For recordings that agents begin by themselves.
+  RecordingLength self_started_length;
 
   // For each uid. What has ended makes room for what is new.
   size_t max_processes = 1024;
@@ -48,6 +51,7 @@ struct HostOptions {
   std::function<int64_t()> now = MonotonicNs;
   std::function<uint64_t(pid_t)> start_ticks = ProcessStartTicks;
   std::function<absl::Status(const std::filesystem::path& part)> write_digests;
+  std::function<absl::StatusOr<StepCount>(const std::filesystem::path& part)> count_steps;
   std::function<void(const std::string&)> log = [](const std::string& /*line*/) {};
 };
 
@@ -87,6 +91,8 @@ class Host {
   void Restore();
   // Notices deaths and deadlines, and keeps the manifests current. Call it several times a second.
   void Tick();
+  // Ends the recordings that hold the steps they were asked for. Call it as often, on a thread of its own: it is slow.
+  void CountSteps();
   // Ends the waits of Start and Stop, now and later. Recordings stay open for the next daemon.
   void Interrupt();
   // Writes each manifest that is behind.
@@ -119,9 +125,15 @@ class Host {
   void ForgetOldJobs();
   void CheckLife(TracedProcess& process, uint64_t start_ticks);
   void Adopt(Job& job, TracedProcess& process, const pb::Batch& batch);
-  std::shared_ptr<Recording> Open(Job& job, const RecordingPlan& plan, pb::Level level, int64_t duration_ns);
+  std::shared_ptr<Recording> Open(Job& job, const RecordingPlan& plan, pb::Level level, const RecordingLength& length);
   void Account(Job& job, TracedProcess& process, const pb::Batch& batch, Recording* target, const Stored& stored);
   pb::Directive DirectiveFor(const Job& job, const TracedProcess& process) const;
+  // Lets steps to be skipped pass unrecorded, if there are many and the ledger can count them.
+  bool Postpone(const Job& job, Recording& recording) const;
+  // Begins a postponed recording when it is time. If it replaces a recording, that is returned, to be discarded.
+  std::shared_ptr<Recording> FollowLedger(Job& job);
+  void TakeCount(const Job& job, Recording& recording, const StepCount& count);
+  void ExtendLimit(Recording& recording) const;
   void RestorePart(const std::filesystem::path& part, pb::Manifest manifest);
   // Gives the lock up while it waits. False if interrupted.
   bool Await(Lock& lock, Job& job, const std::function<bool()>& done);

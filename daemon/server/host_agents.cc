@@ -16,6 +16,7 @@ struct Host::Stored {
   std::optional<int> rank;
   std::string gpu;
   uint64_t operations = 0;
+  Pace pace;
   RecordCounts lost{};
   absl::Status problem;
 };
@@ -213,7 +214,9 @@ void Host::Adopt(Job& job, TracedProcess& process, const pb::Batch& batch) {
                      (status.recording() == kSelfStarted &&
                       (status.state() != pb::AGENT_STOPPED || status.exiting() || !status.problem().empty()));
   const pb::Level level = status.level() == pb::LEVEL_FULL ? pb::LEVEL_FULL : pb::LEVEL_KERNELS;
-  if (options_.single_recording && job.recordings.empty()) Open(job, {RandomId(), now()}, level, 0);
+  if (options_.single_recording && job.recordings.empty()) {
+    Open(job, {RandomId(), now()}, level, options_.self_started_length);
+  }
   if (!began || std::exchange(process.adopted, true)) return;
 
   std::shared_ptr<Recording> recording = job.recordings.empty() ? nullptr : job.recordings.back();
@@ -223,7 +226,7 @@ void Host::Adopt(Job& job, TracedProcess& process, const pb::Batch& batch) {
     recording->head.set_end_ns(0);
   }
   if (!recording || (recording->ended() && !options_.single_recording)) {
-    recording = Open(job, {RandomId(), now()}, level, 0);
+    recording = Open(job, {RandomId(), now()}, level, options_.self_started_length);
   }
   if (options_.single_recording && !recording->Wanted(now()) && !recording->members.contains(process.instance)) return;
   Member& member = recording->Enrol(process);
@@ -248,12 +251,13 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
   const RecordCounts counts = CountRecords(records);
   // An agent may send a batch again if its connection broke.
   const bool repeated = counts != RecordCounts{} && batch.sequence() <= intake.sequence;
+  if (meta.begin_ns() != 0 && !repeated) intake.ledger.steps().Mark();
   if (counts != RecordCounts{} && !repeated) {
     intake.sequence = batch.sequence();
     // The spool finds and counts the same fault.
     intake.ledger.Add(records.ledger().operations()).IgnoreError();
   }
-  if (target != nullptr && !repeated) {
+  if (target != nullptr && !target->discarded && !repeated) {
     if (!intake.spool || intake.spool_recording != target->id) {
       Save(*target).IgnoreError();  // No segment without a manifest that says whose it is.
       uint32_t first_segment = 0;
@@ -277,6 +281,7 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
   }
   stored.rank = RankOf(intake.definitions.process());
   stored.operations = intake.ledger.total();
+  stored.pace = intake.ledger.steps().pace();
   if (!meta.devices().empty() || !meta.communicators().empty()) stored.gpu = GpusOf(intake.definitions);
   return stored;
 }
@@ -286,6 +291,7 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
   process.heard_ns = now();
   process.rank = stored.rank;
   process.operations = stored.operations;
+  process.pace = stored.pace;
   if (!stored.gpu.empty()) process.gpu = stored.gpu;
   if (batch.has_status()) {
     process.status = batch.status();
@@ -309,6 +315,7 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
   const pb::AgentStatus& status = process.status;
   if (const std::shared_ptr<Recording> named = RecordingNamed(job, process.instance, status.recording())) {
     Member& member = named->members[process.instance];
+    member.prepared = status.state() == pb::AGENT_RECORDING;
     if (!status.problem().empty() && member.entry.problem().empty()) {
       member.entry.set_problem(status.problem());
       named->SaveBy(now());
@@ -337,6 +344,10 @@ pb::Directive Host::DirectiveFor(const Job& job, const TracedProcess& process) c
   const bool self_started = member->second.entry.self_started();
   directive.set_recording(self_started ? kSelfStarted : recording->id);
   directive.set_level(head.level());
+  if (recording->window.waiting) {
+    directive.set_start_ns(kMaxTime);
+    return directive;
+  }
   if (!self_started) directive.set_start_ns(head.begin_ns() - process.to_host_ns);
   if (head.stop_ns() != 0) directive.set_stop_ns(head.stop_ns() - process.to_host_ns);
   return directive;

@@ -151,6 +151,10 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   if (!pb::Level_IsValid(request.level()) || request.duration_ns() < 0 || request.duration_ns() > kMaxDuration) {
     return absl::InvalidArgumentError("the level or the duration is out of range");
   }
+  const RecordingLength length{request.skip_steps(), request.steps(), request.duration_ns()};
+  if (std::max(length.skip_steps, length.steps) > kMaxWindowSteps || (length.steps != 0 && length.duration_ns != 0)) {
+    return absl::InvalidArgumentError("give a number of steps up to 1,000,000,000, or a duration, but not both");
+  }
   Lock lock(mutex_);
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kInspect));
   // A recording whose time is up ends within a deadline.
@@ -164,7 +168,12 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
         absl::StrCat("job ", Quoted(job->name),
                      " has ended, so no rank can answer; `ndtrace-cli run` records a job from its start"));
   }
-  const std::shared_ptr<Recording> recording = Open(*job, plan, request.level(), request.duration_ns());
+  const std::shared_ptr<Recording> recording = Open(*job, plan, request.level(), length);
+  for (auto& [instance, member] : recording->members) {
+    member.repeated_at_request = job->processes.at(instance)->pace.repeated;
+  }
+  Postpone(*job, *recording);
+  const int64_t limit_ns = recording->head.stop_ns() == 0 ? 0 : recording->head.stop_ns() - plan.begin_ns;
   lock.unlock();
   if (const absl::Status saved = Save(*recording); !saved.ok()) {
     Discard(*job, recording);
@@ -172,9 +181,12 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   }
 
   lock.lock();
+  const auto answered = [&](const Member& member) {
+    return member.answered || (member.prepared && recording->window.waiting);
+  };
   const auto all_answered = [&] {
     return std::all_of(recording->members.begin(), recording->members.end(),
-                       [](const auto& each) { return each.second.answered || each.second.settled; });
+                       [&](const auto& each) { return answered(each.second) || each.second.settled; });
   };
   if (!Await(lock, *job, [&] { return all_answered() || now() >= plan.begin_ns + kAnswerWaitNs; })) {
     return ShuttingDown();
@@ -182,7 +194,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   pb::HostStart result;
   result.set_host(options_.name);
   *result.mutable_job() = job->Summary();
-  if (recording->head.stop_ns() != 0) result.set_duration_ns(recording->head.stop_ns() - plan.begin_ns);
+  result.set_duration_ns(limit_ns);
   std::set<int> recorded;
   for (const auto& [instance, member] : recording->members) {
     if (member.entry.has_rank()) recorded.insert(member.entry.rank());
@@ -194,7 +206,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
       // A helper process that has come and gone is no missing rank.
       if (!process->rank || recorded.contains(*process->rank)) continue;
       status.set_problem(process->status.exiting() ? "it has exited" : "it has died");
-    } else if (found->second.answered) {
+    } else if (answered(found->second)) {
       result.set_answered(result.answered() + 1);
       continue;
     } else {

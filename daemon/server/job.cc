@@ -107,6 +107,9 @@ Member& Recording::Enrol(const TracedProcess& process) {
 pb::Manifest Recording::Manifest() const {
   pb::Manifest manifest = head;
   for (const auto& [instance, member] : members) *manifest.add_processes() = member.Entry();
+  manifest.set_skip_steps(window.StepsLeftToSkip());
+  manifest.set_steps(window.asked.steps);
+  if (window.postponed) manifest.add_notes(window.SkipNote());
   if (ran_out) manifest.add_notes("The recording ended by itself, as no process was left to record.");
   return manifest;
 }
@@ -175,7 +178,9 @@ void Job::Advance(int64_t now_ns, bool outlives_members) {
   }
   if (waiting || (outlives_members && !stopped)) return;
   recording->ran_out = !stopped && !recording->stop_asked;
-  if (stopped && head.default_limit()) {
+  if (stopped && head.default_limit() && recording->window.counting) {
+    head.add_notes(recording->window.LimitNote(head.stop_ns() - head.begin_ns()));
+  } else if (stopped && head.default_limit()) {
     head.add_notes(absl::StrCat("The recording ended by itself at the daemon's limit of ",
                                 FormatDuration(head.stop_ns() - head.begin_ns()),
                                 "; `start --duration` records for longer."));

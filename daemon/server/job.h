@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -15,6 +16,7 @@
 #include <vector>
 
 #include "daemon/server/ledger.h"
+#include "daemon/server/step_window.h"
 #include "daemon/store/definitions.h"
 #include "daemon/store/spool.h"
 #include "proto/capture.pb.h"
@@ -53,6 +55,7 @@ struct TracedProcess {
   pb::AgentStatus status;
   std::string refusal;  // Why the daemon last closed its stream.
   uint64_t operations = 0;
+  Pace pace;
   int64_t heard_ns = 0;
   uint64_t stream = 0;   // The number of its open stream, or 0.
   bool adopted = false;  // What it began by itself has been given to a recording.
@@ -68,7 +71,9 @@ struct Member {
   pb::ProcessEntry entry;  // Its tallies are the agent's alone.
   bool answered = false;   // It has stated when it began, so whatever it launches from now on is recorded.
   bool settled = false;    // Nothing more is waited for. Batches that still come are stored, unless entry.finished().
-  std::string absence;     // Why it was given up on.
+  bool prepared = false;   // It is ready to begin.
+  uint64_t repeated_at_request = 0;  // Its Pace::repeated when the recording was asked for.
+  std::string absence;               // Why it was given up on.
 
   // Keeps what is within bounds.
   void SetTallies(const pb::Meta& meta);
@@ -82,15 +87,16 @@ struct Member {
 struct Recording {
   uint64_t id = 0;             // Constant.
   std::filesystem::path part;  // Constant.
-  pb::Manifest head;           // The manifest without its processes.
+  pb::Manifest head;           // The manifest without its processes and steps.
+  StepWindow window;
   std::map<uint64_t, Member> members;
   bool ran_out = false;  // It ended because no process was left to record.
   bool stop_asked = false;
   bool save_failed = false;
-  bool discarded = false;     // No process took part, and its folder has been removed.
-  int64_t save_by_ns = 0;     // When the manifest is next to be written; 0 while it is current.
-  std::mutex manifest_mutex;  // Held while the manifest is written.
-  std::mutex digest_mutex;    // Held while the digests are.
+  std::atomic<bool> discarded = false;  // Nothing in it was wanted, and its folder is removed. Needs no lock to read.
+  int64_t save_by_ns = 0;               // When the manifest is next to be written; 0 while it is current.
+  std::mutex manifest_mutex;            // Held while the manifest is written.
+  std::mutex digest_mutex;              // Held while the digests are.
 
   bool ended() const { return head.end_ns() != 0; }
   // Whether agents should be recording, or about to.

@@ -13,6 +13,7 @@ absl::Status RecentOperations::Add(const pb::Operations& operations) {
   for (const Operation& row : rows) {
     if (ring_.size() == kRingSize) ring_.pop_front();
     ring_.push_back(row);
+    steps_.Add(row);
     const Channel channel{row.communicator, row.function, IsPointToPoint(row.function) ? row.peer : -1};
     if (latest_.size() < kMaxChannels || latest_.contains(channel)) {
       latest_[channel] = row;

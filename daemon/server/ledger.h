@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "absl/status/status.h"
+#include "daemon/server/step_counter.h"
 #include "proto/records.h"
 
 namespace ndtrace {
@@ -30,9 +31,12 @@ class RecentOperations {
   // Operations that `latest` had no room for.
   uint64_t untracked() const { return untracked_; }
 
+  StepCounter& steps() { return steps_; }
+
  private:
   std::deque<Operation> ring_;
   std::map<Channel, Operation> latest_;
+  StepCounter steps_;
   uint64_t total_ = 0;
   uint64_t untracked_ = 0;
 };

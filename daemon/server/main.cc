@@ -78,6 +78,7 @@ absl::Status Serve(const Flags& flags) {
              .state_dir = std::filesystem::absolute(flags.state_dir),
              .default_duration_ns = flags.default_duration_ns,
              .write_digests = [&](const auto& part) { return DigestInChild(part, flags.digest_memory_mib); },
+             .count_steps = [&](const auto& part) { return CountStepsInChild(part, flags.digest_memory_mib); },
              .log = Log});
   host.Restore();
   NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
@@ -110,7 +111,7 @@ int Main(int argc, char** argv) {
       "--default-duration",
       [&](const std::string& text) {
         const absl::StatusOr<int64_t> ns = ParseDurationNs(text);
-        if (!ns.ok()) throw CLI::ValidationError("--default-duration", std::string(ns.status().message()));
+        if (!ns.ok()) throw CLI::ValidationError("--default-duration", absl::StrCat(ns.status().message()));
         flags.default_duration_ns = *ns;
       },
       "When a recording without --duration ends by itself (default 10m)");
@@ -126,7 +127,7 @@ int Main(int argc, char** argv) {
     return 2;
   }
   const absl::Status status = Serve(flags);
-  if (!status.ok()) Log(std::string(status.message()));
+  if (!status.ok()) Log(absl::StrCat(status.message()));
   return status.ok() ? 0 : 1;
 }
 

@@ -193,6 +193,9 @@ class GrpcServer final : public Server {
         acceptor_([this] { AcceptAll(); }),
         ticker_([this] {
           while (!StopsWithin(kTickMs)) host_.Tick();
+        }),
+        counter_([this] {
+          while (!StopsWithin(kTickMs)) host_.CountSteps();
         }) {}
 
   ~GrpcServer() override {
@@ -202,6 +205,7 @@ class GrpcServer final : public Server {
     acceptor_.join();
     ticker_.join();
     host_.Interrupt();
+    counter_.join();
     for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
     host_.Flush();
   }
@@ -241,6 +245,7 @@ class GrpcServer final : public Server {
   const Fd stop_{eventfd(0, EFD_CLOEXEC)};
   std::thread acceptor_;
   std::thread ticker_;
+  std::thread counter_;
 };
 
 }  // namespace

@@ -6,11 +6,13 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <new>
+#include <sstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -18,6 +20,7 @@
 #include "base/fd.h"
 #include "base/status.h"
 #include "daemon/timeline/digest_file.h"
+#include "daemon/timeline/steps.h"
 
 namespace ndtrace {
 namespace {
@@ -25,6 +28,9 @@ namespace {
 // The child's arguments are this word, the task, the memory limit in MiB and the part's folder.
 constexpr char kWorkerCommand[] = "internal-worker";
 constexpr char kDigestTask[] = "digest";
+constexpr char kCountTask[] = "count-steps";
+// The process with the most records may be no training rank.
+constexpr size_t kProcessesTried = 3;
 
 // Gives what the child printed, which is its answer or its error.
 absl::StatusOr<std::string> AskWorker(const char* task, const std::filesystem::path& part, uint64_t memory_mib) {
@@ -60,7 +66,36 @@ absl::StatusOr<std::string> AskWorker(const char* task, const std::filesystem::p
                                                    WTERMSIG(result), "; it may need more than ", memory_mib, " MiB"));
 }
 
+absl::StatusOr<StepCount> CountRecordedSteps(const std::filesystem::path& part) {
+  NDT_ASSIGN_OR_RETURN(std::vector<ProcessFiles> processes, ListProcesses(part));
+  std::sort(processes.begin(), processes.end(),
+            [](const auto& a, const auto& b) { return a.segment_bytes > b.segment_bytes; });
+  processes.resize(std::min(processes.size(), kProcessesTried));
+  for (const ProcessFiles& files : processes) {
+    NDT_ASSIGN_OR_RETURN(const std::vector<LazyDigest> digests, OpenDigests(files));
+    for (const LazyDigest& lazy : digests) {
+      NDT_ASSIGN_OR_RETURN(Digest digest, lazy.read_rows());
+      digest.head = lazy.head;
+      const StepBounds bounds = FindSteps(digest, /*use_ranges=*/true, /*sampled=*/false);
+      if (bounds.steps.empty()) continue;
+      const StepBounds::Step& last = bounds.steps.back();
+      const uint64_t operations = std::ranges::count_if(digest.operations, [&](const SpanOperation& operation) {
+        return operation.span >= last.first_span && operation.span < last.end_span && operation.large() &&
+               operation.lane <= SpanOperation::kReplayed;
+      });
+      return StepCount{files.instance, bounds.steps.size(), last.end_ns - bounds.steps.front().start_ns, operations,
+                       bounds.source == "period"};
+    }
+  }
+  return StepCount();
+}
+
 absl::StatusOr<std::string> DoTask(std::string_view task, const std::filesystem::path& part) {
+  if (task == kCountTask) {
+    NDT_ASSIGN_OR_RETURN(const StepCount count, CountRecordedSteps(part));
+    return absl::StrCat(count.instance, " ", count.steps, " ", count.span_ns, " ", count.operations, " ",
+                        count.by_period);
+  }
   if (task != kDigestTask) return absl::InvalidArgumentError("there is no such task");
   NDT_RETURN_IF_ERROR(WriteDigests(part));
   return "";
@@ -80,7 +115,7 @@ std::optional<int> RunIfWorker(int argc, char** argv) {
   setrlimit(RLIMIT_DATA, &limit);
   try {
     const absl::StatusOr<std::string> answer = DoTask(argv[2], argv[4]);
-    std::fputs((answer.ok() ? *answer : std::string(answer.status().message())).c_str(), stdout);
+    std::fputs((answer.ok() ? *answer : absl::StrCat(answer.status().message())).c_str(), stdout);
     return answer.ok() ? 0 : 1;
   } catch (const std::bad_alloc&) {
     std::printf("reading the recording needs more than %u MiB (ndtraced --digest-memory-mib)", memory_mib);
@@ -90,6 +125,16 @@ std::optional<int> RunIfWorker(int argc, char** argv) {
 
 absl::Status DigestInChild(const std::filesystem::path& part, uint64_t memory_mib) {
   return AskWorker(kDigestTask, part, memory_mib).status();
+}
+
+absl::StatusOr<StepCount> CountStepsInChild(const std::filesystem::path& part, uint64_t memory_mib) {
+  NDT_ASSIGN_OR_RETURN(const std::string answer, AskWorker(kCountTask, part, memory_mib));
+  StepCount count;
+  if (std::istringstream(answer) >> count.instance >> count.steps >> count.span_ns >> count.operations >>
+      count.by_period) {
+    return count;
+  }
+  return absl::InternalError("the process that counts steps gave no answer");
 }
 
 }  // namespace ndtrace

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "daemon/server/step_window.h"
 
 namespace ndtrace {
 
@@ -17,5 +18,8 @@ inline constexpr uint64_t kDefaultWorkerMemoryMib = 4096;
 std::optional<int> RunIfWorker(int argc, char** argv);
 
 absl::Status DigestInChild(const std::filesystem::path& part, uint64_t memory_mib);
+
+// Counts for one process of the part, since ranks keep in step.
+absl::StatusOr<StepCount> CountStepsInChild(const std::filesystem::path& part, uint64_t memory_mib);
 
 }  // namespace ndtrace

@@ -7,9 +7,10 @@ import signal
 import pytest
 from harness.fakes import FAKE_ENV, FAKE_JOB, FAKES, start_job
 from harness.processes import wait_until
-from harness.product import AGENT, CLI, Capture, assert_complete
+from harness.product import AGENT, CLI, DAEMON, Capture, assert_complete
 
 NOBODY = 65534
+ADMINS = 4242
 
 
 def states(product, *flags):
@@ -156,12 +157,12 @@ def test_a_user_sees_and_controls_only_their_own_jobs(product):
         path.chmod(0o755)
     as_nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": [], "cwd": "/"}
 
-    def nobody(*arguments):
-        process = product.spawn([public / CLI.name, *arguments], **as_nobody)
+    def nobody(*arguments, **identity):
+        process = product.spawn([public / CLI.name, *arguments], **{**as_nobody, **identity})
         process.wait()
         return process
 
-    product.daemon()
+    product.daemon("--admin-group", str(ADMINS))
     start_job(product, name="roots")
     env = {"CUDA_INJECTION64_PATH": public / AGENT.name, "LD_LIBRARY_PATH": public, "NDTRACE_JOB": "nobodys"}
     product.wait_for_ranks(product.spawn([public / FAKE_JOB.name], env, **as_nobody), 1, "--job", "nobodys")
@@ -177,3 +178,16 @@ def test_a_user_sees_and_controls_only_their_own_jobs(product):
     assert states(product, "--job", "roots") == ["recording"]
     nobody("start").succeed()
     assert states(product, "--job", "nobodys") == ["recording"]
+
+    assert "roots" not in nobody("jobs", extra_groups=[ADMINS + 1]).succeed().stdout
+    assert "roots" in nobody("jobs", group=ADMINS).succeed().stdout
+    output = public / "output"
+    output.mkdir()
+    os.chown(output, NOBODY, NOBODY)
+    nobody("stop", "--job", "roots", "-o", output, extra_groups=[ADMINS]).succeed()
+    assert states(product, "--job", "roots") == ["stopped"]
+
+
+def test_an_unknown_admin_group_is_wrong_usage(product):
+    daemon = product.spawn([DAEMON, "--admin-group", "no such group"])
+    assert daemon.wait() == 2 and "no such group" in daemon.stderr

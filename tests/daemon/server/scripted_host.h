@@ -22,6 +22,9 @@ struct ScriptedAgent {
   uint64_t produced = 0;
   bool silent = false;
   std::string cannot_record;
+  std::vector<Operation> step;  // If not empty, each batch has these in its ledger.
+  uint64_t steps = 0;
+  uint64_t began_after_steps = 0;
 
   absl::Status Send(Host& host, pb::Batch batch) {
     batch.set_sequence(++sequence);
@@ -47,6 +50,11 @@ struct ScriptedAgent {
       produced = 0;
     }
     pb::Batch batch;
+    if (!step.empty()) {
+      for (Operation& operation : step) operation.time_ns = now;
+      EncodeRows(step, *batch.mutable_records()->mutable_ledger()->mutable_operations());
+      ++steps;
+    }
     if (status.state() != pb::AGENT_RECORDING || now < directive.start_ns()) return batch;
     if (!cannot_record.empty()) {
       status.set_state(pb::AGENT_STOPPED);
@@ -57,6 +65,7 @@ struct ScriptedAgent {
     batch.mutable_records()->mutable_launches()->add_time_ns(now);
     pb::Meta& meta = *batch.mutable_records()->mutable_meta();
     if (produced == 0) meta.set_begin_ns(now);
+    if (produced == 0) began_after_steps = steps;
     meta.add_tallies()->set_kind(pb::RECORD_LAUNCH);
     meta.mutable_tallies(0)->set_produced(++produced);
     if (status.exiting() || directive.recording() != status.recording() ||
@@ -130,6 +139,7 @@ class HostTest : public ::testing::Test {
         EXPECT_EQ(agent.Send(*host_, agent.NextBatch(now_)), absl::OkStatus());
       }
       host_->Tick();
+      host_->CountSteps();
     }
   }
 
@@ -144,8 +154,10 @@ class HostTest : public ::testing::Test {
     return result.get();
   }
 
-  absl::StatusOr<pb::HostStart> Start(int64_t duration_ns = 0) {
+  absl::StatusOr<pb::HostStart> Start(int64_t duration_ns = 0, uint32_t skip_steps = 0, uint32_t steps = 0) {
     pb::StartRequest request;
+    request.set_skip_steps(skip_steps);
+    request.set_steps(steps);
     request.set_duration_ns(duration_ns);
     return Drive([&] { return host_->Start(kAlice, request, {RandomId(), now_ + kLeadNs}); });
   }

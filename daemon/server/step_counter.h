@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "proto/records.h"
+
+namespace ndtrace {
+
+// How far a process has come, inferred from the repetition of its large NCCL operations. Progress is kept in
+// operations, which stay comparable when the period turns out to be longer than it seemed.
+struct Pace {
+  uint64_t period = 0;            // Operations in a step; 0 while none repeat.
+  uint64_t repeated = 0;          // Operations in whole steps, since the process began,
+  uint64_t repeated_at_mark = 0;  // and up to the latest StepCounter::Mark.
+  int64_t step_ns = 0;            // A moving average of the steps' times on the host; 0 if unknown.
+  int64_t stepped_ns = 0;         // When the latest ended, on the process's clock.
+
+  uint64_t steps() const { return period == 0 ? 0 : repeated / period; }
+};
+
+// Counts steps in a process's ledger as it arrives, in bounded memory and amortised constant time. Not thread-safe.
+//
+// Layers and microbatches repeat too, and pass for steps until two true steps have been seen; the history is then
+// counted again. So the count may be too high at first, and stays so if a step is longer than a quarter of the history
+// or consists of equal parts. It is too low once the history holds two rounds of a longer cycle, such as evaluation.
+class StepCounter {
+ public:
+  static constexpr size_t kDefaultHistory = size_t{1} << 17;
+
+  explicit StepCounter(size_t max_history = kDefaultHistory) : max_history_(max_history) {}
+
+  void Add(const Operation& operation);
+  void Mark();
+
+  const Pace& pace() const { return pace_; }
+
+ private:
+  // Whether the token completes a copy of the pattern.
+  bool Match(uint32_t token);
+  void Search();
+  void Adopt(std::vector<uint32_t> pattern);
+  void DropOldest();
+
+  const size_t max_history_;
+  std::vector<uint32_t> history_;  // A hash of each of the latest operations.
+  uint64_t dropped_ = 0;           // Operations before the history,
+  uint64_t repeated_before_ = 0;   // and how many of them were in whole steps.
+  uint64_t mark_ = 0;              // Operations before the mark.
+  size_t search_at_ = 2;
+
+  // Knuth-Morris-Pratt: borders_[n] is how much of the pattern still matches when it fails after n tokens.
+  std::vector<uint32_t> pattern_;
+  std::vector<uint32_t> borders_;
+  size_t matched_ = 0;
+
+  Pace pace_;
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,1 @@
+ndtrace_test(agent agent_core)

@@ -1,0 +1,73 @@
+"""`run` stands between the user and the command without being noticed."""
+
+import signal
+
+import pytest
+from harness.fakes import FAKE_ENV, FAKE_JOB, record, start_job
+from harness.product import CLI, Capture
+
+RELAYED = [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+
+
+def test_each_signal_reaches_the_command(product):
+    def default_signals():
+        for number in RELAYED:
+            signal.signal(number, signal.SIG_DFL)
+
+    traps = "".join(f"trap 'echo got {int(number)}' {int(number)}; " for number in RELAYED)
+    script = traps + "echo ready; until read -r -t 0.05; do :; done; exit 42"
+    run = product.spawn([CLI, "run", "--", "bash", "-c", script], preexec_fn=default_signals)
+    run.wait_for(lambda: "ready" in run.stdout, "the traps")
+    for number in RELAYED:
+        run.signal(number)
+        run.wait_for(lambda: f"got {int(number)}\n" in run.stdout, number.name)
+    run.send("end")
+    assert run.wait() == 42
+    assert "nothing was recorded" in run.stderr
+
+
+def test_a_command_that_dies_of_a_signal_leaves_its_code_and_its_capture(product):
+    path = product.new_path("capture")
+    run = product.spawn([CLI, "run", "-o", path, "--", FAKE_JOB], FAKE_ENV)
+    run.do("eager 5")
+    run.wait_for(lambda: sum(r["kernels"] for r in (product.poll("report", path) or {}).get("ranks", [])), "records")
+    run.signal(signal.SIGTERM)
+    run.wait_for(lambda: run.exit_code is not None, "the end")
+    assert run.exit_code == 128 + signal.SIGTERM
+    assert Capture(product, path).report()["ranks"][0]["kernels"] == 5
+
+
+@pytest.mark.parametrize("command, exit_code", [("./missing", 127), ("/", 126)])
+def test_a_command_that_cannot_start_fails_as_in_a_shell(product, command, exit_code):
+    run = product.cli("run", "--", command)
+    assert run.exit_code == exit_code and "cannot run" in run.stderr
+
+
+def test_the_report_goes_to_stderr(product):
+    capture, run = product.run([FAKE_JOB, "eager 5"], "--json", env=FAKE_ENV)
+    assert run.stdout == "done \n"
+    assert '"kernels"' in run.stderr and str(capture.path) in run.stderr
+
+
+def test_captures_come_with_digests(product):
+    assert len(list(record(product, "eager 5").path.rglob("*.digest"))) == 1
+    product.daemon()
+    job = start_job(product, ranks=2)
+    product.start(2)
+    for process in job:
+        process.do("eager 5")
+    product.stop()
+    path = product.new_path("capture")
+    assert [rank["kernels"] for rank in product.json("fetch", "--ranks", "1", "-o", path)["ranks"]] == [5, 5]
+    assert (len(list(path.rglob("*.digest"))), len(list(path.rglob("*.seg")))) == (2, 1)
+
+
+def test_the_cli_makes_digests_that_are_too_large_for_the_daemon(product):
+    product.daemon("--digest-memory-mib", "1")
+    (job,) = start_job(product)
+    product.start(1)
+    job.do("eager 20000")
+    path = product.new_path("capture")
+    assert "1 MiB" in product.cli("stop", "-o", path).succeed().stderr
+    assert len(list(path.rglob("*.digest"))) == 1
+    assert Capture(product, path).report()["ranks"][0]["kernels"] == 20000
