@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
@@ -361,21 +362,24 @@ std::vector<uint64_t> RankPainter::ArrowsLeaving(uint32_t span) const {
   return arrows;
 }
 
+// At most one from each rank: in an exchange, the peer that sent may also be the one that was waited for.
 std::vector<uint64_t> RankPainter::ArrowsArriving(uint32_t span) const {
-  std::vector<uint64_t> arrows;
+  const Span& kernel = data_.digest.spans[span];
   const std::span<const Match> matches = data_.MatchesOf(span);
+  std::map<int, uint64_t> match_by_rank;
   for (size_t i = 0; i < matches.size(); ++i) {
     const Match& match = matches[i];
-    const Span& kernel = data_.digest.spans[span];
     if (match.id == 0 || match.all_started_ns >= kernel.end_ns()) continue;
-    int from_rank = -1;
     if (data_.OperationsOf(span)[i].function == pb::FUNCTION_RECV) {
-      from_rank = match.peer;
+      match_by_rank[match.peer] = match.id;
     } else if (match.waited_for >= 0 && match.all_started_ns > kernel.start_ns) {
-      from_rank = painting_.timeline.ranks[match.waited_for].rank;
+      match_by_rank.emplace(painting_.timeline.ranks[match.waited_for].rank, match.id);
     }
+  }
+  std::vector<uint64_t> arrows;
+  for (const auto& [from_rank, match] : match_by_rank) {
     if (from_rank != rank_.rank && painting_.shown_ranks.contains(from_rank)) {
-      arrows.push_back(PeerArrow(match.id, from_rank, rank_.rank));
+      arrows.push_back(PeerArrow(match, from_rank, rank_.rank));
     }
   }
   return arrows;
