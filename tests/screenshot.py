@@ -1,4 +1,4 @@
-#!/usr/bin/env python3
+#!/usr/bin/python3
 """Opens a trace in Perfetto's UI and saves a picture of it. It needs Debian's chromium and the UI that tests/run.sh
 installs. The browser reaches nothing but this script's server on loopback.
 
@@ -32,6 +32,10 @@ SHOW_TRACE = """async (pattern) => {
   for (const group of groups()) {
     if (group.name.match(pattern)) globals.dispatch(Actions.toggleTrackGroupCollapsed({groupKey: group.key}));
   }
+  const [engine] = globals.engines.values();
+  const sql = "select min(ts) as start, max(ts + dur) as end from slice where category = 'overview'";
+  const {start, end} = (await engine.query(sql)).firstRow({start: 1n, end: 1n});
+  if (start !== null) globals.timeline.updateVisibleTime({start, end});
   for (let quiet = 0; quiet < 30; quiet = idle() ? quiet + 1 : 0) await new Promise((done) => setTimeout(done, 100));
   return groups().map((group) => group.name);
 }"""

@@ -119,7 +119,7 @@ def test_ranks_with_only_a_digest_show_their_phases_and_say_so(product):
         product.folder / "trace", "select distinct category from s", "select name from s where category = 'note'"
     )
     assert {category for (category,) in categories} == {"step", "phase", "nccl", "launch", "note"}
-    assert [note for (note,) in shown] == notes
+    assert [note for (note,) in shown] == [*notes, "Mesh: pp=2,dp=2,tp=1 (inferred)"]
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -124,7 +124,7 @@ void NoteGaps(const Timeline& timeline, const Scope& scope, std::vector<std::str
 }
 
 void PaintJobSteps(const Painting& painting, Canvas::Section& overview) {
-  Canvas::Row row(overview, 1, "steps");
+  Canvas::Row row(overview, 1, "all ranks");
   int64_t until_ns = std::numeric_limits<int64_t>::min();
   for (const int number : StepsOf(painting.timeline, painting.scope)) {
     const JobStep& step = painting.timeline.steps[number];
@@ -162,13 +162,12 @@ absl::StatusOr<double> PaintRanks(Painting& painting, const ExportOptions& optio
 }
 
 // Each note spans the whole trace, so that it can be read at any zoom.
-void PaintNotes(const Timeline& timeline, const std::vector<std::string>& notes, int64_t origin_ns, Canvas& canvas) {
+void PaintNotes(const Timeline& timeline, std::vector<std::string> notes, int64_t origin_ns, Canvas& canvas) {
   TimeRange times = canvas.times();
   if (times.empty()) times.Add(origin_ns);
-  std::string title = absl::StrCat("About this trace: ", timeline.mesh.ToString(), " (", timeline.mesh.source, ")");
-  if (!notes.empty()) absl::StrAppend(&title, ", ", Plural(notes.size(), "note"));
-  Canvas::Section section = {{1, title}};
+  Canvas::Section section = {{1, "About this trace" + (notes.empty() ? "" : ": " + Plural(notes.size(), "note"))}};
   Canvas::Row row(section, 1, "notes");
+  notes.push_back(absl::StrCat("Mesh: ", timeline.mesh.ToString(), " (", timeline.mesh.source, ")"));
   for (const std::string& note : notes) {
     canvas.Draw(row, {times.earliest, times.latest - times.earliest, canvas.Name(note), Slice::kNote});
   }

@@ -102,8 +102,9 @@ class PerfettoSink final : public Sink {
   }
 
   void DefineLane(const Lane& lane) override {
-    // v47 knows no explicit order, and sorts rows by name.
-    const std::string name = absl::StrCat(lane.row_order, " ", std::string(lane.row_name));
+    // v47 knows no explicit order, and sorts rows by name. Only a rank's rows do not sort so by themselves.
+    std::string name(lane.row_name);
+    if (lane.section->rank >= 0) name = absl::StrCat(lane.row_order, " ", name);
     Packet(name.size(), 0, [&](ProtoCursor& out) {
       out.Message(wire::kDescriptor, [&] {
         out.Number(wire::kUuid, lane.id);
