@@ -13,6 +13,7 @@
 #include "cli/command.h"
 #include "cli/export.h"
 #include "cli/fetch.h"
+#include "cli/import.h"
 #include "cli/jobs.h"
 #include "cli/report.h"
 #include "cli/run.h"
@@ -194,6 +195,13 @@ void AddExportCommand(CLI::App& app, Command& command) {
       "Only these steps, counted from 0, such as 2-4");
   AddParsed(sub, "--max-size", output.max_bytes, ParseMaxSize,
             "Leave out detail to stay within this size, or none (default 128M; 256M for JSON)");
+}
+
+void AddImportCommand(CLI::App& app, Command& command) {
+  auto [sub, options] =
+      AddCommand<ImportOptions>(app, command, "import", "Make a capture of Kineto or ndtimeline traces", RunImport);
+  sub.add_option("FILE_OR_DIR", options.inputs, "The traces of one job, plain or gzipped")->required();
+  sub.add_option("-o,--output", options.output, "The capture's folder")->required();
   sub.add_flag("--json", options.json, "Print JSON");
 }
 
@@ -218,6 +226,7 @@ int Main(int argc, char** argv) {
   AddDaemonCommands(app, command, job_words);
   AddCaptureCommands(app, command);
   AddExportCommand(app, command);
+  AddImportCommand(app, command);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

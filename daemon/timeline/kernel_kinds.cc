@@ -23,7 +23,8 @@ Span::Kind KindOfKernel(std::string_view name, std::span<const std::string> comm
   const std::string lower = absl::AsciiStrToLower(std::string(name));
   const auto holds = [&](std::string_view text) { return name.find(text) != std::string_view::npos; };
   const auto holds_in_any_case = [&](std::string_view text) { return lower.find(text) != std::string::npos; };
-  if (std::ranges::any_of(communication_patterns, holds)) return Span::kCommunication;
+  if (std::ranges::any_of(communication_patterns, holds) || name.ends_with(kTransferSuffix))
+    return Span::kCommunication;
 
   constexpr std::string_view kOptimizers[] = {"optimizer", "sgd", "adagrad", "rmsprop", "adafactor", "lamb_", "lion_"};
   if (std::ranges::any_of(kOptimizers, holds_in_any_case)) return Span::kOptimizer;

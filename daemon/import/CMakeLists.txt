@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_import ndtrace_timeline ext::simdjson ZLIB::ZLIB)

@@ -1,0 +1,272 @@
+#include "daemon/import/ndtimeline.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "base/clock.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "daemon/timeline/kernel_kinds.h"
+
+namespace ndtrace {
+namespace {
+
+enum PhaseLane : uint32_t { kComputeLane, kPpLane, kTpLane, kDpLane, kMiscLane, kLaneCount };
+
+constexpr uint32_t kWorkerThread = 1;
+// Each span's made-up launch and its range take this long.
+constexpr int64_t kLaunchSlotNs = 4;
+
+// The job's shape. Tensor ranks vary fastest.
+struct WorkerGrid {
+  int pp = 1;
+  int dp = 1;
+  int tp = 1;
+  bool stages_outermost = true;
+
+  int size() const { return pp * dp * tp; }
+  int64_t RankAt(int64_t p, int64_t d, int64_t t) const {
+    return (stages_outermost ? p * dp + d : d * pp + p) * tp + t;
+  }
+};
+
+// A file may hold one tensor rank of each cell, so their number shows only in the stride of the ranks.
+std::optional<WorkerGrid> FindGrid(const std::map<int, PhaseWorker>& workers) {
+  WorkerGrid grid;
+  for (const auto& [rank, worker] : workers) {
+    const auto [least, most] = std::minmax({worker.pp, worker.dp, worker.tp});
+    if (least < 0 || most > rank) return std::nullopt;
+    grid.pp = std::max<int>(grid.pp, worker.pp + 1);
+    grid.dp = std::max<int>(grid.dp, worker.dp + 1);
+    grid.tp = std::max<int>(grid.tp, worker.tp + 1);
+  }
+  for (const bool stages_outermost : {true, false}) {
+    WorkerGrid tried{grid.pp, grid.dp, 1, stages_outermost};
+    const auto& [last_rank, last] = *workers.rbegin();
+    const int64_t cell = tried.RankAt(last.pp, last.dp, 0);
+    tried.tp = cell == 0 ? grid.tp : (last_rank - last.tp) / cell;
+    const auto fits = [&](const auto& w) { return tried.RankAt(w.second.pp, w.second.dp, w.second.tp) == w.first; };
+    if (tried.tp >= grid.tp && int64_t{tried.pp} * tried.dp * tried.tp <= kMaxRanks &&
+        std::ranges::all_of(workers, fits)) {
+      return tried;
+    }
+  }
+  return std::nullopt;
+}
+
+enum class Among { kStages, kReplicas, kShards, kEndStages, kEveryone };
+
+struct Transfer {
+  pb::Function function;
+  Among among;
+  int stages_on = 0;  // Where the peer is.
+  bool backward = false;
+};
+
+std::optional<Transfer> TransferOf(std::string_view name, uint32_t lane) {
+  if (name == "forward-send") return Transfer{pb::FUNCTION_SEND, Among::kStages, 1};
+  if (name == "forward-recv") return Transfer{pb::FUNCTION_RECV, Among::kStages, -1};
+  if (name == "backward-send") return Transfer{pb::FUNCTION_SEND, Among::kStages, -1, true};
+  if (name == "backward-recv") return Transfer{pb::FUNCTION_RECV, Among::kStages, 1, true};
+  if (name == "embedding-grads-all-reduce") return Transfer{pb::FUNCTION_ALL_REDUCE, Among::kEndStages};
+  if (name == "layernorm-grads-all-reduce") return Transfer{pb::FUNCTION_ALL_REDUCE, Among::kShards};
+  // The gradients' norm is summed over the whole job.
+  if (name == "optimizer-clip-main-grad") return Transfer{pb::FUNCTION_ALL_REDUCE, Among::kEveryone};
+  if (lane != kTpLane && lane != kDpLane) return std::nullopt;
+  const Among among = lane == kTpLane ? Among::kShards : Among::kReplicas;
+  if (name.ends_with("all-reduce") || name.ends_with("allreduce")) return Transfer{pb::FUNCTION_ALL_REDUCE, among};
+  if (name.ends_with("all-gather") || name.ends_with("allgather")) return Transfer{pb::FUNCTION_ALL_GATHER, among};
+  if (name.ends_with("scatter")) return Transfer{pb::FUNCTION_REDUCE_SCATTER, among};
+  return std::nullopt;
+}
+
+// Turns each worker's spans into work that one thread launched in their order.
+class WorkerConverter {
+ public:
+  WorkerConverter(const std::map<int, PhaseWorker>& workers, const std::optional<WorkerGrid>& grid,
+                  const NameTable& names, CountedNotes& notes)
+      : workers_(workers), grid_(grid), names_(names.names()), notes_(notes) {
+    for (const auto& [rank, worker] : workers) {
+      for (const PhaseSpan& span : worker.spans) {
+        if (const auto transfer = TransferOf(names_[span.name], span.lane)) places_.push_back(KeyOf(span, *transfer));
+      }
+    }
+    std::ranges::sort(places_);
+    places_.erase(std::unique(places_.begin(), places_.end()), places_.end());
+  }
+
+  // The spans are in order of time.
+  RankTrace Convert(int global_rank, const PhaseWorker& worker) {
+    RankTrace rank;
+    rank.process.set_rank(global_rank);
+    if (grid_) rank.process.set_world_size(grid_->size());
+    communicators_.clear();
+    int64_t now_ns = 0;
+    const std::vector<PhaseSpan>& spans = worker.spans;
+    for (auto first = spans.begin(), last = first; first != spans.end(); first = last) {
+      last = std::find_if(first, spans.end(), [&](const PhaseSpan& span) { return span.step != first->step; });
+      // The file says nothing of the host. With the whole step launched before it starts, no gap is blamed on that.
+      now_ns = std::max(now_ns + 1, first->start_ns - kLaunchSlotNs * (last - first + 1));
+      const int64_t begin_ns = now_ns;
+      int64_t end_ns = 0;
+      for (auto span = first; span != last; ++span, now_ns += kLaunchSlotNs) {
+        Add(*span, now_ns + 2, worker, rank);
+        end_ns = std::max(end_ns, span->start_ns + span->duration_ns);
+      }
+      if (last != spans.end()) end_ns = std::min(end_ns, last->start_ns - kLaunchSlotNs * (spans.end() - last + 2));
+      now_ns = std::max(now_ns, end_ns);
+      rank.ranges.push_back({begin_ns, now_ns - begin_ns, kWorkerThread, rank.range_names.Id("step", notes_)});
+    }
+    return rank;
+  }
+
+ private:
+  using PlaceKey = std::tuple<int64_t, int64_t, int64_t, uint32_t>;
+
+  // Equal for all the spans of one operation.
+  static PlaceKey KeyOf(const PhaseSpan& span, const Transfer& transfer) {
+    if (IsPointToPoint(transfer.function)) return {span.step, span.number, 0, transfer.backward};
+    return {span.step, span.number, span.chunk, span.name};
+  }
+
+  void Add(const PhaseSpan& span, int64_t launch_ns, const PhaseWorker& worker, RankTrace& rank) {
+    const std::string& name = names_[span.name];
+    const std::optional<Transfer> transfer = TransferOf(name, span.lane);
+    const bool communicates = transfer || (span.lane != kComputeLane && span.lane != kMiscLane);
+    const auto correlation = static_cast<uint32_t>(rank.activities.size() + 1);
+    // A receive runs beside the send that it was fused with.
+    const uint32_t stream = transfer && transfer->function == pb::FUNCTION_RECV ? uint32_t{kLaneCount} : span.lane;
+    const uint32_t kernel = rank.names.Id(communicates ? absl::StrCat(name, kTransferSuffix) : name, notes_);
+    rank.activities.push_back({span.start_ns, span.duration_ns, pb::ACTIVITY_KERNEL, kernel, 0, stream, correlation});
+    rank.launches.push_back({launch_ns, kWorkerThread, correlation});
+    rank.ranges.push_back({launch_ns - 1, 2, kWorkerThread, rank.range_names.Id(name, notes_)});
+    if (!transfer || !grid_) return;
+
+    uint32_t& communicator = communicators_[transfer->among];
+    if (communicator == 0) {
+      const auto [group, members] = GroupOf(transfer->among, worker);
+      if (std::ranges::count(members, rank.process.rank()) != 1) return;
+      communicator = AddCommunicator(rank, group, group, members);
+    }
+    CommunicationCall& call = rank.calls.emplace_back();
+    call.operation = {launch_ns, communicator, static_cast<uint8_t>(transfer->function)};
+    call.operation.thread = kWorkerThread;
+    call.operation.correlation = correlation;
+    // In an interleaved pipeline the last stage sends on to the first.
+    if (transfer->stages_on != 0) call.operation.peer = (worker.pp + transfer->stages_on + grid_->pp) % grid_->pp;
+    call.start_ns = span.start_ns;
+    call.end_ns = span.start_ns + span.duration_ns;
+    call.stated_place = std::ranges::lower_bound(places_, KeyOf(span, *transfer)) - places_.begin();
+    call.barrier = CommunicationCall::kNo;
+  }
+
+  std::pair<std::string_view, std::vector<int>> GroupOf(Among among, const PhaseWorker& worker) const {
+    const WorkerGrid& grid = *grid_;
+    std::vector<int> members;
+    switch (among) {
+      case Among::kStages:
+        for (int p = 0; p < grid.pp; ++p) members.push_back(grid.RankAt(p, worker.dp, worker.tp));
+        return {"pp", members};
+      case Among::kReplicas:
+        for (int d = 0; d < grid.dp; ++d) members.push_back(grid.RankAt(worker.pp, d, worker.tp));
+        return {"dp", members};
+      case Among::kShards:
+        for (int t = 0; t < grid.tp; ++t) members.push_back(grid.RankAt(worker.pp, worker.dp, t));
+        return {"tp", members};
+      case Among::kEndStages:
+        members.push_back(grid.RankAt(0, worker.dp, worker.tp));
+        if (grid.pp > 1) members.push_back(grid.RankAt(grid.pp - 1, worker.dp, worker.tp));
+        return {"embedding", members};
+      case Among::kEveryone:
+        break;
+    }
+    for (const auto& [rank, other] : workers_) members.push_back(rank);
+    return {"world", members};
+  }
+
+  const std::map<int, PhaseWorker>& workers_;
+  const std::optional<WorkerGrid> grid_;
+  const std::vector<std::string>& names_;
+  CountedNotes& notes_;
+  std::vector<PlaceKey> places_;
+  std::map<Among, uint32_t> communicators_;  // Of the worker at hand.
+};
+
+}  // namespace
+
+absl::Status NdtimelineReader::TakeSpan(const JsonObject& event) {
+  args_.Parse(event["args"].text);
+  const std::optional<int64_t> step = args_["step"].Integer();
+  const std::optional<int64_t> number = args_["seq_id"].Integer();
+  const int64_t thread = event["tid"].Integer().value_or(-1);
+  const std::optional<int64_t> start_ns = event["ts"].Nanoseconds();
+  const std::optional<int64_t> duration_ns = event["dur"].Nanoseconds();
+  recognised_ = recognised_ || (step && number);
+  if (!step || !number || thread < 0 || !start_ns || *start_ns > kMaxTime / 3 * 2 || *start_ns < -kMaxDuration ||
+      !duration_ns || *duration_ns > kMaxDuration) {
+    ++other_spans_;
+    return absl::OkStatus();
+  }
+  NDT_RETURN_IF_ERROR(CheckRank(thread / kLaneCount));
+  if (*duration_ns < 0) ++trace_.counted_notes["span(s) have a negative duration, which was set to zero"];
+  if (*duration_ns == 0) ++trace_.counted_notes["span(s) have a duration of zero"];
+  PhaseWorker& worker = workers_[thread / kLaneCount];
+  worker.dp = event["pid"].Integer().value_or(-1);
+  worker.spans.push_back(
+      {*start_ns, std::max<int64_t>(*duration_ns, 0), *step, args_["model_chunk"].Integer().value_or(-1), *number,
+       names_.Id(event["name"].text, trace_.counted_notes), static_cast<uint32_t>(thread % kLaneCount)});
+  return absl::OkStatus();
+}
+
+void NdtimelineReader::NameThread(JsonText thread, std::string_view label) {
+  const int64_t id = thread.Integer().value_or(-1);
+  if (id < 0 || id / kLaneCount >= kMaxRanks || !label.starts_with("PP rank ")) return;
+  const auto number_after = [&](std::string_view words) {
+    const size_t at = label.find(words);
+    if (at == std::string_view::npos) return int64_t{-1};
+    const std::string_view rest = label.substr(at + words.size());
+    return JsonText{rest.substr(0, rest.find(','))}.Integer().value_or(-1);
+  };
+  PhaseWorker& worker = workers_[id / kLaneCount];
+  worker.pp = number_after("PP rank ");
+  worker.tp = number_after("TP rank ");
+}
+
+absl::StatusOr<Trace> NdtimelineReader::Finish() {
+  std::erase_if(workers_, [](const auto& worker) { return worker.second.spans.empty(); });
+  if (workers_.empty()) return absl::DataLossError("has no span with a usable time and thread");
+  if (other_spans_ > 0)
+    trace_.counted_notes["span(s) with no step, seq_id or usable time were left out"] = other_spans_;
+
+  // Launches come before the first span, and times in a capture are positive.
+  int64_t shift_ns = 0;
+  for (const auto& [rank, worker] : workers_) {
+    for (const PhaseSpan& span : worker.spans) shift_ns = std::max(shift_ns, kSecond - span.start_ns);
+  }
+  for (auto& [rank, worker] : workers_) {
+    for (PhaseSpan& span : worker.spans) span.start_ns += shift_ns;
+    // Fused transfers start together. By name, both ends list them in the same order.
+    std::ranges::stable_sort(worker.spans, {}, [&](const PhaseSpan& span) {
+      return std::tuple(span.start_ns, span.duration_ns, std::string_view(names_.names()[span.name]));
+    });
+  }
+
+  const std::optional<WorkerGrid> grid = FindGrid(workers_);
+  if (grid) {
+    const std::string pp = absl::StrCat("pp=", grid->pp, ",");
+    const std::string dp = absl::StrCat("dp=", grid->dp, ",");
+    trace_.mesh = absl::StrCat(grid->stages_outermost ? pp + dp : dp + pp, "tp=", grid->tp);
+  } else {
+    trace_.notes.emplace_back("the threads' names and ids form no mesh, so transfers are not paired across ranks");
+  }
+  WorkerConverter converter(workers_, grid, names_, trace_.counted_notes);
+  for (const auto& [rank, worker] : workers_) trace_.ranks.push_back(converter.Convert(rank, worker));
+  trace_.source = "ndtimeline";
+  trace_.sampled_steps = true;
+  trace_.notes.emplace_back(
+      "ndtimeline records phases: each span stands as one kernel, with a made-up launch and no message size");
+  return std::move(trace_);
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,24 @@
+#pragma once
+
+// Writes an imported rank as two segments: its own records at once, and its calls once all ranks have been compared.
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "daemon/import/trace.h"
+
+namespace ndtrace {
+
+struct WrittenRank {
+  RecordCounts stored{};
+  uint64_t kernels = 0;
+  uint64_t lost_activities = 0;
+  TimeRange times;
+  std::vector<pb::Tally> tallies;  // Set by WriteCalls.
+};
+
+// Sorts the rank's rows.
+absl::StatusOr<WrittenRank> WriteWork(const std::filesystem::path& folder, RankTrace& rank);
+absl::Status WriteCalls(const std::filesystem::path& folder, const RankCalls& rank, WrittenRank& written);
+
+}  // namespace ndtrace

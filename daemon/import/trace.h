@@ -1,0 +1,83 @@
+#pragma once
+
+// One trace file, reduced to the records of a capture. Times are Unix time if the trace says so.
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "daemon/store/process_reader.h"
+#include "proto/records.h"
+
+namespace ndtrace {
+
+// What was left out, altered or assumed. Each text follows its count, as in "3 ranges have ...".
+using CountedNotes = std::map<std::string, uint64_t>;
+
+// Ids for names, within the bounds of base/limits.h. Id 0 is the empty name, which also stands for those past a bound.
+class NameTable {
+ public:
+  uint32_t Id(std::string_view name, CountedNotes& notes);
+  const std::vector<std::string>& names() const { return names_; }
+
+ private:
+  std::vector<std::string> names_ = {""};
+  absl::flat_hash_map<std::string, uint32_t> ids_ = {{"", 0}};
+  size_t bytes_ = 0;
+};
+
+// A call of a communication function. Those whose kernel is not in the trace only count in the numbering.
+struct CommunicationCall {
+  enum Barrier : uint8_t { kUndecided, kYes, kNo };
+
+  Operation operation;   // Its correlation is 0 without a kernel, and its communicator 0 if the trace names none.
+  int64_t start_ns = 0;  // Of its kernel.
+  int64_t end_ns = 0;
+  std::optional<int64_t> stated_place;  // Equal on all ranks of one operation.
+  int group_size = 0;                   // Where that is all that the trace says of the communicator.
+  bool whole_buffer = false;            // `bytes` is yet to be divided among the ranks.
+  Barrier barrier = kUndecided;
+
+  bool has_kernel() const { return operation.correlation != 0; }
+};
+
+// What has to be compared across ranks before it can be written.
+struct RankCalls {
+  pb::Process process;
+  std::vector<pb::Communicator> communicators;  // Ids count from 1.
+  std::vector<CommunicationCall> calls;         // In the order of the calls.
+};
+
+struct RankTrace : RankCalls {
+  std::string host;  // Empty if unknown.
+  std::vector<pb::Thread> threads;
+  std::vector<pb::Device> devices;
+  NameTable names;
+  std::vector<Activity> activities;
+  std::vector<Launch> launches;
+  NameTable range_names;
+  std::vector<Range> ranges;
+  uint64_t lost_activities = 0;  // They had no usable time.
+};
+
+struct Trace {
+  std::string source;  // "kineto" or "ndtimeline".
+  std::string mesh;
+  bool sampled_steps = false;
+  std::vector<RankTrace> ranks;
+  CountedNotes counted_notes;
+  std::vector<std::string> notes;
+};
+
+// Adds a communicator that holds the rank, and returns its id. The hash is equal wherever `key` and `members` are.
+uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view name, const std::vector<int>& members);
+
+// Fails unless `rank` is one that a job can have.
+absl::Status CheckRank(int64_t rank);
+
+}  // namespace ndtrace

@@ -1,0 +1,1 @@
+ndtrace_test(daemon/import ndtrace_import)
