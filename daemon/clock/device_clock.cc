@@ -47,8 +47,12 @@ DeviceClock::DeviceClock(std::vector<pb::ClockSample> samples) {
   std::ranges::sort(samples, {}, &pb::ClockSample::uncertainty_ns);
   uncertainty_ns_ = samples[samples.size() / 2].uncertainty_ns();
   std::ranges::sort(samples, {}, &pb::ClockSample::monotonic_ns);
-  const auto same_time = [](const auto& a, const auto& b) { return a.monotonic_ns() == b.monotonic_ns(); };
-  samples.erase(std::unique(samples.begin(), samples.end(), same_time), samples.end());
+  // An interval this short fits any rate, and gives none that a long one could be checked against.
+  size_t kept = 1;
+  for (size_t i = 1; i < samples.size(); ++i) {
+    if (samples[i].monotonic_ns() - samples[kept - 1].monotonic_ns() >= kMillisecond) samples[kept++] = samples[i];
+  }
+  samples.resize(kept);
 
   for (size_t i = 0; i < samples.size(); ++i) {
     if (i == 0 || !RunsEvenly(samples, i)) runs_.emplace_back();

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <map>
 
+#include "absl/strings/str_cat.h"
 #include "base/statistics.h"
+#include "base/text.h"
 #include "daemon/timeline/ranks.h"
 
 namespace ndtrace {
@@ -117,6 +119,10 @@ void AlignSteps(std::span<const StepVotes> votes, std::span<StepBounds> bounds, 
     // A sampled step has no step before it to count from, and ranks that start late in it are waiting.
     job_step.duration_ns = manifest.sampled_steps() ? job_step.end_ns - job_step.start_ns : Median(durations_ns);
     timeline.steps.push_back(job_step);
+  }
+  if (timeline.steps.size() < manifest.steps()) {
+    timeline.warnings.push_back(absl::StrCat("The recording holds only ", timeline.steps.size(), " of the ",
+                                             Plural(manifest.steps(), "step"), " asked for."));
   }
   if (timeline.steps.empty()) timeline.step_source = "none";
   if (!manifest.sampled_steps()) MarkWarmUp(timeline.steps);

@@ -46,7 +46,7 @@ def test_a_busy_job_loses_nothing_at_the_edges_of_a_window(product):
     for _ in range(5):
         product.start(1)
         job.do("eager 1")
-        assert_complete(product.stop().report(), ranks=1)
+        assert_complete(product.stop().report(), ranks=1, absent=[1])
 
 
 def test_cupti_is_left_to_other_profilers_outside_recordings(product):

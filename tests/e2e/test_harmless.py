@@ -58,7 +58,7 @@ def test_a_job_finds_a_daemon_that_starts_later_or_again(product):
         product.start(1)
         job.do(f"eager {count}; nccl 1 5 AllReduce:8")
         report = product.stop().report()
-        assert_complete(report, ranks=1)
+        assert_complete(report, ranks=1, absent=[1])
         assert report["ranks"][0]["kernels"] == count + 1
         daemon.kill()
 

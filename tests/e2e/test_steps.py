@@ -1,15 +1,15 @@
 """Recordings whose length is given in steps."""
 
 import pytest
-from harness.fakes import FAKE_ENV, FAKE_JOB, start_job
+from harness.fakes import FAKE_ENV, FAKE_JOB, record, start_job
 from harness.processes import wait_until
 from harness.product import CLI, Capture
 
 
 def step(number, nccl):
-    """A step's number shows in how long its forward kernel takes."""
+    """A step's number shows in how long its forward kernel takes. Its many kernels keep CUPTI's buffers moving."""
     exchange = "nccl 1 5 AllReduce:4096; nccl 1 5 AllReduce:8192; " if nccl else ""
-    return f"kernel forward {number + 1} 7; autograd kernel backward 9 7; {exchange}kernel adam 20000 7"
+    return f"kernel forward {number + 1} 7; autograd eager 100; {exchange}kernel adam 20000 7"
 
 
 def shown_steps(capture):
@@ -59,6 +59,13 @@ def test_start_ends_after_its_steps(product):
     assert "after 4 steps" in product.cli("start", "--steps", "4").succeed().stdout
     step_until_stopped(job, nccl=False)
     assert product.stop().report()["steps"]["count"] == 4
+
+
+def test_a_job_that_ends_early_is_told_so(product):
+    script = [step(number, nccl=False) for number in range(5)]
+    report = record(product, *script, flags=["--skip-steps", "2", "--steps", "9"]).report()
+    assert report["steps"]["count"] == 3
+    assert any("3 of the 9 steps" in warning for warning in report["quality"]["warnings"])
 
 
 def test_a_job_without_steps_is_told_so(product):

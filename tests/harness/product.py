@@ -129,9 +129,10 @@ def kernel_counts(rank):
     return {kernel["name"].partition("(")[0]: kernel["count"] for kernel in rank["top_kernels"]}
 
 
-def assert_complete(report, ranks):
+def assert_complete(report, ranks, absent=()):
+    """`absent` are the ranks that communicators imply, and that the test never started."""
     assert [rank["rank"] for rank in report["ranks"]] == list(range(ranks))
-    assert report["quality"]["missing_ranks"] == []
+    assert report["quality"]["missing_ranks"] == list(absent)
     assert report["quality"]["lost_records"] == 0, [rank["losses"] for rank in report["ranks"]]
     for rank in report["ranks"]:
         assert rank["kernels"] > 0, rank
