@@ -7,6 +7,7 @@
 #include <csignal>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "agent/core/collector.h"
 #include "agent/core/environment.h"
 #include "agent/core/journal.h"
@@ -26,11 +27,14 @@ constexpr int kDefaultBufferKib = 32 << 10;
 constexpr int64_t kExitWaitRecordingNs = 3 * kSecond;
 constexpr int64_t kExitWaitWatchingNs = 300 * kMillisecond;
 
+void OnExit(void* argument);
+
 // Never destroyed: callbacks may come at any time up to the process's end.
 struct Agent {
   const pid_t pid = getpid();
   // Half for buffers that CUPTI has filled, half for batches that wait for the daemon.
   const size_t buffer_bytes = size_t{1024} * NumberVariable("NDTRACE_BUFFER_KIB").value_or(kDefaultBufferKib);
+  std::atomic<bool> exit_began = false;
   Orders orders;
   Outbox outbox{DescribeProcess(), buffer_bytes / 2};
   Collector collector{outbox};
@@ -38,7 +42,9 @@ struct Agent {
                            outbox,
                            collector,
                            {std::string(Variable("NDTRACE_CUPTI")), std::string(Variable("CUDA_HOME"))},
-                           buffer_bytes / 2};
+                           buffer_bytes / 2,
+                           // Exit handlers run last first, and the final flush must come before CUPTI's own.
+                           [this] { RunAtExit(OnExit, this); }};
   Uplink uplink{
       AgentSocket(Variable("NDTRACE_RUNTIME_DIR").empty() ? kDefaultRuntimeDir : Variable("NDTRACE_RUNTIME_DIR")),
       orders, outbox, collector};
@@ -85,6 +91,7 @@ void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool Order
 void OnExit(void* argument) {
   Agent& agent = *static_cast<Agent*>(argument);
   if (getpid() != agent.pid) return;  // A forked child has none of the agent's threads.
+  if (agent.exit_began.exchange(true)) return;
   Orders::State state = agent.orders.Await({}, 0);
   const bool has_records = journal.epoch != 0 || state.directive.recording() != 0;
   const int64_t deadline_ns = MonotonicNs() + (has_records ? kExitWaitRecordingNs : kExitWaitWatchingNs);
@@ -114,6 +121,8 @@ void StartAgent() {
   StartThread(
       agent, "ndtrace-uplink", [](Agent& a) { a.uplink.Run(); }, &Orders::State::uplink_done);
   RunAtExit(OnExit, &agent);
+  // The exiting thread's own objects are destroyed before any handler runs, even one that CUPTI is just registering.
+  if (gettid() == agent.pid) thread_local const absl::Cleanup before_handlers = [&agent] { OnExit(&agent); };
 }
 
 }  // namespace ndtrace

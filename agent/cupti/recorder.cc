@@ -83,6 +83,7 @@ void Recorder::Prepare(const pb::Directive& directive) {
     const absl::StatusOr<Api> api = OpenApi(search_);
     outcome = api.status();
     if (api.ok()) {
+      on_new_exit_handlers_();
       tracer_ = new Tracer(*api, outbox_, backlog_bytes_);
       outbox_.EditProcess([&](pb::Process& process) { process.set_cupti_version(api->version); });
     }
@@ -105,7 +106,9 @@ void Recorder::Begin() {
   collector_.Collect();
   outbox_.BeginRecording(recording_);
   phase_ = Phase::kRecording;
-  if (const absl::Status outcome = tracer_->Enable(); !outcome.ok()) return End(absl::StrCat(outcome.message()), 0);
+  const absl::Status outcome = tracer_->Enable();
+  if (!std::exchange(has_enabled_, true)) on_new_exit_handlers_();
+  if (!outcome.ok()) return End(absl::StrCat(outcome.message()), 0);
   pb::Records first;
   first.mutable_meta()->set_begin_ns(MonotonicNs());
   outbox_.Push(std::move(first));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "agent/core/call_stack.h"
@@ -16,12 +17,15 @@ class Tracer;
 // Makes the recordings that the daemon asks for. Its thread is the only one that calls CUPTI or may be held up by it.
 class Recorder {
  public:
-  Recorder(Orders& orders, Outbox& outbox, Collector& collector, SearchPath search, size_t backlog_bytes)
+  // `on_new_exit_handlers` is called whenever CUPTI may have registered some.
+  Recorder(Orders& orders, Outbox& outbox, Collector& collector, SearchPath search, size_t backlog_bytes,
+           std::function<void()> on_new_exit_handlers)
       : orders_(orders),
         outbox_(outbox),
         collector_(collector),
         search_(std::move(search)),
-        backlog_bytes_(backlog_bytes) {}
+        backlog_bytes_(backlog_bytes),
+        on_new_exit_handlers_(std::move(on_new_exit_handlers)) {}
 
   // Begins to record on the caller's thread. Only before Run.
   void BeginNow(const pb::Directive& directive);
@@ -43,9 +47,11 @@ class Recorder {
   Collector& collector_;
   const SearchPath search_;
   const size_t backlog_bytes_;
+  const std::function<void()> on_new_exit_handlers_;
   CallStackResolver call_stacks_;
   Tracer* tracer_ = nullptr;  // Null until CUPTI has been opened.
 
+  bool has_enabled_ = false;
   Phase phase_ = Phase::kIdle;
   uint64_t recording_ = 0;  // The current one, or the last.
   uint32_t forced_flushes_ = 0;

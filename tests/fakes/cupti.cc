@@ -239,6 +239,10 @@ class Cupti final : public Tool {
 
 std::atomic<int> calls = 0;
 
+// The real library's exit handlers leave it unfit to be called.
+std::atomic<bool> torn_down = false;
+[[maybe_unused]] const int exit_handler = std::atexit([] { torn_down = true; });
+
 Cupti& Instance() {
   static Cupti& cupti = *new Cupti;
   return cupti;
@@ -345,6 +349,7 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   ++fake::calls;
+  if (fake::torn_down) _exit(139);
   const bool forced = (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) != 0;
   fake::Instance().Deliver(forced ? fake::Delivery::kForced : fake::Delivery::kComplete);
   return CUPTI_SUCCESS;
