@@ -29,7 +29,7 @@ struct StepCount {
   uint64_t instance = 0;
   uint64_t steps = 0;
   int64_t span_ns = 0;      // From the first one's start to the last one's end.
-  uint64_t operations = 0;  // In the last one, of those that a StepCounter counts.
+  uint64_t operations = 0;  // In a usual one, of those that a StepCounter counts.
   bool by_period = false;   // They are mere repetitions, which may yet turn out to be the microbatches of one step.
 
   bool trusted() const;

@@ -18,6 +18,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "base/fd.h"
+#include "base/statistics.h"
 #include "base/status.h"
 #include "daemon/timeline/digest_file.h"
 #include "daemon/timeline/steps.h"
@@ -66,6 +67,19 @@ absl::StatusOr<std::string> AskWorker(const char* task, const std::filesystem::p
                                                    WTERMSIG(result), "; it may need more than ", memory_mib, " MiB"));
 }
 
+// The median, as CUPTI has a buffer for each thread, and the latest steps may yet lack one thread's kernels.
+uint64_t OperationsInAStep(const Digest& digest, const StepBounds& bounds) {
+  std::vector<uint64_t> counts;
+  for (const StepBounds::Step& step : bounds.steps) {
+    const auto first = std::ranges::lower_bound(digest.operations, step.first_span, {}, &SpanOperation::span);
+    const auto end = std::ranges::lower_bound(digest.operations, step.end_span, {}, &SpanOperation::span);
+    counts.push_back(std::count_if(first, end, [](const SpanOperation& operation) {
+      return operation.large() && operation.lane <= SpanOperation::kReplayed;
+    }));
+  }
+  return Median(counts);
+}
+
 absl::StatusOr<StepCount> CountRecordedSteps(const std::filesystem::path& part) {
   NDT_ASSIGN_OR_RETURN(std::vector<ProcessFiles> processes, ListProcesses(part));
   std::sort(processes.begin(), processes.end(),
@@ -78,13 +92,8 @@ absl::StatusOr<StepCount> CountRecordedSteps(const std::filesystem::path& part) 
       digest.head = lazy.head;
       const StepBounds bounds = FindSteps(digest, /*use_ranges=*/true, /*sampled=*/false);
       if (bounds.steps.empty()) continue;
-      const StepBounds::Step& last = bounds.steps.back();
-      const uint64_t operations = std::ranges::count_if(digest.operations, [&](const SpanOperation& operation) {
-        return operation.span >= last.first_span && operation.span < last.end_span && operation.large() &&
-               operation.lane <= SpanOperation::kReplayed;
-      });
-      return StepCount{files.instance, bounds.steps.size(), last.end_ns - bounds.steps.front().start_ns, operations,
-                       bounds.source == "period"};
+      return StepCount{files.instance, bounds.steps.size(), bounds.steps.back().end_ns - bounds.steps.front().start_ns,
+                       OperationsInAStep(digest, bounds), bounds.source == "period"};
     }
   }
   return StepCount();

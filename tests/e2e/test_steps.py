@@ -9,7 +9,7 @@ from harness.product import CLI, Capture
 def step(number, nccl):
     """A step's number shows in how long its forward kernel takes. Its many kernels keep CUPTI's buffers moving."""
     exchange = "nccl 1 5 AllReduce:4096; nccl 1 5 AllReduce:8192; " if nccl else ""
-    return f"kernel forward {number + 1} 7; autograd eager 100; {exchange}kernel adam 20000 7"
+    return f"kernel forward {number + 1} 7; eager 100; autograd eager 1; {exchange}kernel adam 20000 7"
 
 
 def shown_steps(capture):
@@ -21,10 +21,9 @@ def shown_steps(capture):
 
 
 def step_until_stopped(job, nccl, first=0):
-    """Runs steps until a recording has had the last of them, and returns how many that took."""
     for number in range(first, 2000):
         if job.do(step(number, nccl) + "; cupti") == "idle":
-            return number
+            return
     raise AssertionError("the recording did not end by itself")
 
 
@@ -55,10 +54,28 @@ def test_run_does_not_record_a_long_run_of_skipped_steps(product):
 
 def test_start_ends_after_its_steps(product):
     product.daemon()
-    (job,) = start_job(product)
+    job = start_job(product, ranks=2)
+    for rank, process in enumerate(job):
+        process.do(f"comm 1 {rank} 2")
     assert "after 4 steps" in product.cli("start", "--steps", "4").succeed().stdout
-    step_until_stopped(job, nccl=False)
+    for number in range(2000):
+        if all([process.do(step(number, nccl=True) + "; cupti") == "idle" for process in job]):
+            break
+    assert number < 1999, "the recording did not end by itself"
     assert product.stop().report()["steps"]["count"] == 4
+
+
+def test_a_recording_that_still_waits_for_its_steps_can_be_stopped(product):
+    product.daemon()
+    (job,) = start_job(product)
+    job.do("comm 1 0 2", *[step(number, nccl=True) for number in range(20)])
+    wait_until(lambda: product.ranks()[0]["operations"] == 40, "the ledger")
+    product.start(1, "--skip-steps", "100000", "--steps", "4")
+    job.do(step(20, nccl=True))
+    report = product.stop().report()
+    assert sum(rank["kernels"] for rank in report["ranks"]) == 0
+    assert any("Nothing was recorded" in warning for warning in report["quality"]["warnings"])
+    assert job.do("cupti") == "idle"
 
 
 def test_a_job_that_ends_early_is_told_so(product):
