@@ -201,7 +201,7 @@ absl::StatusOr<std::vector<StagedRank>> GatherJob(std::vector<InputFile>& files,
   CountedNotes counted;
   for (InputFile& file : files) {
     if (!file.status.ok()) {
-      summary.passed_over.push_back({file.path, std::string(file.status.message())});
+      summary.passed_over.push_back({file.path, absl::StrCat(file.status.message())});
       continue;
     }
     if (!ranks.empty() && (file.trace.source == "ndtimeline" || summary.source == "ndtimeline")) {

@@ -29,7 +29,8 @@ std::optional<int64_t> RankInName(std::string_view file_name) {
   const std::string lower = absl::AsciiStrToLower(std::string(file_name));
   for (const std::string_view word : {"rank", "worker"}) {
     for (size_t at = lower.find(word); at != std::string::npos; at = lower.find(word, at + 1)) {
-      std::string_view rest = std::string_view(lower).substr(at + word.size());
+      std::string_view rest = lower;
+      rest.remove_prefix(at + word.size());
       if (rest.starts_with('_') || rest.starts_with('-') || rest.starts_with('=')) rest.remove_prefix(1);
       if (const std::optional<int64_t> rank = JsonText{LeadingDigits(rest)}.Integer()) return rank;
     }

@@ -226,6 +226,10 @@ void KinetoCalls::JoinThread(std::span<Call> calls, std::span<const std::pair<La
 // `calls` are sorted by thread and time. Kernels that none of them launched add their own.
 void KinetoCalls::JoinKernels(std::vector<Call>& calls, const std::vector<Launch>& launches) {
   std::ranges::sort(batches_, {}, ThreadAndTime);
+  // The kernels of a graph's replay share a correlation, by which they would all get each other's operations.
+  absl::flat_hash_map<uint32_t, int> sharing;
+  for (const Kernel& kernel : kernels_) ++sharing[kernel.activity.correlation];
+  std::erase_if(kernels_, [&](const Kernel& kernel) { return sharing[kernel.activity.correlation] > 1; });
   const auto launch_of = [&](const Kernel& kernel) {
     const auto launch = std::ranges::lower_bound(launches, kernel.activity.correlation, {}, &Launch::correlation);
     const bool found = launch != launches.end() && launch->correlation == kernel.activity.correlation;
@@ -248,7 +252,8 @@ void KinetoCalls::JoinKernels(std::vector<Call>& calls, const std::vector<Launch
     if (kernel.taken) continue;
     std::optional<Call> call = kernel.call;
     if (!call && only_kernels && kernel.function != pb::FUNCTION_UNKNOWN && kernel.function != pb::FUNCTION_SEND) {
-      call.emplace().operation.function = kernel.function;
+      call = Call{};
+      call->operation.function = kernel.function;
     }
     if (!call) continue;
     const Launch* launch = launch_of(kernel);

@@ -17,6 +17,8 @@ enum PhaseLane : uint32_t { kComputeLane, kPpLane, kTpLane, kDpLane, kMiscLane, 
 constexpr uint32_t kWorkerThread = 1;
 // Each span's made-up launch and its range take this long.
 constexpr int64_t kLaunchSlotNs = 4;
+// Every worker lists the members of its groups. This is enough for 8,192 workers.
+constexpr size_t kMaxListedMembers = size_t{1} << 28;
 
 // The job's shape. Tensor ranks vary fastest.
 struct WorkerGrid {
@@ -248,15 +250,19 @@ absl::StatusOr<Trace> NdtimelineReader::Finish() {
     for (PhaseSpan& span : worker.spans) span.start_ns += shift_ns;
     // Fused transfers start together. By name, both ends list them in the same order.
     std::ranges::stable_sort(worker.spans, {}, [&](const PhaseSpan& span) {
-      return std::tuple(span.start_ns, span.duration_ns, std::string_view(names_.names()[span.name]));
+      return std::tie(span.start_ns, span.duration_ns, names_.names()[span.name]);
     });
   }
 
-  const std::optional<WorkerGrid> grid = FindGrid(workers_);
+  std::optional<WorkerGrid> grid = FindGrid(workers_);
   if (grid) {
     const std::string pp = absl::StrCat("pp=", grid->pp, ",");
     const std::string dp = absl::StrCat("dp=", grid->dp, ",");
     trace_.mesh = absl::StrCat(grid->stages_outermost ? pp + dp : dp + pp, "tp=", grid->tp);
+    if (workers_.size() * (workers_.size() + grid->pp + grid->dp + grid->tp) > kMaxListedMembers) {
+      trace_.notes.emplace_back("the file has too many workers to pair their transfers; import fewer replicas");
+      grid.reset();
+    }
   } else {
     trace_.notes.emplace_back("the threads' names and ids form no mesh, so transfers are not paired across ranks");
   }

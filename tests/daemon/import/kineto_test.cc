@@ -130,6 +130,14 @@ TEST(Kineto, TellsBarriersFromScalars) {
   EXPECT_EQ(rank.calls[3].barrier, CommunicationCall::kUndecided);
 }
 
+TEST(Kineto, GivesNoOperationToKernelsThatShareALaunch) {
+  KinetoText text(1);
+  text.Kernel(kAllReduceKernel, 10);
+  text.Event("kernel", "ncclDevKernel_AllGather_RING_LL", 20, 5, R"("correlation": 1)");
+  text.Kernel(kAllReduceKernel, 30);
+  EXPECT_THAT(CallsOf(text.Parse()), ElementsAre("AllReduce 0 -1 2"));
+}
+
 TEST(Kineto, FindsAnUnnamedAutogradThread) {
   KinetoText text(1);
   text.Event("cpu_op", "autograd::engine::evaluate_function: AddBackward0", 5, 1);
