@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from harness.cluster import Cluster
 from harness.product import Product
 
 
@@ -18,6 +19,13 @@ def product(request, tmp_path):
     product = Product(folder)
     yield product
     product.close()
+
+
+@pytest.fixture
+def cluster(product):
+    cluster = Cluster(product)
+    yield cluster
+    cluster.close()
 
 
 @pytest.hookimpl(hookwrapper=True)
