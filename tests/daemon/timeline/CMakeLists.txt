@@ -1,0 +1,1 @@
+ndtrace_test(daemon/timeline ndtrace_sim)

@@ -1,0 +1,126 @@
+#include <map>
+
+#include "tests/daemon/timeline/simulated.h"
+
+namespace ndtrace {
+namespace {
+
+bool IsPass(Phase phase) { return phase == Phase::kForward || phase == Phase::kBackward; }
+
+// The work of forward and backward passes, in whole steps, has its phase and microbatch.
+void CheckPasses(const Simulated& simulated, std::optional<Source> source = std::nullopt) {
+  int checked = 0;
+  simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+    const SpanLabel& label = rank.labels[span];
+    if (truth.communicates() || label.step < 0 || rank.digest.spans[span].kernels == 0) return;
+    if (rank.digest.spans[span].kind == Span::kOptimizer) {
+      EXPECT_EQ(label.phase, Phase::kOptimizer);
+    }
+    if (!IsPass(truth.phase)) return;
+    ++checked;
+    EXPECT_EQ(PhaseName(label.phase), PhaseName(truth.phase));
+    if (source) {
+      EXPECT_EQ(label.source, source);
+    }
+    if (simulated.timeline.microbatches != 0) {
+      EXPECT_EQ(label.microbatch, truth.microbatch);
+    }
+  });
+  EXPECT_GT(checked, 0);
+}
+
+TEST(Labels, NameEachSpanAsTheJobMeantIt) {
+  for (uint64_t seed = 6'000; seed < 6'080; ++seed) {
+    ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(RandomJob(seed, 12)));
+    CheckPasses(simulated);
+    const Mesh& mesh = simulated.timeline.mesh;
+    simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+      const SpanLabel& label = rank.labels[span];
+      if (!truth.communicates() || label.step < 0 || (truth.axis != kNoAxis && !mesh.known(truth.axis))) return;
+      EXPECT_EQ(PhaseName(label.phase), PhaseName(truth.phase));
+      if (truth.axis != kNoAxis) {
+        EXPECT_EQ(label.axis, truth.axis) << PhaseName(truth.phase);
+      }
+    });
+  }
+}
+
+TEST(Labels, TellForwardFromBackwardWithoutThePlugin) {
+  for (uint64_t seed = 6'100; seed < 6'130; ++seed) {
+    sim::Config config = RandomJob(seed, 8);
+    config.plugin = false;
+    ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
+    CheckPasses(simulated);
+    simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+      if (!truth.communicates()) return;
+      EXPECT_EQ(rank.labels[span].phase, Phase::kUnattributed);
+      EXPECT_FALSE(rank.labels[span].matched);
+    });
+  }
+}
+
+TEST(Labels, NameBarriersAndNoOtherAllReduce) {
+  sim::Config config{.layout = k3dLayout};
+  config.layout.barrier = true;
+  config.layout.sharding = sim::Sharding::kZero1;  // Its norm is a scalar on the barrier's communicator.
+  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
+  int barriers = 0;
+  simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+    barriers += truth.phase == Phase::kBarrier;
+    EXPECT_EQ(rank.labels[span].phase == Phase::kBarrier, truth.phase == Phase::kBarrier);
+  });
+  EXPECT_EQ(barriers, 8 * (config.steps + 1));
+}
+
+TEST(Labels, DoNotGuessAtPassesWithoutAnAutogradThread) {
+  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate({.layout = {.dp = 2, .autograd_thread = false}}));
+  EXPECT_EQ(simulated.timeline.steps.size(), 6);
+  simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+    if (IsPass(rank.labels[span].phase)) {
+      EXPECT_EQ(rank.labels[span].phase, truth.phase);
+    }
+  });
+}
+
+TEST(Ranges, OverrideInferenceAndCoverAutogradThreads) {
+  for (const bool autograd_thread : {true, false}) {
+    sim::Config config{.layout = k3dLayout, .ranges = true};
+    config.layout.autograd_thread = autograd_thread;
+    ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
+    CheckPasses(simulated, Source::kDeclared);
+    EXPECT_EQ(simulated.timeline.microbatches, 4);
+
+    ASSERT_OK_AND_ASSIGN(const RankTimeline rank, simulated.timeline.Load(0));
+    int passes = 0;
+    for (const ProjectedRange& range : rank.ranges) {
+      if (rank.digest.range_names[rank.digest.ranges[range.range].name] != "backward") continue;
+      ++passes;
+      EXPECT_GT(range.busy_ns, 2 * config.layout.layers * config.layout.layer_ns);
+      EXPECT_LE(range.busy_ns, range.end_ns - range.start_ns);
+    }
+    EXPECT_EQ(passes, 4 * config.steps);
+  }
+}
+
+TEST(Ranges, AgreeWithInferredPassesWithinTwoPercent) {
+  for (uint64_t seed = 6'200; seed < 6'220; ++seed) {
+    sim::Config config = RandomJob(seed, 8);
+    config.ranges = true;
+    SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.layout.ToString());
+    std::array<std::map<Phase, int64_t>, 2> totals_ns;
+    for (const bool ignored : {false, true}) {
+      ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config, {.ignore_ranges = ignored}));
+      ASSERT_OK_AND_ASSIGN(const RankTimeline rank, simulated.timeline.Load(0));
+      for (const Pass& pass : rank.passes) {
+        if (!IsPass(pass.phase) || pass.step < 0) continue;
+        EXPECT_EQ(pass.source == Source::kDeclared, !ignored);
+        totals_ns[ignored][pass.phase] += pass.end_ns - pass.start_ns;
+      }
+    }
+    ASSERT_EQ(totals_ns[0].size(), 2);
+    for (const auto& [phase, declared_ns] : totals_ns[0]) EXPECT_NEAR(totals_ns[1][phase], declared_ns, 0.02 * declared_ns);
+  }
+}
+
+}  // namespace
+}  // namespace ndtrace
