@@ -43,7 +43,7 @@ GroupUse::Kind KindOfName(const std::string& name) {
 }
 
 GroupUse UseByTraffic(const GroupTraffic& sum, int reporters) {
-  GroupUse use{.pipeline = sum.lone_transfers >= kRoutine, .gathers = sum.early_gathers >= kRoutine * reporters};
+  GroupUse use{.pipeline = sum.stage_transfers >= kRoutine, .gathers = sum.early_gathers >= kRoutine * reporters};
   const auto holds = [&](double total, double least, GroupUse::Kind kind, const char* what) {
     if (use.kind != GroupUse::kNone || total < least * reporters) return;
     use.kind = kind;
@@ -52,11 +52,19 @@ GroupUse UseByTraffic(const GroupTraffic& sum, int reporters) {
   holds(sum.early_reductions, 2 - kRoutine, GroupUse::kTensor, "large reductions a step before any backward work");
   holds(sum.spread_reductions, 2, GroupUse::kTensor, "large reductions that interrupt compute all through a step");
   holds(sum.uneven_all_to_alls, kFewestLayerExchanges / 4, GroupUse::kExpert, "uneven all-to-alls a step");
+  holds(sum.padded_all_to_alls, kFewestLayerExchanges / 4, GroupUse::kExpert,
+        "all-to-alls a step, with compute between each two");
+  holds(sum.head_all_to_alls, kFewestLayerExchanges / 2, GroupUse::kRing,
+        "all-to-alls a step, three before each attention and one after");
   holds(sum.late_reductions, kRoutine, GroupUse::kData, "large reductions a step, in or after backward work");
   holds(sum.bunched_reductions, kRoutine, GroupUse::kData, "large reductions in one part of each step");
   holds(sum.all_to_alls, kFewestLayerExchanges, GroupUse::kEvenAllToAll, "even all-to-alls a step");
   holds(use.pipeline ? 0 : sum.exchanges, 2, GroupUse::kRing, "exchanges with neighbours a step");
   holds(sum.unclear_reductions, kRoutine, GroupUse::kUnclear, "large reductions a step, of activations or gradients");
+  use.unexplained =
+      use.kind == GroupUse::kUnclear ||
+      (use.kind == GroupUse::kNone && !use.pipeline &&
+       sum.exchanges + sum.unclear_exchanges + sum.all_to_alls + sum.early_gathers + sum.late_gathers > 0);
   return use;
 }
 
@@ -81,6 +89,7 @@ std::vector<GroupUse> FindGroupUses(const Timeline& timeline, std::span<const Ra
     if (const GroupUse::Kind kind = KindOfName(group.name); kind != GroupUse::kNone) {
       use.kind = kind;
       use.named = true;
+      use.unexplained = false;
       use.reason = "the name '" + group.name + "'";
     }
   }

@@ -14,12 +14,13 @@ namespace ndtrace {
 struct GroupUse {
   enum Kind : uint8_t { kNone, kTensor, kData, kRing, kExpert, kEvenAllToAll, kUnclear };
 
-  Kind kind = kNone;      // Of its collectives and exchanges.
-  bool pipeline = false;  // It carries a pipeline's transfers, and perhaps other things too.
-  bool gathers = false;   // It has all-gathers in the forward pass.
-  bool named = false;     // The framework's name for it gives the kind.
-  int stride = 0;         // Between its members' global ranks; 0 if uneven or unknown.
-  std::string reason;     // "carries 8 large reductions a step before any backward work"
+  Kind kind = kNone;         // Of its collectives and exchanges.
+  bool pipeline = false;     // It carries a pipeline's transfers, and perhaps other things too.
+  bool gathers = false;      // It has all-gathers in the forward pass.
+  bool named = false;        // The framework's name for it gives the kind.
+  bool unexplained = false;  // It has large operations that fit no kind.
+  int stride = 0;            // Between its members' global ranks; 0 if uneven or unknown.
+  std::string reason;        // "carries 8 large reductions a step before any backward work"
 };
 
 // By group.

@@ -159,11 +159,11 @@ void LabelRank(const Timeline& timeline, size_t index, const StepBounds& bounds,
     if (step.number >= 0)
       rank.steps.push_back({step.number, step.start_ns, step.end_ns, step.first_span, step.end_span});
     for (uint32_t span = step.first_span; span < step.end_span; ++span) rank.labels[span].step = step.number;
-    FindPasses(timeline, declarations, done, step.first_span, rank);
-    FindPasses(timeline, declarations, step.first_span, step.end_span, rank);
+    FindPasses(timeline, timeline.ranks[index], declarations, done, step.first_span, rank);
+    FindPasses(timeline, timeline.ranks[index], declarations, step.first_span, step.end_span, rank);
     done = step.end_span;
   }
-  FindPasses(timeline, declarations, done, digest.spans.size(), rank);
+  FindPasses(timeline, timeline.ranks[index], declarations, done, digest.spans.size(), rank);
   ProjectRanges(rank);
 }
 

@@ -104,6 +104,8 @@ void SetGroupAxis(const GroupUse& use, const Mesh& mesh, Group& group) {
   } else if (spread[kPp] > 1) {
     group.axis = only(kPp) ? kPp : kNoAxis;
     group.embedding = only(kPp) && use.kind == GroupUse::kData;
+  } else if (use.kind == GroupUse::kData && only(kTp) && group.size() < mesh.size(kTp)) {
+    group.axis = kDp;  // Copies of experts, which are laid over the tensor ranks.
   } else if (only(kTp) || (use.kind == GroupUse::kTensor && mesh.source != "declared")) {
     group.axis = kTp;
   } else if (only(kCp) && (use.kind != GroupUse::kData || mesh.size(kDp) > 1)) {
@@ -113,33 +115,41 @@ void SetGroupAxis(const GroupUse& use, const Mesh& mesh, Group& group) {
   }
 }
 
-// With m microbatches and v model chunks, the first stage runs m * v backward passes, sends as many tensors forwards,
-// and sends m * (v - 1) backwards to the last stage.
-void CountMicrobatches(std::span<const RankTraffic> traffic, Timeline& timeline) {
-  const Mesh& mesh = timeline.mesh;
-  std::vector<int> passes;
-  std::vector<std::pair<int, int>> counted;  // Microbatches and chunks.
-  for (size_t index = 0; index < traffic.size(); ++index) {
-    const int backward = traffic[index].backward_passes;
-    if (backward > 0) passes.push_back(backward);
-    if (mesh.size(kPp) == 1 || mesh.Coordinate(timeline.ranks[index].rank, kPp) != 0) continue;
-    double forwards = 0, backwards = 0, sends = 0;
-    for (const auto& [key, counts] : traffic[index].peers) {
-      const int stage = key.second < 0 ? 0 : mesh.Coordinate(key.second, kPp);
-      if (stage == 0) continue;
-      (stage == 1 ? forwards : backwards) += counts.send_bursts;
-      sends += counts.sends;
-    }
-    // With two stages both go to the same rank.
-    if (mesh.size(kPp) == 2 && std::lround(sends) > backward && std::lround(sends) < 2 * backward) {
-      forwards = backward;
-      backwards = sends - backward;
-    }
-    const int microbatches = std::lround(forwards - backwards);
-    if (microbatches > 0) counted.emplace_back(microbatches, std::lround(forwards / microbatches));
+// With m microbatches and v model chunks, each stage runs m * v backward passes. The first sends as many tensors
+// forwards, and m * (v - 1) backwards to the last, which mirrors it. Gives microbatches and chunks, or zeros: a stage
+// in the middle sends the same whether or not the pipeline is interleaved.
+std::pair<int, int> CountOnStage(const RankTraffic& traffic, std::span<const GroupUse> uses, int rank,
+                                 const Mesh& mesh) {
+  const int passes = traffic.backward_passes;
+  double forwards = 0, backwards = 0, sends = 0;
+  bool is_first = mesh.Coordinate(rank, kPp) == 0;
+  for (const auto& [key, counts] : traffic.peers) {
+    if (!uses[key.first].pipeline) continue;
+    is_first &= key.second >= 0;
+    (key.second >= 0 && mesh.Coordinate(key.second, kPp) == 1 ? forwards : backwards) += counts.send_bursts;
+    sends += counts.sends;
   }
+  // This holds only where each transfer is one tensor, but needs no names for the peers. With two stages they are one.
+  if (const int fewer = 2 * passes - std::lround(sends); fewer > 0 && passes % fewer == 0) {
+    if (!is_first || mesh.size(kPp) == 2) return {fewer, passes / fewer};
+  }
+  const int microbatches = std::lround(forwards - backwards);
+  if (!is_first || microbatches <= 0) return {};
+  return {microbatches, std::lround(forwards / microbatches)};
+}
+
+void CountMicrobatches(std::span<const RankTraffic> traffic, std::span<const GroupUse> uses, Timeline& timeline) {
   if (timeline.steps.empty()) return;
-  std::tie(timeline.microbatches, timeline.chunks) = counted.empty() ? std::pair(Median(passes), 1) : Median(counted);
+  const bool pipelined = std::ranges::any_of(uses, &GroupUse::pipeline);
+  std::vector<std::pair<int, int>> counted, counted_first;
+  for (size_t index = 0; index < traffic.size(); ++index) {
+    const int rank = timeline.ranks[index].rank;
+    std::pair<int, int> count(traffic[index].unexplained_transfers ? 0 : traffic[index].backward_passes, 1);
+    if (pipelined) count = CountOnStage(traffic[index], uses, rank, timeline.mesh);
+    if (count.first > 0) (timeline.mesh.Coordinate(rank, kPp) == 0 ? counted_first : counted).push_back(count);
+  }
+  if (!counted_first.empty()) counted = std::move(counted_first);
+  if (!counted.empty()) std::tie(timeline.microbatches, timeline.chunks) = Median(counted);
 }
 
 }  // namespace
@@ -148,7 +158,7 @@ absl::Status SetLayout(std::span<const RankTraffic> traffic, Timeline& timeline)
   const std::vector<GroupUse> uses = FindGroupUses(timeline, traffic);
   NDT_RETURN_IF_ERROR(SetMesh(traffic, uses, timeline));
   for (size_t group = 0; group < uses.size(); ++group) SetGroupAxis(uses[group], timeline.mesh, timeline.groups[group]);
-  CountMicrobatches(traffic, timeline);
+  CountMicrobatches(traffic, uses, timeline);
   return absl::OkStatus();
 }
 

@@ -20,6 +20,8 @@ class MeshInference {
   MeshInference(const Timeline& timeline, std::span<const RankTraffic> traffic, std::span<const GroupUse> uses)
       : timeline_(timeline), traffic_(traffic), uses_(uses) {
     mesh_.world_size = timeline.mesh.world_size;
+    const auto is_partial = [](const RankTraffic& rank) { return !rank.whole_steps; };
+    whole_steps_ = 2 * std::ranges::count_if(traffic, is_partial) < traffic.size();
   }
 
   Mesh Infer() && {
@@ -30,6 +32,7 @@ class MeshInference {
       FindContext();
       DoubtWhatWasNotSeen();
       FindData();
+      if (!whole_steps_) DoubtPartsOfSteps();
     }
     const bool any = mesh_.known(kPp) || mesh_.known(kDp) || mesh_.known(kTp);
     mesh_.source = any ? "inferred" : "unknown";
@@ -58,6 +61,7 @@ class MeshInference {
 
   void GiveUp(Axis axis, const std::string& why) {
     if (!std::exchange(mesh_.axes[axis], {.known = false}).known) return;
+    std::erase_if(mesh_.evidence, [&](const std::string& line) { return line.starts_with(AxisName(axis)); });
     mesh_.evidence.push_back(absl::StrCat(std::string(AxisName(axis)), " is unknown: ", why));
   }
 
@@ -106,7 +110,7 @@ class MeshInference {
     for (const auto& [first, ignored] : neighbours) {
       if (!regular || (neighbours.contains(first - stride) && neighbours.at(first).contains(first - stride))) continue;
       int stages = 0;
-      bool recorded = !neighbours.at(first).contains(first - stride);
+      bool recorded = whole_steps_ && !neighbours.at(first).contains(first - stride);
       for (int rank = first;; rank += stride) {
         ++stages;
         const auto found = neighbours.find(rank);
@@ -125,6 +129,7 @@ class MeshInference {
     pipeline_may_be_longer_ = !whole && widest <= 2;
     for (size_t index = 0; index < traffic_.size(); ++index) {
       const int place = timeline_.ranks[index].rank / stride % size;
+      if (!traffic_[index].whole_steps) continue;
       const auto receives_first = [&](const auto& entry) { return uses_[entry.first].pipeline && !entry.second; };
       if (std::ranges::any_of(traffic_[index].sends_first, receives_first)) continue;
       if (neighbours.contains(timeline_.ranks[index].rank)) heads_rising += (place == 0) - (place == size - 1);
@@ -138,7 +143,9 @@ class MeshInference {
   void FindContext() {
     std::vector<int> groups = GroupsOf(GroupUse::kRing);
     std::erase_if(groups, [&](int group) { return Varies(group, kPp); });
-    if (groups.empty() && mesh_.size(kEp) == 1) {
+    // The group that reduces experts' gradients lies inside it too.
+    if (groups.empty() && mesh_.size(kEp) == 1 && mesh_.known(kEp) && GroupsOf(GroupUse::kEvenAllToAll).empty() &&
+        whole_steps_) {
       for (const auto& [id, inner] : timeline_.ranks.front().group_of) {
         for (const auto& [other_id, outer] : timeline_.ranks.front().group_of) {
           const bool nested = inner != outer && IsData(inner) && IsData(outer) && uses_[inner].gathers &&
@@ -168,6 +175,17 @@ class MeshInference {
     for (const Axis axis : {kPp, kTp}) {
       if (mesh_.size(axis) > 1) continue;
       GiveUp(axis, all > 0 ? "too many communication kernels have no known operation" : "no rank communicates");
+    }
+  }
+
+  // Part of a step may lack the traffic of a whole axis, so its mesh stands only if it accounts for all that is there.
+  void DoubtPartsOfSteps() {
+    const bool unexplained = std::ranges::any_of(uses_, &GroupUse::unexplained);
+    if (mesh_.known(kDp) && (!unexplained || mesh_.size(kDp) == 1)) return;
+    const std::string why = "no step is known to have been recorded whole; record at least two";
+    if (pipeline_may_be_longer_) GiveUp(kPp, why);
+    for (const Axis axis : {kPp, kDp, kTp}) {
+      if (axis == kDp || mesh_.size(axis) == 1) GiveUp(axis, why);
     }
   }
 
@@ -211,6 +229,9 @@ class MeshInference {
       for (const auto& [id, group] : timeline_.ranks[index].group_of) {
         const bool carries_both = uses_[group].kind == GroupUse::kExpert && traffic_[index].groups.contains(group) &&
                                   traffic_[index].groups.at(group).late_reductions > 0;
+        // With one member recorded, the group that joins the first and last stage looks like a data group.
+        const std::vector<int>& members = timeline_.groups[group].members;
+        if (pipeline_may_be_longer_ && members.size() == 2 && std::ranges::count(members, -1) > 0) continue;
         if ((IsData(group) || carries_both) && !Varies(group, kTp)) groups.push_back(group);
       }
       std::ranges::sort(groups);
@@ -233,6 +254,7 @@ class MeshInference {
   const std::span<const RankTraffic> traffic_;
   const std::span<const GroupUse> uses_;
   Mesh mesh_;
+  bool whole_steps_;  // On most ranks.
   bool pipeline_may_be_longer_ = false;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "daemon/timeline/traffic.h"
+
 namespace ndtrace {
 namespace {
 
@@ -17,13 +19,18 @@ struct ComputeRun {
   int64_t busy_ns = 0;
 };
 
-std::vector<ComputeRun> FindRuns(const RankTimeline& rank, std::span<const Declaration> declarations, uint32_t first,
-                                 uint32_t end) {
+std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, std::span<const Declaration> declarations,
+                                 uint32_t first, uint32_t end) {
   const std::vector<Span>& spans = rank.digest.spans;
   // The optimizer's turn comes after the last backward work, or else with its own first kernel.
   uint32_t backward_end = 0, update_begin = end, update_end = 0;
+  const auto is_unexplained = [&](uint32_t index) {
+    return IsUnexplainedTransfer(owner, spans[index], rank.OperationsOf(index));
+  };
+  bool transfers_within_passes = false;
   for (uint32_t index = first; index < end; ++index) {
     if (IsBackward(spans[index], declarations[index])) {
+      transfers_within_passes |= is_unexplained(index);
       backward_end = index + 1, update_begin = end, update_end = 0;
     } else if (spans[index].kind == Span::kOptimizer) {
       update_begin = std::min(update_begin, index), update_end = index + 1;
@@ -36,6 +43,12 @@ std::vector<ComputeRun> FindRuns(const RankTimeline& rank, std::span<const Decla
   for (uint32_t index = first; index < end; ++index) {
     const Span& span = spans[index];
     if (IsPipelinePhase(rank.labels[index].phase)) transfer = rank.labels[index].phase;
+    // Experts and sequence shards send during backward passes too, and a pipeline only between passes.
+    const bool after_backward = !runs.empty() && runs.back().phase == Phase::kBackward;
+    if (backward_end > 0 && !IsBackward(span, declarations[index]) && is_unexplained(index) &&
+        (after_backward || !transfers_within_passes)) {
+      transfer = Phase::kSendRecv;
+    }
     if (span.communicates() || span.kernels == 0) continue;
     ComputeRun run{Phase::kCompute, Source::kInferred, declarations[index].pass_range, index, index, transfer};
     if (run.range >= 0) {
@@ -111,10 +124,10 @@ void InferFromTransfers(std::vector<ComputeRun>& runs) {
 
 }  // namespace
 
-void FindPasses(const Timeline& timeline, std::span<const Declaration> declarations, uint32_t first, uint32_t end,
-                RankTimeline& rank) {
+void FindPasses(const Timeline& timeline, const Rank& owner, std::span<const Declaration> declarations, uint32_t first,
+                uint32_t end, RankTimeline& rank) {
   if (first >= end) return;
-  std::vector<ComputeRun> runs = FindRuns(rank, declarations, first, end);
+  std::vector<ComputeRun> runs = FindRuns(owner, rank, declarations, first, end);
   DropStrayRuns(runs);
   InferFromTransfers(runs);
 

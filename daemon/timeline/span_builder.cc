@@ -15,6 +15,7 @@ constexpr size_t kGatherAt = size_t{1} << 18;
 constexpr int64_t kLaunchLatencyNs = 20 * kMicrosecond;
 // A shorter pattern is a loop within a step, and would give nearly as many spans as there are kernels.
 constexpr size_t kShortestStep = 3;
+constexpr int64_t kCopyLeadNs = 50 * kMicrosecond;
 constexpr size_t kMaxRunningKernels = 256;
 
 }  // namespace
@@ -122,7 +123,10 @@ Span& SpanBuilder::SpanFor(const Item& item) {
   const int64_t graph_launch = work.graph_node != 0 ? work.order : 0;
   if (const auto open = open_.find(work.thread); open != open_.end()) {
     Span& span = spans_[open->second.index];
-    if (span.kind == item.kind && span.has(Span::kUnfinished) == work.unfinished &&
+    // Copies well before the first kernel, such as that of a loss to the host, are no part of what follows.
+    const bool only_early_copies =
+        span.kernels == 0 && work.kind == pb::ACTIVITY_KERNEL && work.start_ns - span.start_ns > kCopyLeadNs;
+    if (!only_early_copies && span.kind == item.kind && span.has(Span::kUnfinished) == work.unfinished &&
         work.launch_ns < open->second.next_edge_ns && graph_launch == open->second.graph_launch) {
       return span;
     }

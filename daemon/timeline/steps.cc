@@ -1,10 +1,10 @@
 #include "daemon/timeline/steps.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "base/statistics.h"
 #include "daemon/timeline/repeats.h"
 
@@ -37,6 +37,7 @@ Cuts StepsByRanges(const Digest& digest, std::span<const Declaration> declaratio
 struct Update {
   uint32_t last_span;
   uint64_t kernels;
+  bool follows_work;  // Otherwise the recording began with it, or it is part of the job's set-up.
 };
 
 std::vector<Update> FindUpdates(const Digest& digest, std::span<const Declaration> declarations) {
@@ -71,9 +72,10 @@ std::vector<Update> FindUpdates(const Digest& digest, std::span<const Declaratio
   }
   std::vector<Update> updates;
   for (const Candidate& each : candidates) {
-    if (any_backward ? each.after_backward : 3 * each.busy_before_ns > usual_gap_ns) updates.emplace_back();
-    if (updates.empty()) continue;
-    updates.back() = {each.span, updates.back().kernels + digest.spans[each.span].kernels};
+    const bool follows_work = any_backward ? each.after_backward : 3 * each.busy_before_ns > usual_gap_ns;
+    if (follows_work || updates.empty()) updates.push_back({.follows_work = follows_work});
+    updates.back().last_span = each.span;
+    updates.back().kernels += digest.spans[each.span].kernels;
   }
   return updates;
 }
@@ -98,8 +100,7 @@ uint32_t EndOfBookkeeping(const Digest& digest, uint32_t end, int64_t allowance_
   return end;
 }
 
-Cuts StepsByOptimizer(const Digest& digest, std::span<const Declaration> declarations) {
-  std::vector<Update> updates = FindUpdates(digest, declarations);
+Cuts StepsByOptimizer(const Digest& digest, std::vector<Update> updates) {
   if (updates.size() < 2) return {};
   // The first update also makes the optimizer's state, so the last is compared with the one before it.
   const bool last_is_cut = updates.size() > 2 && updates.back().kernels < updates[updates.size() - 2].kernels;
@@ -117,9 +118,22 @@ Cuts StepsByOptimizer(const Digest& digest, std::span<const Declaration> declara
     return SumOverSpans(digest, step.first_span, step.end_span,
                         [](const Span& span) { return span.communicates() ? 0 : span.blocks + span.kernels; });
   };
-  uint64_t least = std::numeric_limits<uint64_t>::max();
-  for (size_t i = 1; i < steps.size(); ++i) least = std::min(least, work(steps[i]));
-  if (static_cast<double>(work(steps.front())) < kWholeStepShare * static_cast<double>(least)) {
+  // Parameters are gathered after an update, so a job's first step has fewer all-gathers than the others.
+  const auto operations = [&](const StepBounds::Step& step) {
+    const auto from = [&](uint32_t span) {
+      return std::ranges::lower_bound(digest.operations, span, {}, &SpanOperation::span);
+    };
+    return std::count_if(from(step.first_span), from(step.end_span), [](const SpanOperation& each) {
+      return each.large() && each.function != pb::FUNCTION_ALL_GATHER;
+    });
+  };
+  const auto falls_short = [&](auto measure) {
+    return std::all_of(steps.begin() + 1, steps.end(),
+                       [&, first = measure(steps.front())](const StepBounds::Step& step) {
+                         return static_cast<double>(first) < kWholeStepShare * static_cast<double>(measure(step));
+                       });
+  };
+  if (!updates.front().follows_work || falls_short(work) || falls_short(operations)) {
     steps.erase(steps.begin());
   }
   return steps;
@@ -156,6 +170,68 @@ Cuts StepsByOperations(const Digest& digest) {
   return steps;
 }
 
+// Layers and microbatches repeat too. Unlike a step they may lack one of the passes, or the reduction of gradients.
+bool CouldBeSteps(const Digest& digest, std::span<const Declaration> declarations, const Cuts& repeats) {
+  if (repeats.empty()) return false;
+  // Each kind of work is a pass, or a communicator's large all-reduces and reduce-scatters.
+  absl::flat_hash_set<int64_t> inside, anywhere;
+  const auto note = [&](uint32_t span, int64_t kind) {
+    anywhere.insert(kind);
+    if (span >= repeats.front().first_span && span < repeats.front().end_span) inside.insert(kind);
+  };
+  for (uint32_t span = 0; span < digest.spans.size(); ++span) {
+    if (digest.spans[span].busy_ns > 0) note(span, IsBackward(digest.spans[span], declarations[span]) ? -1 : -2);
+  }
+  for (const SpanOperation& each : digest.operations) {
+    const bool reduces = each.function == pb::FUNCTION_ALL_REDUCE || each.function == pb::FUNCTION_REDUCE_SCATTER;
+    if (each.large() && reduces) note(each.span, each.communicator);
+  }
+  return inside.size() == anywhere.size();
+}
+
+// A repetition begins wherever the recording did. In training, the optimizer and the next forward pass make the longest
+// stretch between two backward passes, so each step is made to begin with that.
+Cuts BeginAfterBackward(const Digest& digest, std::span<const Declaration> declarations, const Cuts& repeats) {
+  struct Stretch {
+    uint32_t first_span;
+    uint64_t kernels;
+  };
+  std::vector<Stretch> stretches;
+  for (uint32_t span = 0; span < digest.spans.size(); ++span) {
+    if (!IsBackward(digest.spans[span], declarations[span])) {
+      if (!stretches.empty()) stretches.back().kernels += digest.spans[span].kernels;
+    } else if (stretches.empty() || stretches.back().kernels > 0) {
+      stretches.push_back({span + 1, 0});
+    } else {
+      stretches.back().first_span = span + 1;
+    }
+  }
+  if (stretches.empty()) return repeats;
+  const auto from = [&](uint32_t span) { return std::ranges::upper_bound(stretches, span, {}, &Stretch::first_span); };
+  const auto begin = from(repeats.front().first_span), end = from(repeats.front().end_span);
+  if (begin == end) return repeats;
+  // The same stretch of each repetition, and of the partial ones at both ends.
+  const ptrdiff_t period = end - begin,
+                  longest = std::ranges::max_element(begin, end, {}, &Stretch::kernels) - stretches.begin();
+  const auto kernels = [&](const StepBounds::Step& step) {
+    return SumOverSpans(digest, step.first_span, step.end_span,
+                        [](const Span& span) { return uint64_t{span.kernels}; });
+  };
+  Cuts steps;
+  for (size_t i = longest % period; i + period < stretches.size(); i += period) {
+    const StepBounds::Step step{stretches[i].first_span, stretches[i + period].first_span};
+    if (kernels(step) == kernels(repeats.front())) steps.push_back(step);
+  }
+  // Something else, such as an evaluation, has broken the count.
+  return steps.size() + 1 < repeats.size() ? repeats : steps;
+}
+
+Cuts StepsByPeriod(const Digest& digest, std::span<const Declaration> declarations) {
+  Cuts repeats = StepsByKernelNames(digest);
+  if (!CouldBeSteps(digest, declarations, repeats)) repeats = StepsByOperations(digest);
+  return CouldBeSteps(digest, declarations, repeats) ? BeginAfterBackward(digest, declarations, repeats) : Cuts();
+}
+
 void SetStepTimes(const Digest& digest, bool sampled, Cuts& steps) {
   int64_t ended_ns = 0;
   uint32_t span = 0;
@@ -180,9 +256,14 @@ void SetStepTimes(const Digest& digest, bool sampled, Cuts& steps) {
 
 StepBounds FindSteps(const Digest& digest, std::span<const Declaration> declarations, bool sampled) {
   StepBounds bounds{"ranges", StepsByRanges(digest, declarations)};
-  if (bounds.steps.empty()) bounds = {"optimizer", StepsByOptimizer(digest, declarations)};
-  if (bounds.steps.empty()) bounds = {"period", StepsByKernelNames(digest)};
-  if (bounds.steps.empty()) bounds = {"period", StepsByOperations(digest)};
+  if (bounds.steps.empty()) {
+    const std::vector<Update> updates = FindUpdates(digest, declarations);
+    bounds = {"optimizer", StepsByOptimizer(digest, updates)};
+    // In a job that trains with a known optimizer, whatever repeats without it is less than a step.
+    const bool trains = !updates.empty() && updates.back().follows_work &&
+                        std::ranges::any_of(digest.spans, [](const Span& span) { return span.has(Span::kAutograd); });
+    if (bounds.steps.empty() && !trains) bounds = {"period", StepsByPeriod(digest, declarations)};
+  }
   SetStepTimes(digest, sampled, bounds.steps);
   return bounds.steps.empty() ? StepBounds() : bounds;
 }

@@ -14,7 +14,7 @@ namespace ndtrace {
 
 // Counts are for one step, on average.
 struct GroupTraffic {
-  // All-reduces, reduce-scatters and reduces before a step's first backward work, and from then on.
+  // All-reduces, reduce-scatters and reduces that are certainly part of a forward pass, and the others.
   double early_reductions = 0;
   double late_reductions = 0;
   // The same where backward work cannot be told, by whether they interrupt the whole step's compute or only some.
@@ -24,9 +24,13 @@ struct GroupTraffic {
   double early_gathers = 0;
   double late_gathers = 0;
   double all_to_alls = 0;
-  double uneven_all_to_alls = 0;  // Of those: peers get different amounts.
-  double exchanges = 0;           // Other sends and receives that come together, with no compute between them,
-  double lone_transfers = 0;      // and those that come alone, as only a pipeline's do.
+  double uneven_all_to_alls = 0;  // Of those: peers get different amounts;
+  double padded_all_to_alls = 0;  // all have one size and compute between them, as with experts of fixed capacity;
+  double head_all_to_alls = 0;    // three in a row alternate with one, as queries, keys and values do with the output.
+  // Other sends and receives. A pipeline's come alone or only between passes; a ring's come together and within them.
+  double stage_transfers = 0;
+  double exchanges = 0;
+  double unclear_exchanges = 0;
 
   GroupTraffic& operator+=(const GroupTraffic& other);
 };
@@ -41,10 +45,16 @@ struct RankTraffic {
   std::map<std::pair<int, int>, PeerTraffic> peers;  // By group and global rank, which is -1 if unknown.
   std::map<int, bool> sends_first;                   // By group: whether a step's first transfer on it is a send.
   int backward_passes = 0;                           // In the usual step.
+  // Otherwise this is the traffic of a repetition, which may be a mere microbatch or layer, or of part of a step.
+  bool whole_steps = false;
+  bool unexplained_transfers = false;  // The scheduling thread launched sends or receives with no known operation.
 };
 
 RankTraffic MeasureTraffic(const Timeline& timeline, const Rank& rank, const Digest& digest,
                            std::span<const Declaration> declarations, const StepBounds& bounds);
+
+// Whether a kernel with no known operation sends or receives, as its name tells.
+bool IsUnexplainedTransfer(const Rank& rank, const Span& span, std::span<const SpanOperation> operations);
 
 // Whether one kernel's operations send to every rank of their communicator.
 bool IsAllToAll(std::span<const SpanOperation> operations, const Group& group, int own_rank);

@@ -112,8 +112,9 @@ Layout RandomLayout(uint64_t seed, int max_ranks) {
   do {
     layout.pp = random.Pick({1, 1, 1, 2, 2, 3, 4, 4, 8});
     layout.dp = random.Pick({1, 2, 2, 3, 4, 4, 8});
-    layout.cp = layout.framework == Framework::kDeepSpeed ? 1 : random.Pick({1, 1, 1, 2, 2, 4});
+    layout.cp = random.Pick({1, 1, 1, 2, 2, 4});
     layout.tp = random.Pick({1, 1, 1, 2, 2, 4, 8});
+    if (layout.framework == Framework::kDeepSpeed && layout.pp * layout.tp > 1) layout.cp = 1;
   } while (layout.world_size() < 2 || layout.world_size() > std::max(max_ranks, 2));
   DrawSharding(random, layout);
   DrawPipeline(random, layout);

@@ -121,7 +121,19 @@ class ProgramBuilder {
   }
 
   // Megatron passes keys and values round a ring. PyTorch gathers them, and passes their gradients round.
+  // DeepSpeed trades the sequence for heads with all-to-alls: of queries, keys and values, and back of the output.
   void Attend(Instruction::Flavour flavour, int kernels, int64_t work_ns) {
+    if (Is(Framework::kDeepSpeed) && layout_.cp > 1) {
+      const auto trade = [&](int tensors) {
+        for (int i = 0; i < tensors; ++i) {
+          Kernels(Instruction::kElementwise, 1, kSmallKernelNs);
+          Wait(Collective(kContextGroup, kCp, pb::FUNCTION_ALL_TO_ALL, layout_.activation_bytes, Phase::kCpExchange));
+        }
+      };
+      trade(phase_ == Phase::kForward ? 3 : 1);
+      Kernels(flavour, kernels, work_ns);
+      return trade(phase_ == Phase::kForward ? 1 : 3);
+    }
     const uint64_t bytes = layout_.activation_bytes / 2;
     const bool gathers = Is(Framework::kTorchtitan);
     if (gathers) Wait(Collective(kContextGroup, kCp, pb::FUNCTION_ALL_GATHER, bytes * layout_.cp, Phase::kCpExchange));

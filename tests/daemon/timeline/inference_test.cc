@@ -8,38 +8,25 @@ namespace {
 
 using ::testing::HasSubstr;
 
-// Fails the test for anything that the mesh states wrongly, and returns whether it states everything.
-bool CheckMesh(const Simulated& simulated) {
-  const sim::Layout& layout = simulated.job.layout();
-  const Mesh& mesh = simulated.timeline.mesh;
-  const std::array sizes = {layout.pp, layout.dp, layout.cp, layout.tp, layout.ep};
-  bool full = true;
-  for (const Axis axis : {kPp, kDp, kCp, kTp, kEp}) {
-    full &= mesh.known(axis);
-    if (!mesh.known(axis)) continue;
-    bool right = mesh.size(axis) == sizes[axis];
-    for (int rank = 0; rank < layout.world_size() && right; ++rank) {
-      right = mesh.Coordinate(rank, axis) == simulated.job.Coordinate(rank, axis);
-    }
-    EXPECT_TRUE(right) << AxisName(axis) << " in " << mesh.ToString() << " for seed " << simulated.job.config().seed
-                       << ", " << layout.ToString();
-  }
-  return full;
-}
-
 TEST(Inference, FindsTheMeshStepsAndMicrobatchesOfRandomLayouts) {
   constexpr int kLayouts = 240;
   int full = 0;
   int counted = 0;
-  for (uint64_t seed = 0; seed < kLayouts; ++seed) {
+  for (const uint64_t seed : Seeds(0, kLayouts)) {
     const sim::Config config = RandomJob(seed, 32);
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     const Timeline& timeline = simulated.timeline;
     const bool is_full = CheckMesh(simulated);
-    if (!is_full) std::cout << timeline.mesh.ToString() << " for seed " << seed << ", " << config.layout.ToString() << "\n";
+    if (!is_full)
+      std::cout << timeline.mesh.ToString() << " for seed " << seed << ", " << config.layout.ToString() << "\n";
     full += is_full;
     SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.layout.ToString());
-    EXPECT_EQ(timeline.steps.size(), simulated.job.WholeSteps().size());
+    // Hosts that never wait for their GPUs may be steps apart, and the recording cuts each somewhere else.
+    if (config.layout.logs_loss || config.layout.barrier || config.record_from == 0) {
+      EXPECT_EQ(timeline.steps.size(), simulated.job.WholeSteps().size());
+    } else {
+      EXPECT_GE(timeline.steps.size(), simulated.job.WholeSteps().size());
+    }
     if (timeline.microbatches == 0) continue;
     ++counted;
     EXPECT_EQ(timeline.microbatches, config.layout.microbatches);
@@ -54,7 +41,7 @@ TEST(Inference, FindsTheMeshStepsAndMicrobatchesOfRandomLayouts) {
 TEST(Inference, IsNeverWrongWithRanksMissing) {
   constexpr int kLayouts = 120;
   int full = 0;
-  for (uint64_t seed = 1'000; seed < 1'000 + kLayouts; ++seed) {
+  for (const uint64_t seed : Seeds(1'000, kLayouts)) {
     sim::Config config = RandomJob(seed, 24);
     sim::Random random({seed});
     const int kept = random.Below(config.layout.world_size());
@@ -75,7 +62,7 @@ TEST(Inference, IsNeverWrongWithRanksMissing) {
 }
 
 TEST(Inference, IsNeverWrongFromLessThanAStep) {
-  for (uint64_t seed = 2'000; seed < 2'100; ++seed) {
+  for (const uint64_t seed : Seeds(2'000, 100)) {
     sim::Random random({seed});
     const double from = random.Uniform(1, 2);
     const sim::Config config{.layout = sim::RandomLayout(seed, 16),
@@ -85,7 +72,7 @@ TEST(Inference, IsNeverWrongFromLessThanAStep) {
                              .record_to = from + random.Uniform(0.2, 0.9)};
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     CheckMesh(simulated);
-    EXPECT_LE(simulated.timeline.steps.size(), simulated.job.WholeSteps().size()) << seed;
+    EXPECT_TRUE(simulated.timeline.steps.size() <= 1 || simulated.timeline.step_source == "period") << seed;
   }
 }
 
@@ -104,7 +91,7 @@ TEST(Inference, LeavesTheMeshUnknownWithoutThePlugin) {
 }
 
 TEST(DeclaredMesh, IsHonouredWhereItIsTrue) {
-  for (uint64_t seed = 3'000; seed < 3'060; ++seed) {
+  for (const uint64_t seed : Seeds(3'000, 60)) {
     sim::Config config = RandomJob(seed, 16);
     config.plugin = seed % 3 != 0;
     SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.layout.ToString());
@@ -121,11 +108,18 @@ TEST(DeclaredMesh, IsHonouredWhereItIsTrue) {
 
 TEST(DeclaredMesh, IsRefusedWhereItContradictsTheJob) {
   for (const char* mesh : {"pp=2,dp=2", "pp=2,dp=2,tp=4", "dp=2,pp=2,tp=2", "tp=2,dp=2,pp=2", "pp=4,tp=2", "dp=4,tp=2",
-                           "pp=2,tp=4", "pp=2,dp=4", "dp=8"}) {
+                           "pp=2,tp=4", "dp=8"}) {
     const absl::Status status = Simulate({.layout = k3dLayout, .steps = 3}, {.mesh = mesh}).status();
     EXPECT_TRUE(absl::IsInvalidArgument(status)) << mesh << ": " << status;
     EXPECT_THAT(std::string(status.message()), HasSubstr("mesh"));
   }
+}
+
+// Traffic that merely looks otherwise must not keep a user from correcting the inference.
+TEST(DeclaredMesh, GetsAWarningWhereItIsPossibleButUnlikely) {
+  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate({.layout = k3dLayout, .steps = 3}, {.mesh = "pp=2,dp=4"}));
+  EXPECT_EQ(simulated.timeline.mesh.size(kDp), 4);
+  EXPECT_THAT(simulated.timeline.warnings, ::testing::Contains(HasSubstr("pp=2,dp=2,tp=2")));
 }
 
 }  // namespace

@@ -2,12 +2,22 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
+#include <vector>
 
 #include "daemon/timeline/timeline.h"
 #include "tests/sim/recording.h"
 #include "tests/support/test_util.h"
 
 namespace ndtrace {
+
+// With --gtest_shuffle, each --gtest_repeat draws other seeds.
+inline std::vector<uint64_t> Seeds(uint64_t first, size_t count) {
+  const uint64_t round = GTEST_FLAG_GET(shuffle) ? ::testing::UnitTest::GetInstance()->random_seed() : 0;
+  std::vector<uint64_t> seeds(count);
+  std::iota(seeds.begin(), seeds.end(), first + 10'000 * round);
+  return seeds;
+}
 
 // A simulated job beside the timeline of its capture.
 struct Simulated {
@@ -44,6 +54,26 @@ inline absl::StatusOr<Simulated> Simulate(const sim::Config& config, const Timel
   NDT_RETURN_IF_ERROR(sim::WriteCapture(job, folder->path()));
   NDT_ASSIGN_OR_RETURN(Timeline timeline, Timeline::Open(folder->path(), options));
   return Simulated{std::move(folder), std::move(job), std::move(timeline)};
+}
+
+// Fails the test for anything that the mesh states wrongly, and returns whether it states everything.
+inline bool CheckMesh(const Simulated& simulated) {
+  const sim::Layout& layout = simulated.job.layout();
+  const Mesh& mesh = simulated.timeline.mesh;
+  const std::array sizes = {layout.pp, layout.dp, layout.cp, layout.tp, layout.ep};
+  bool full = true;
+  for (const Axis axis : {kPp, kDp, kCp, kTp, kEp}) {
+    full &= mesh.known(axis);
+    // An axis that is not shown is a claim only once all ranks are accounted for.
+    if (!mesh.known(axis) || (!mesh.shown(axis) && !mesh.known(kDp))) continue;
+    bool right = mesh.size(axis) == sizes[axis];
+    for (int rank = 0; rank < layout.world_size() && right; ++rank) {
+      right = mesh.Coordinate(rank, axis) == simulated.job.Coordinate(rank, axis);
+    }
+    EXPECT_TRUE(right) << AxisName(axis) << " in " << mesh.ToString() << " for seed " << simulated.job.config().seed
+                       << ", " << layout.ToString();
+  }
+  return full;
 }
 
 // Every other one is recorded from the middle of one step to the middle of another.

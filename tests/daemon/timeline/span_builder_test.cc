@@ -35,7 +35,7 @@ int64_t SumOver(const Digest& digest, int64_t Span::*field) {
 }
 
 TEST(SpanBuilder, TotalsEqualABruteForceUnion) {
-  for (uint64_t seed = 0; seed < 300; ++seed) {
+  for (const uint64_t seed : Seeds(0, 300)) {
     SCOPED_TRACE(seed);
     sim::Random random({seed});
     enum Use { kComputing = 1, kCommunicating = 2, kCopying = 4 };
@@ -54,7 +54,9 @@ TEST(SpanBuilder, TotalsEqualABruteForceUnion) {
       first_ns = std::min(first_ns, work.start_ns);
       last_ns = std::max(last_ns, work.end_ns);
     }
-    const auto with = [&](int mask) { return std::ranges::count_if(uses, [&](int use) { return (use & mask) == mask; }); };
+    const auto with = [&](int mask) {
+      return std::ranges::count_if(uses, [&](int use) { return (use & mask) == mask; });
+    };
     const int64_t idle_ns = std::count(uses.begin() + first_ns, uses.begin() + last_ns, 0);
 
     const Digest digest = Build(works);

@@ -19,7 +19,7 @@ void CheckStepsOfSpans(const Simulated& simulated) {
 }
 
 TEST(Steps, HoldTheSameWorkOnEveryRank) {
-  for (uint64_t seed = 5'000; seed < 5'060; ++seed) {
+  for (const uint64_t seed : Seeds(5'000, 60)) {
     sim::Config config = RandomJob(seed, 12);
     config.ranges = seed % 3 == 0;
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
@@ -29,7 +29,7 @@ TEST(Steps, HoldTheSameWorkOnEveryRank) {
 }
 
 TEST(Steps, AreFoundWithoutThePlugin) {
-  for (uint64_t seed = 5'100; seed < 5'140; ++seed) {
+  for (const uint64_t seed : Seeds(5'100, 40)) {
     sim::Config config = RandomJob(seed, 12);
     config.plugin = false;
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
@@ -48,17 +48,22 @@ TEST(Steps, AreFoundOnOneGpuWithoutNccl) {
 
 // A period has no natural beginning, so one step may be lost to the two ends.
 TEST(Steps, ComeFromThePeriodWithoutAKnownOptimizer) {
-  for (uint64_t seed = 5'200; seed < 5'240; ++seed) {
+  for (const uint64_t seed : Seeds(5'200, 40)) {
     sim::Config config{.layout = seed % 8 == 0 ? sim::Layout{.microbatches = 2} : sim::RandomLayout(seed, 12),
                        .seed = seed,
                        .steps = 8,
                        .record_from = 1.5,
                        .record_to = 7.5};
     config.layout.named_optimizer = false;
+    config.layout.logs_loss = true;  // Keeps the hosts in step, so that all ranks record the same steps.
     SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.layout.ToString());
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     EXPECT_EQ(simulated.timeline.step_source, "period");
     EXPECT_NEAR(simulated.timeline.steps.size(), simulated.job.WholeSteps().size(), 1);
+    CheckMesh(simulated);
+    if (simulated.timeline.microbatches != 0) {
+      EXPECT_EQ(simulated.timeline.microbatches, config.layout.microbatches);
+    }
     for (const JobStep& step : simulated.timeline.steps) {
       EXPECT_NEAR(step.duration_ns, simulated.job.MeanStepNs(), 0.15 * simulated.job.MeanStepNs());
     }
