@@ -47,13 +47,14 @@ std::string Contradiction(const Mesh& mesh, const Timeline& timeline, std::span<
       }
     }
   }
+  const bool has_experts = mesh.size(kEp) > 1 || std::ranges::count(uses, GroupUse::kExpert, &GroupUse::kind) > 0;
   for (size_t index = 0; index < uses.size(); ++index) {
     const Group& group = timeline.groups[index];
     const bool counts = uses[index].kind == GroupUse::kTensor || uses[index].kind == GroupUse::kData;
     if (!counts || std::ranges::count(group.members, -1) > 0) continue;
     const auto spread = SpreadOf(group, mesh);
     const bool is_box = spread[kPp] * spread[kDp] * spread[kCp] * spread[kTp] == group.size();
-    const bool splits_shards = spread[kTp] > 1 && spread[kTp] < mesh.size(kTp) && mesh.size(kEp) == 1;
+    const bool splits_shards = spread[kTp] > 1 && spread[kTp] < mesh.size(kTp) && !has_experts;
     if (!is_box || splits_shards || (spread[kPp] > 1 && (group.size() > 2 || uses[index].kind == GroupUse::kTensor))) {
       return NameRanks(group.members) + " share large collectives, but lie along no axis of this mesh";
     }

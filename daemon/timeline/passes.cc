@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/statistics.h"
 #include "daemon/timeline/traffic.h"
 
 namespace ndtrace {
@@ -76,17 +77,20 @@ std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, st
 // passes are no pass either. Nor is anything inferred to be a phase that the job declares elsewhere in the step.
 void DropStrayRuns(std::vector<ComputeRun>& runs) {
   ComputeRun largest{};
+  std::vector<int64_t> backward_ns;
   std::array<bool, kPhaseCount> declared{};
   for (const ComputeRun& run : runs) {
     declared[static_cast<int>(run.phase)] |= run.range >= 0;
     if (run.phase == Phase::kForward && run.busy_ns > largest.busy_ns) largest = run;
+    if (run.phase == Phase::kBackward) backward_ns.push_back(run.busy_ns);
   }
+  // The largest run may be several forward passes with nothing to part them.
+  const int64_t pass_ns = backward_ns.empty() ? largest.busy_ns : std::min(largest.busy_ns, Median(backward_ns));
   for (size_t i = 0; i < runs.size(); ++i) {
     ComputeRun& run = runs[i];
     if (run.range >= 0) continue;
     if (declared[static_cast<int>(run.phase)]) run.phase = Phase::kCompute;
-    if (run.phase != Phase::kForward || 4 * run.busy_ns > largest.busy_ns || 2 * run.kernels > largest.kernels)
-      continue;
+    if (run.phase != Phase::kForward || 4 * run.busy_ns > pass_ns || 2 * run.kernels > largest.kernels) continue;
     const auto joins = [&](size_t other, size_t later) {
       return other < runs.size() && runs[other].source == Source::kObserved &&
              runs[later].transfer_before == Phase::kCompute;

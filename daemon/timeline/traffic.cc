@@ -26,8 +26,9 @@ bool Reduces(int function) {
 
 class StepTraffic {
  public:
-  StepTraffic(const Timeline& timeline, const Rank& rank, double weight, RankTraffic& traffic)
-      : timeline_(timeline), rank_(rank), weight_(weight), traffic_(traffic) {}
+  // A `fragment` is neither a step nor a repetition, but all there is.
+  StepTraffic(const Timeline& timeline, const Rank& rank, bool fragment, double weight, RankTraffic& traffic)
+      : timeline_(timeline), rank_(rank), fragment_(fragment), weight_(weight), traffic_(traffic) {}
 
   void Add(const Span& span, const Declaration& declared, std::span<const SpanOperation> operations) {
     const bool backward = IsBackward(span, declared);
@@ -81,7 +82,7 @@ class StepTraffic {
       if (used_by_autograd_.contains(group) || (traffic_.whole_steps && !saw_autograd_)) {
         counts.exchanges += count;
       } else {
-        (traffic_.whole_steps ? counts.stage_transfers : counts.unclear_exchanges) += count;
+        (saw_autograd_ && !fragment_ ? counts.stage_transfers : counts.unclear_exchanges) += count;
       }
     }
     return backward_passes_;
@@ -122,7 +123,9 @@ class StepTraffic {
       return each.early && static_cast<double>(each.since_backward_ns) >= least_ns;
     });
     const bool passes_were_seen = Share(std::min(forward_ns_, backward_ns_), busy_ns_) >= kLeastPassShare;
-    const bool clear = traffic_.whole_steps || (passes_were_seen && early != 1);
+    // A fragment's forward work may be too short to have met one.
+    const bool would_have_met_one = !fragment_ || early > 0 || forward_ns_ > Share(backward_ns_, seen.size());
+    const bool clear = traffic_.whole_steps || (passes_were_seen && would_have_met_one && early != 1);
     counts.early_reductions += clear ? weight_ * early : 0;
     (clear ? counts.late_reductions : counts.unclear_reductions) += weight_ * (seen.size() - (clear ? early : 0));
   }
@@ -172,6 +175,7 @@ class StepTraffic {
 
   const Timeline& timeline_;
   const Rank& rank_;
+  const bool fragment_;
   const double weight_;
   RankTraffic& traffic_;
   std::map<int, std::vector<Reduction>> reductions_;
@@ -227,7 +231,7 @@ RankTraffic MeasureTraffic(const Timeline& timeline, const Rank& rank, const Dig
   RankTraffic traffic{.whole_steps = !bounds.steps.empty() && bounds.source != "period"};
   std::vector<int> backward_passes;
   for (const StepBounds::Step& step : steps) {
-    StepTraffic counter(timeline, rank, 1.0 / static_cast<double>(steps.size()), traffic);
+    StepTraffic counter(timeline, rank, bounds.steps.empty(), 1.0 / static_cast<double>(steps.size()), traffic);
     ForEachSpan(digest, step.first_span, step.end_span, [&](uint32_t span, std::span<const SpanOperation> operations) {
       counter.Add(digest.spans[span], declarations[span], operations);
     });

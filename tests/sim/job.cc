@@ -360,7 +360,9 @@ std::vector<int> Job::WholeSteps() const {
   for (int rank = 0; rank < world_size(); ++rank) {
     const std::span<const Instruction> instructions = program(rank);
     for (size_t i = 0; i < instructions.size() && !IsMissing(rank); ++i) {
-      if (instructions[i].step < 0 || instructions[i].kernels == 0) continue;
+      const Phase phase = instructions[i].phase;
+      const bool trains = phase != Phase::kCompute && (IsComputePhase(phase) || IsPipelinePhase(phase));
+      if (!trains || instructions[i].kernels == 0 || instructions[i].kind == Instruction::kCopy) continue;
       // The next instruction begins when this one's last kernel has been launched.
       const int64_t until_ns = timings_[rank][std::min(i + 1, instructions.size() - 1)].launch_ns;
       if (!Recorded(timings_[rank][i].launch_ns) || until_ns > record_to_ns_) cut[instructions[i].step] = true;

@@ -76,7 +76,7 @@ class Job {
   int64_t record_from_ns() const { return record_from_ns_; }
   int64_t record_to_ns() const { return record_to_ns_; }
   bool Recorded(int64_t launch_ns) const { return launch_ns >= record_from_ns_ && launch_ns < record_to_ns_; }
-  // The steps of which every rank launched everything during the recording.
+  // The steps of which every rank launched all passes and the optimizer during the recording.
   std::vector<int> WholeSteps() const;
   // From one step's last kernel to the next one's, on average over the steps after warm-up.
   int64_t MeanStepNs() const;

@@ -5,7 +5,8 @@ namespace {
 
 using ::testing::ElementsAre;
 
-// Each span of a whole step has that step's number, and no other span has one.
+// Each span of a whole step has that step's number, and no other span has one. For all ranks to record the same steps,
+// hosts must wait for their GPUs now and then, as they do to log the loss.
 void CheckStepsOfSpans(const Simulated& simulated) {
   const std::vector<int> whole = simulated.job.WholeSteps();
   ASSERT_EQ(simulated.timeline.steps.size(), whole.size()) << simulated.job.config().seed;
@@ -21,6 +22,7 @@ void CheckStepsOfSpans(const Simulated& simulated) {
 TEST(Steps, HoldTheSameWorkOnEveryRank) {
   for (const uint64_t seed : Seeds(5'000, 60)) {
     sim::Config config = RandomJob(seed, 12);
+    config.layout.logs_loss |= config.record_from > 0;
     config.ranges = seed % 3 == 0;
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     EXPECT_EQ(simulated.timeline.step_source, config.ranges ? "ranges" : "optimizer");
@@ -31,6 +33,7 @@ TEST(Steps, HoldTheSameWorkOnEveryRank) {
 TEST(Steps, AreFoundWithoutThePlugin) {
   for (const uint64_t seed : Seeds(5'100, 40)) {
     sim::Config config = RandomJob(seed, 12);
+    config.layout.logs_loss |= config.record_from > 0;
     config.plugin = false;
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     CheckStepsOfSpans(simulated);
@@ -55,7 +58,7 @@ TEST(Steps, ComeFromThePeriodWithoutAKnownOptimizer) {
                        .record_from = 1.5,
                        .record_to = 7.5};
     config.layout.named_optimizer = false;
-    config.layout.logs_loss = true;  // Keeps the hosts in step, so that all ranks record the same steps.
+    config.layout.logs_loss = true;
     SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.layout.ToString());
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     EXPECT_EQ(simulated.timeline.step_source, "period");
