@@ -33,6 +33,7 @@ list(TRANSFORM abseil REPLACE "^lib(.*)\\.a$" "\\1")
 ndtrace_archives(abseil ARCHIVES ${abseil} DEPS Threads::Threads)
 ndtrace_archives(protobuf ARCHIVES protobuf-lite)
 ndtrace_archives(zstd ARCHIVES zstd)
+ndtrace_archives(crypto ARCHIVES crypto DEPS ${CMAKE_DL_LIBS})
 ndtrace_archives(simdjson ARCHIVES simdjson)
 ndtrace_archives(grpc_unsecure ARCHIVES grpc++_unsecure grpc_unsecure gpr upb address_sorting cares ${abseil}
                  DEPS ext::protobuf ZLIB::ZLIB)

@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_clock ndtrace_proto)
+ndtrace_library(ndtrace_clock ndtrace_proto ext::crypto)

@@ -14,4 +14,31 @@ int64_t ClockMap::OffsetAt(int64_t time_ns) const {
   return from.offset_ns + std::llround(part * static_cast<double>(next->offset_ns - from.offset_ns));
 }
 
+ClockMap ClockMap::Inverse() const {
+  std::vector<Point> points;
+  for (const Point& point : points_) {
+    const int64_t time_ns = point.time_ns + point.offset_ns;
+    if (points.empty() || time_ns > points.back().time_ns) points.push_back({time_ns, -point.offset_ns});
+  }
+  return ClockMap(std::move(points));
+}
+
+ClockMap ClockMap::Then(const ClockMap& next) const {
+  // The time of a level map's one point means nothing.
+  std::vector<int64_t> times;
+  if (points_.size() > 1 || next.points_.size() == 1) {
+    for (const Point& point : points_) times.push_back(point.time_ns);
+  }
+  if (next.points_.size() > 1) {
+    const ClockMap back = Inverse();
+    for (const Point& point : next.points_) times.push_back(back(point.time_ns));
+  }
+  std::ranges::sort(times);
+  times.erase(std::unique(times.begin(), times.end()), times.end());
+  std::vector<Point> points;
+  points.reserve(times.size());
+  for (const int64_t time_ns : times) points.push_back({time_ns, next((*this)(time_ns)) - time_ns});
+  return ClockMap(std::move(points));
+}
+
 }  // namespace ndtrace

@@ -23,6 +23,10 @@ class ClockMap {
   int64_t OffsetAt(int64_t time_ns) const;
   int64_t operator()(int64_t time_ns) const { return time_ns + OffsetAt(time_ns); }
 
+  ClockMap Inverse() const;
+  // This map, followed by `next`.
+  ClockMap Then(const ClockMap& next) const;
+
   const std::vector<Point>& points() const { return points_; }
 
  private:
@@ -33,7 +37,8 @@ class ClockMap {
 struct RankClock {
   ClockMap to_job;
   std::optional<int64_t> bound_ns;  // The true offset lies within this of the map's; nothing if that cannot be said.
-  std::string source;               // "same host", "probes", "operations" or "wall clock".
+  std::string source;               // "same host", "probes", "operations", "wall clock" or "uncorrected".
+  int64_t middle_offset_ns = 0;     // The map's offset at the capture's middle.
 };
 
 }  // namespace ndtrace

@@ -67,7 +67,7 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankReport& repo
           {"communication_ns", head.communication_ns()},
           {"overlap_ratio", Share(head.hidden_ns(), head.communication_ns())},
           {"clock",
-           {{"offset_ns", rank.clock.to_job.OffsetAt(head.first_start_ns() + span_ns / 2)},
+           {{"offset_ns", rank.clock.middle_offset_ns},
             {"bound_ns", rank.clock.bound_ns ? Json(*rank.clock.bound_ns) : Json()},
             {"source", rank.clock.source}}},
           {"phases", phases},

@@ -1,0 +1,1 @@
+ndtrace_test(daemon/clock ndtrace_sim)
