@@ -111,7 +111,8 @@ def main():
         parser.error(f"{options.trace} is not a file")
 
     handler = functools.partial(Files, directory=perfetto.ui_folder().parent)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, tempfile.TemporaryDirectory() as profile:
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # The browser's children may still be writing.
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, folder as profile:
         server.trace = options.trace.resolve()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"

@@ -142,3 +142,11 @@ def test_a_shrinking_limit_drops_detail_then_steps_then_whole_pipelines(product,
     assert sorted(rank_of(name) for (name,) in sections) == last["ranks"]
     assert count == [(last["slices"],)]
     assert "time" in product.json("export", capture.path, "-o", trace, "--max-size=6K")["left_out"]
+
+
+def test_only_a_stated_size_lifts_the_limit_on_ranks(product):
+    capture = simulate(product, pp=2, dp=520, steps=1, microbatches=2, layers=1, kernels_per_layer=4)
+    answer = product.json("export", capture.path, "-o", "trace")
+    assert (answer["left_out"], answer["ranks"]) == (["ranks"], [*range(512), *range(520, 1032)])
+    assert "1024 ranks" in answer["notes"][0]
+    assert len(product.json("export", capture.path, "-o", "trace", "--max-size=1G")["ranks"]) == 1040

@@ -21,8 +21,10 @@ struct TraceFormat {
 };
 
 // By ExportFormat. Perfetto's UI must hold the whole trace, several times its size, in 32-bit WebAssembly memory.
-constexpr TraceFormat kTraceFormats[] = {{MakePerfettoSink, uint64_t{128} << 20, 32},
+constexpr TraceFormat kTraceFormats[] = {{MakePerfettoSink, uint64_t{64} << 20, 32},
                                          {MakeJsonSink, uint64_t{256} << 20, 100}};
+// The time that the UI takes to open a trace also grows with its number of rows.
+constexpr size_t kDefaultMaxRanks = 1024;
 
 // "0-3,8", cut short if it is long.
 std::string BriefList(const std::vector<int>& numbers) {
@@ -77,7 +79,7 @@ std::vector<int> StepsOf(const Timeline& timeline, const Scope& scope) {
   return scope.steps.empty() ? all : scope.steps;
 }
 
-void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope& scope, uint64_t max_bytes,
+void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope& scope, const std::string& limit,
                    ExportResult& result) {
   std::vector<std::string> omissions;
   const auto omit = [&](const char* kind, std::string words) {
@@ -92,8 +94,7 @@ void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope
   }
   if (scope.until_ns) omit("time", "all after " + FormatDuration(*scope.until_ns - CaptureStart(timeline)));
   if (omissions.empty()) return;
-  result.notes.push_back(absl::StrCat("Left out to stay within ", FormatBytes(max_bytes), ": ",
-                                      absl::StrJoin(omissions, "; "),
+  result.notes.push_back(absl::StrCat("Left out to stay within ", limit, ": ", absl::StrJoin(omissions, "; "),
                                       ". To get them, choose less with --ranks or --steps, or raise --max-size."));
 }
 
@@ -191,12 +192,17 @@ absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOption
   NDT_RETURN_IF_ERROR(CheckOutputPath(timeline, options.path));
   NDT_ASSIGN_OR_RETURN(const Scope requested, RequestedScope(timeline, options));
   std::optional<Scope> scope = requested;
-  if (KernelsCannotFit(timeline, requested, max_bytes / format.least_kernel_bytes))
+  std::string limit = FormatBytes(max_bytes);
+  if (!options.max_bytes && KeepRanks(timeline, *scope, options.view, kDefaultMaxRanks)) {
+    absl::StrAppend(&limit, " and ", Plural(kDefaultMaxRanks, "rank"));
+  }
+  if (KernelsCannotFit(timeline, *scope, max_bytes / format.least_kernel_bytes)) {
     scope->host = scope->kernels = false;
+  }
   int64_t origin_ns = CaptureStart(timeline);
   while (scope) {
     ExportResult result = {.ranks = GlobalRanks(timeline, scope->ranks), .steps = StepsOf(timeline, *scope)};
-    NoteOmissions(timeline, requested, *scope, max_bytes, result);
+    NoteOmissions(timeline, requested, *scope, limit, result);
     NoteGaps(timeline, *scope, result.notes);
 
     TraceFile file;

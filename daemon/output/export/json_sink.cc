@@ -106,6 +106,9 @@ class JsonSink final : public Sink {
     const char decimals[] = {'.', static_cast<char>('0' + rest / 100), static_cast<char>('0' + rest / 10 % 10),
                              static_cast<char>('0' + rest % 10)};
     Put(time.ns / 1000, std::string_view(decimals, sizeof decimals));
+    // Perfetto v47 multiplies a double by 1000 and truncates. Where that would lose a nanosecond, and make neighbours
+    // overlap, a tenth of one is added.
+    if (static_cast<int64_t>(static_cast<double>(time.ns) / 1000 * 1000) < time.ns) Put("1");
   }
 
   void PutValue(std::monostate /*unknown*/) { Put("null"); }

@@ -50,9 +50,10 @@ bool KeepLessTime(const Timeline& timeline, Scope& scope, int64_t shortest_ns, d
   return true;
 }
 
-bool KeepFewerRanks(const Timeline& timeline, Scope& scope, Axis view, double share) {
-  if (scope.ranks.size() == 1) return false;
-  const size_t count = std::max<size_t>(scope.ranks.size() * share, 1);
+}  // namespace
+
+bool KeepRanks(const Timeline& timeline, Scope& scope, Axis view, size_t count) {
+  if (scope.ranks.size() <= count) return false;
   std::vector<size_t> kept;
   for (const ViewLine& line : ArrangeRanks(timeline, scope.ranks, view == kNoAxis ? kPp : view)) {
     if (!kept.empty() && kept.size() + line.entries.size() > count) break;
@@ -64,14 +65,13 @@ bool KeepFewerRanks(const Timeline& timeline, Scope& scope, Axis view, double sh
   return true;
 }
 
-}  // namespace
-
 std::optional<Scope> ShrinkScope(const Timeline& timeline, Scope scope, Axis view, double share) {
   share = std::min(share, 1.0) * kBudgetMargin;
   const bool shrunk = std::exchange(scope.host, false) || std::exchange(scope.kernels, false) ||
                       KeepFewerSteps(timeline, scope, kFewestSteps, share) ||
                       (timeline.steps.empty() && KeepLessTime(timeline, scope, kShortestWindowNs, share)) ||
-                      KeepFewerRanks(timeline, scope, view, share) || KeepFewerSteps(timeline, scope, 1, share) ||
+                      KeepRanks(timeline, scope, view, std::max<size_t>(scope.ranks.size() * share, 1)) ||
+                      KeepFewerSteps(timeline, scope, 1, share) ||
                       KeepLessTime(timeline, scope, kMillisecond, std::min(share, 0.5));
   return shrunk ? std::optional(scope) : std::nullopt;
 }

@@ -20,8 +20,10 @@ struct Scope {
 };
 
 // The next smaller scope, after a file overflowed with about `share` of `scope` written; nothing if there is none.
-// Ranks are kept in whole lines along `view` where they can be.
 std::optional<Scope> ShrinkScope(const Timeline& timeline, Scope scope, Axis view, double share);
+
+// Keeps at most `count` ranks, in whole lines along `view` where it can. False if there were no more than that.
+bool KeepRanks(const Timeline& timeline, Scope& scope, Axis view, size_t count);
 
 // The job time at which the capture starts.
 int64_t CaptureStart(const Timeline& timeline);
