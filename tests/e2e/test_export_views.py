@@ -74,10 +74,10 @@ def test_arrows_run_from_senders_and_from_the_last_arriver(product, form):
     arrows, misfits = query(
         capture.export(form, "--steps=1"),
         """select phase.name, source.section, target.section, target.name, source.ts <= target.ts from flow
-           join s source on source.id = slice_out join s target on target.id = slice_in
-           join s phase on phase.id = target.parent_id where source.category = 'nccl'""",
-        """select phase.name from s phase join s part on part.parent_id = phase.id where phase.category = 'phase'
-           group by phase.id having sum(part.dur) != phase.dur""",
+           cross join s source on source.id = slice_out cross join s target on target.id = slice_in
+           cross join slice phase on phase.id = target.parent_id where source.category = 'nccl'""",
+        """select phase.name from slice part cross join slice phase on part.parent_id = phase.id
+           where part.category = 'phase' group by phase.id having sum(part.dur) != phase.dur""",
     )
     assert misfits == []
     assert {arrow[3:] for arrow in arrows} == {("transfer", 1)}
@@ -150,3 +150,10 @@ def test_only_a_stated_size_lifts_the_limit_on_ranks(product):
     assert (answer["left_out"], answer["ranks"]) == (["ranks"], [*range(512), *range(520, 1032)])
     assert "1024 ranks" in answer["notes"][0]
     assert len(product.json("export", capture.path, "-o", "trace", "--max-size=1G")["ranks"]) == 1040
+
+
+def test_a_long_warm_up_is_pointed_out(product):
+    capture = simulate(product, dp=2, steps=5, warm_up_steps=1)
+    notes = product.json("export", capture.path, "-o", "trace", "--steps=0-1")["notes"]
+    assert any(note.endswith("add --steps 1") for note in notes)
+    assert not any("Warm-up" in note for note in product.json("export", capture.path, "-o", "t", "--steps=1")["notes"])

@@ -124,6 +124,21 @@ void NoteGaps(const Timeline& timeline, const Scope& scope, std::vector<std::str
   for (const std::string& warning : timeline.warnings) notes.push_back(Printable(warning));
 }
 
+// A first step that compiles and connects can squeeze all the others into a corner of the screen.
+void NoteLongWarmUp(const Timeline& timeline, const std::vector<int>& steps, std::vector<std::string>& notes) {
+  int64_t warm_up_ns = 0;
+  int64_t steady_ns = 0;
+  std::vector<int> steady;
+  for (const int number : steps) {
+    const JobStep& step = timeline.steps[number];
+    (step.warm_up ? warm_up_ns : steady_ns) += step.duration_ns;
+    if (!step.warm_up) steady.push_back(number);
+  }
+  if (steady.empty() || warm_up_ns <= steady_ns) return;
+  notes.push_back("Warm-up takes longer than all other steps together. To leave it out, add --steps " +
+                  BriefList(steady));
+}
+
 void PaintJobSteps(const Painting& painting, Canvas::Section& overview) {
   Canvas::Row row(overview, 1, "all ranks");
   int64_t until_ns = std::numeric_limits<int64_t>::min();
@@ -204,6 +219,7 @@ absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOption
     ExportResult result = {.ranks = GlobalRanks(timeline, scope->ranks), .steps = StepsOf(timeline, *scope)};
     NoteOmissions(timeline, requested, *scope, limit, result);
     NoteGaps(timeline, *scope, result.notes);
+    NoteLongWarmUp(timeline, result.steps, result.notes);
 
     TraceFile file;
     NDT_RETURN_IF_ERROR(file.Open(options.path));
