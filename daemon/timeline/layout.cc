@@ -105,10 +105,9 @@ void SetGroupAxis(const GroupUse& use, const Mesh& mesh, Group& group) {
   } else if (spread[kPp] > 1) {
     group.axis = only(kPp) ? kPp : kNoAxis;
     group.embedding = only(kPp) && use.kind == GroupUse::kData;
-  } else if (use.kind == GroupUse::kData && only(kTp) && group.size() < mesh.size(kTp)) {
-    group.axis = kDp;  // Copies of experts, which are laid over the tensor ranks.
   } else if (only(kTp) || (use.kind == GroupUse::kTensor && mesh.source != "declared")) {
-    group.axis = kTp;
+    // Copies of experts may be laid over the tensor ranks.
+    group.axis = use.kind == GroupUse::kData && group.size() < mesh.size(kTp) ? kDp : kTp;
   } else if (only(kCp) && (use.kind != GroupUse::kData || mesh.size(kDp) > 1)) {
     group.axis = kCp;
   } else if (use.kind == GroupUse::kData || (spread[kDp] > 1 && spread[kTp] == 1)) {

@@ -79,15 +79,16 @@ std::string Mesh::Describe(int rank) const {
 absl::StatusOr<Mesh> ParseMesh(std::string_view text) {
   Mesh mesh{.source = "declared"};
   std::array<bool, kAxisCount> given{};
-  const std::vector<std::string> terms = Terms(text);
-  for (auto term = terms.rbegin(); term != terms.rend(); ++term) {
-    const size_t equals = term->find('=');
+  std::vector<std::string> terms = Terms(text);
+  std::ranges::reverse(terms);
+  for (const std::string& term : terms) {
+    const size_t equals = term.find('=');
     int size = 0;
-    if (equals == std::string::npos || !absl::SimpleAtoi(term->substr(equals + 1), &size) || size < 1) {
+    if (equals == std::string::npos || !absl::SimpleAtoi(term.substr(equals + 1), &size) || size < 1) {
       return absl::InvalidArgumentError(
-          absl::StrCat("'", *term, "' gives no axis a size; write the mesh as pp=2,dp=4,tp=8, slowest-varying first"));
+          absl::StrCat("'", term, "' gives no axis a size; write the mesh as pp=2,dp=4,tp=8, slowest-varying first"));
     }
-    NDT_ASSIGN_OR_RETURN(const Axis axis, AxisOfTerm(*term));
+    NDT_ASSIGN_OR_RETURN(const Axis axis, AxisOfTerm(term));
     if (std::exchange(given[axis], true)) {
       return absl::InvalidArgumentError(absl::StrCat("the mesh names ", std::string(AxisName(axis)), " twice"));
     }

@@ -163,8 +163,9 @@ class Joiner {
     absl::flat_hash_map<uint32_t, std::vector<const Plan*>> plans_by_thread;
     for (const Plan* plan : late_) plans_by_thread[(*plan)[0]->thread].push_back(plan);
     absl::flat_hash_map<uint32_t, int64_t> next_launch_ns;
-    for (auto index = waiting_.rbegin(); index != waiting_.rend(); ++index) {
-      const Span& span = digest_.spans[*index];
+    std::ranges::reverse(waiting_);
+    for (const uint32_t index : waiting_) {
+      const Span& span = digest_.spans[index];
       const std::vector<const Plan*>& plans = plans_by_thread[span.thread];
       const auto next = next_launch_ns.find(span.thread);
       const auto first = std::ranges::lower_bound(plans, span.launch_ns, {}, TimeOf);
@@ -172,7 +173,7 @@ class Joiner {
       const auto end = is_last ? plans.end() : std::ranges::lower_bound(plans, next->second, {}, TimeOf);
       // Plans go on after the last kernel that was recorded.
       if (span.launch_ns != 0 && (end - first == 1 || (is_last && first != end))) {
-        Attach(*index, **first, 0, SpanOperation::kInferredKernel);
+        Attach(index, **first, 0, SpanOperation::kInferredKernel);
       }
       next_launch_ns[span.thread] = span.launch_ns;
     }

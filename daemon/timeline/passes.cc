@@ -15,10 +15,12 @@ struct ComputeRun {
   int32_t range;
   uint32_t first_span;
   uint32_t end_span;
-  Phase transfer_before;  // kCompute if it follows the run before it directly.
+  uint64_t transfers_before;  // A bit for each Phase; 0 if it follows the run before it directly.
   uint64_t kernels = 0;
   int64_t busy_ns = 0;
 };
+
+constexpr uint64_t Bit(Phase phase) { return uint64_t{1} << static_cast<int>(phase); }
 
 std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, std::span<const Declaration> declarations,
                                  uint32_t first, uint32_t end) {
@@ -40,18 +42,18 @@ std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, st
   if (backward_end > 0 && update_end > 0) update_begin = backward_end;
 
   std::vector<ComputeRun> runs;
-  Phase transfer = Phase::kCompute;
+  uint64_t transfers = 0;
   for (uint32_t index = first; index < end; ++index) {
     const Span& span = spans[index];
-    if (IsPipelinePhase(rank.labels[index].phase)) transfer = rank.labels[index].phase;
+    if (IsPipelinePhase(rank.labels[index].phase)) transfers |= Bit(rank.labels[index].phase);
     // Experts and sequence shards send during backward passes too, and a pipeline only between passes.
     const bool after_backward = !runs.empty() && runs.back().phase == Phase::kBackward;
     if (backward_end > 0 && !IsBackward(span, declarations[index]) && is_unexplained(index) &&
         (after_backward || !transfers_within_passes)) {
-      transfer = Phase::kSendRecv;
+      transfers |= Bit(Phase::kSendRecv);
     }
     if (span.communicates() || span.kernels == 0) continue;
-    ComputeRun run{Phase::kCompute, Source::kInferred, declarations[index].pass_range, index, index, transfer};
+    ComputeRun run{Phase::kCompute, Source::kInferred, declarations[index].pass_range, index, index, transfers};
     if (run.range >= 0) {
       run.phase = declarations[index].pass, run.source = Source::kDeclared;
     } else if (span.has(Span::kAutograd)) {
@@ -62,10 +64,10 @@ std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, st
       run.phase = Phase::kOptimizer;
     }
     if (runs.empty() || runs.back().phase != run.phase || runs.back().range != run.range ||
-        (transfer != Phase::kCompute && run.range < 0 && run.phase != Phase::kOptimizer)) {
+        (transfers != 0 && run.range < 0 && run.phase != Phase::kOptimizer)) {
       runs.push_back(run);
     }
-    transfer = Phase::kCompute;
+    transfers = 0;
     runs.back().end_span = index + 1;
     runs.back().kernels += span.kernels;
     runs.back().busy_ns += span.busy_ns;
@@ -93,7 +95,7 @@ void DropStrayRuns(std::vector<ComputeRun>& runs) {
     if (run.phase != Phase::kForward || 4 * run.busy_ns > pass_ns || 2 * run.kernels > largest.kernels) continue;
     const auto joins = [&](size_t other, size_t later) {
       return other < runs.size() && runs[other].source == Source::kObserved &&
-             runs[later].transfer_before == Phase::kCompute;
+             runs[later].transfers_before == 0;
     };
     run.phase = joins(i + 1, i + 1) || joins(i - 1, i) ? Phase::kBackward : Phase::kCompute;
   }
@@ -101,7 +103,7 @@ void DropStrayRuns(std::vector<ComputeRun>& runs) {
   for (const ComputeRun& run : runs) {
     ComputeRun* before = kept > 0 ? &runs[kept - 1] : nullptr;
     if (before != nullptr && before->phase == run.phase && before->range == run.range &&
-        run.transfer_before == Phase::kCompute) {
+        run.transfers_before == 0) {
       before->end_span = run.end_span;
       before->source = std::max(before->source, run.source);
     } else {
@@ -116,13 +118,12 @@ void InferFromTransfers(std::vector<ComputeRun>& runs) {
   if (std::ranges::any_of(runs, [](const ComputeRun& run) { return run.phase == Phase::kBackward; })) return;
   for (size_t i = 0; i < runs.size(); ++i) {
     if (runs[i].phase != Phase::kCompute) continue;
-    const Phase before = runs[i].transfer_before;
-    const Phase after = i + 1 < runs.size() ? runs[i + 1].transfer_before : Phase::kCompute;
-    if (before == Phase::kBackwardRecv || before == Phase::kForwardSendBackwardRecv) {
-      runs[i].phase = Phase::kBackward;
-    } else if (after == Phase::kForwardSend || after == Phase::kForwardSendBackwardRecv) {
-      runs[i].phase = Phase::kForward;
-    }
+    constexpr uint64_t kFused = Bit(Phase::kForwardSendBackwardRecv);
+    const uint64_t after = i + 1 < runs.size() ? runs[i + 1].transfers_before : 0;
+    const bool got_gradients = (runs[i].transfers_before & (Bit(Phase::kBackwardRecv) | kFused)) != 0;
+    const bool sends_activations = (after & (Bit(Phase::kForwardSend) | kFused)) != 0;
+    // On the first stage, nothing parts a backward pass from the next forward one.
+    if (got_gradients != sends_activations) runs[i].phase = got_gradients ? Phase::kBackward : Phase::kForward;
   }
 }
 
@@ -133,17 +134,22 @@ void FindPasses(const Timeline& timeline, const Rank& owner, std::span<const Dec
   if (first >= end) return;
   std::vector<ComputeRun> runs = FindRuns(owner, rank, declarations, first, end);
   DropStrayRuns(runs);
-  InferFromTransfers(runs);
+  if (timeline.chunks == 1) InferFromTransfers(runs);
 
   const int step = rank.labels[first].step, stages = timeline.mesh.size(kPp);
   std::array<int, kPhaseCount> counts{};
+  // A job's first step also holds its set-up, which may run the model to learn its shapes.
+  const int forwards = std::ranges::count(runs, Phase::kForward, &ComputeRun::phase);
+  if (timeline.microbatches > 0 && step == 0) {
+    counts[static_cast<int>(Phase::kForward)] = std::min(timeline.microbatches * timeline.chunks - forwards, 0);
+  }
   for (size_t i = 0; i < runs.size(); ++i) {
     const ComputeRun& run = runs[i];
     int microbatch = -1;
     if (step >= 0 && (run.phase == Phase::kForward || run.phase == Phase::kBackward)) {
       // An interleaved schedule takes as many microbatches as there are stages through each chunk in turn.
       const int count = counts[static_cast<int>(run.phase)]++;
-      microbatch = count / (stages * timeline.chunks) * stages + count % stages;
+      if (count >= 0) microbatch = count / (stages * timeline.chunks) * stages + count % stages;
     }
     Pass pass{run.phase, run.source, step, microbatch, kMaxTime, -kMaxTime, run.first_span, run.end_span};
     // Communication belongs to the pass that it follows, or to the first.

@@ -81,6 +81,7 @@ absl::Status OpenRanks(Timeline& timeline) {
     }
     for (LazyDigest& digest : *digests[i]) {
       Rank& rank = timeline.ranks.emplace_back(processes[i]);
+      const bool is_first = &digest == &digests[i]->front();
       rank.digest = std::move(digest);
       rank.rank = digests[i]->size() == 1 && rank.process().has_rank() ? rank.process().rank() : -1;
       for (const pb::Device& device : rank.head().meta().devices()) {
@@ -90,7 +91,7 @@ absl::Status OpenRanks(Timeline& timeline) {
       }
       FillAccounts(timeline.capture.parts[rank.part], rank);
       // A process's accounts stand with its first GPU.
-      if (&digest != &digests[i]->front()) rank.accounts = {};
+      if (!is_first) rank.accounts = {};
     }
   }
   return absl::OkStatus();

@@ -9,7 +9,7 @@ namespace ndtrace::sim {
 // standard distributions it gives the same numbers with every library.
 class Random {
  public:
-  explicit Random(std::initializer_list<uint64_t> keys) {
+  Random(std::initializer_list<uint64_t> keys) {
     for (const uint64_t key : keys) state_ = Next() ^ key;
   }
 

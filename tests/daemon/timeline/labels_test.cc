@@ -77,13 +77,25 @@ TEST(Labels, NameBarriersAndNoOtherAllReduce) {
 }
 
 TEST(Labels, DoNotGuessAtPassesWithoutAnAutogradThread) {
-  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate({.layout = {.dp = 2, .autograd_thread = false}}));
-  EXPECT_EQ(simulated.timeline.steps.size(), 6);
-  simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
-    if (IsPass(rank.labels[span].phase)) {
-      EXPECT_EQ(rank.labels[span].phase, truth.phase);
-    }
-  });
+  int labelled = 0;
+  for (const uint64_t seed : Seeds(6'300, 40)) {
+    sim::Config config{.layout = sim::RandomLayout(seed, 8), .seed = seed, .steps = 3};
+    config.layout.autograd_thread = false;
+    ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
+    EXPECT_EQ(simulated.timeline.steps.size(), config.steps);
+    simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+      if (!IsPass(rank.labels[span].phase) || !IsPass(truth.phase) || rank.digest.spans[span].kernels == 0) return;
+      ++labelled;
+      EXPECT_EQ(PhaseName(rank.labels[span].phase), PhaseName(truth.phase));
+    });
+  }
+  EXPECT_GT(labelled, 0);
+}
+
+TEST(Labels, GiveNoMicrobatchToTheSetUp) {
+  const sim::Layout layout = {.pp = 4, .microbatches = 4, .layers = 1, .kernels_per_layer = 2};
+  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate({.layout = layout}));
+  CheckPasses(simulated);
 }
 
 TEST(Ranges, OverrideInferenceAndCoverAutogradThreads) {
