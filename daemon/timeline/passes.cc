@@ -94,16 +94,14 @@ void DropStrayRuns(std::vector<ComputeRun>& runs) {
     if (declared[static_cast<int>(run.phase)]) run.phase = Phase::kCompute;
     if (run.phase != Phase::kForward || 4 * run.busy_ns > pass_ns || 2 * run.kernels > largest.kernels) continue;
     const auto joins = [&](size_t other, size_t later) {
-      return other < runs.size() && runs[other].source == Source::kObserved &&
-             runs[later].transfers_before == 0;
+      return other < runs.size() && runs[other].source == Source::kObserved && runs[later].transfers_before == 0;
     };
     run.phase = joins(i + 1, i + 1) || joins(i - 1, i) ? Phase::kBackward : Phase::kCompute;
   }
   size_t kept = 0;
   for (const ComputeRun& run : runs) {
     ComputeRun* before = kept > 0 ? &runs[kept - 1] : nullptr;
-    if (before != nullptr && before->phase == run.phase && before->range == run.range &&
-        run.transfers_before == 0) {
+    if (before != nullptr && before->phase == run.phase && before->range == run.range && run.transfers_before == 0) {
       before->end_span = run.end_span;
       before->source = std::max(before->source, run.source);
     } else {

@@ -83,11 +83,12 @@ TEST(Labels, DoNotGuessAtPassesWithoutAnAutogradThread) {
     config.layout.autograd_thread = false;
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     EXPECT_EQ(simulated.timeline.steps.size(), config.steps);
-    simulated.ForEachSpan([&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
-      if (!IsPass(rank.labels[span].phase) || !IsPass(truth.phase) || rank.digest.spans[span].kernels == 0) return;
-      ++labelled;
-      EXPECT_EQ(PhaseName(rank.labels[span].phase), PhaseName(truth.phase));
-    });
+    simulated.ForEachSpan(
+        [&](const RankTimeline& rank, size_t span, const sim::Instruction& truth, const sim::Timing&) {
+          if (!IsPass(rank.labels[span].phase) || !IsPass(truth.phase) || rank.digest.spans[span].kernels == 0) return;
+          ++labelled;
+          EXPECT_EQ(PhaseName(rank.labels[span].phase), PhaseName(truth.phase));
+        });
   }
   EXPECT_GT(labelled, 0);
 }
