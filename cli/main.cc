@@ -194,7 +194,7 @@ void AddExportCommand(CLI::App& app, Command& command) {
       sub, "--steps", output.steps, [](const std::string& text) { return ParseNumberList(text, kMaxExportStep); },
       "Only these steps, counted from 0, such as 2-4");
   AddParsed(sub, "--max-size", output.max_bytes, ParseMaxSize,
-            "Leave out detail to stay within this size, or none (default 64M; 256M for JSON)");
+            "Leave out detail to stay within this size, or none (default 64M; 128M for JSON)");
   sub.add_flag("--json", options.json, "Print JSON");
 }
 

@@ -9,6 +9,7 @@ from harness.processes import TIMEOUT_S
 from harness.product import ROOT
 
 APPEND, FINALIZE, QUERY = 1, 2, 3
+CHUNK = 16 << 20  # The engine refuses very long messages.
 NULL, INTEGER, REAL, TEXT = 1, 2, 3, 4
 
 
@@ -68,7 +69,9 @@ def ui_folder():
 def query(trace, *statements):
     """Returns each statement's rows as tuples. Fails if the trace processor found anything wrong with the trace."""
     problems = "select name, value from stats where severity in ('error', 'data_loss') and value > 0"
-    requests = [_field(2, APPEND) + _field(101, Path(trace).read_bytes()), _field(2, FINALIZE)]
+    data = Path(trace).read_bytes()
+    requests = [_field(2, APPEND) + _field(101, data[at : at + CHUNK]) for at in range(0, len(data), CHUNK)]
+    requests.append(_field(2, FINALIZE))
     requests += [_field(2, QUERY) + _field(103, _field(1, sql.encode())) for sql in (problems, *statements)]
     stream = b"".join(_field(1, _field(1, number) + request) for number, request in enumerate(requests))
     # Optimising the whole engine would take longer than the queries do.

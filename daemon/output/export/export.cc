@@ -22,7 +22,7 @@ struct TraceFormat {
 
 // By ExportFormat. Perfetto's UI must hold the whole trace, several times its size, in 32-bit WebAssembly memory.
 constexpr TraceFormat kTraceFormats[] = {{MakePerfettoSink, uint64_t{64} << 20, 32},
-                                         {MakeJsonSink, uint64_t{256} << 20, 100}};
+                                         {MakeJsonSink, uint64_t{128} << 20, 100}};
 // The time that the UI takes to open a trace also grows with its number of rows.
 constexpr size_t kDefaultMaxRanks = 1024;
 

@@ -19,7 +19,7 @@ enum Packet { kTimestamp = 8, kSequence = 10, kEvent = 11, kInterned = 12, kFlag
 enum Flags { kStateCleared = 1, kNeedsState = 2 };
 enum Descriptor { kUuid = 1, kTrackName = 2, kParent = 5, kChildOrdering = 11, kSiblingRank = 12 };
 enum Ordering { kExplicit = 3 };
-enum Event { kCategory = 3, kAnnotation = 4, kType = 9, kName = 10, kTrack = 11, kFlow = 47, kFlowEnd = 48 };
+enum Event { kCategory = 3, kAnnotation = 4, kType = 9, kName = 10, kTrack = 11, kFlow = 47 };
 enum Type { kBegin = 1, kEnd = 2, kInstant = 3 };
 enum Annotation { kKey = 1, kBool = 2, kInt = 4, kDouble = 5, kEntry = 11, kElement = 12, kText = 17 };
 enum Interned { kCategories = 1, kNames = 2, kKeys = 3, kTexts = 29 };
@@ -117,10 +117,11 @@ class PerfettoSink final : public Sink {
 
   // Perfetto sorts events by time, and keeps the file's order among equal times. An arrow goes from the earlier event
   // to the later, so it arrives with its slice's end: a transfer begins at the very time that its last peer does.
+  // Flows are never terminated: with some 700,000 terminating ids, v47 takes minutes to load what else takes seconds.
   void Add(uint32_t lane, const Slice& slice) override {
     const bool instant = slice.duration_ns == 0;
     const auto arrive = [&](ProtoCursor& out) {
-      for (const uint64_t id : slice.arrows_arriving) out.Fixed64(wire::kFlowEnd, id);
+      for (const uint64_t id : slice.arrows_arriving) out.Fixed64(wire::kFlow, id);
     };
     const size_t bound = slice.arguments.size() * kArgumentBound + slice.operations.size() * kOperationBound +
                          (slice.arrows_leaving.size() + slice.arrows_arriving.size()) * kArrowBound;

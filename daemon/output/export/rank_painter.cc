@@ -210,7 +210,8 @@ uint64_t RankPainter::PaintLaunch(const Launched& launch) {
   const uint64_t arrow[] = {canvas_.NewArrow()};
   const uint32_t name = launch.in_graph ? canvas_.Name("graph launch") : launch_name_;
   canvas_.Mark(RowOf(kLaunches, launch.thread), {launch.time_ns, 0, name, Slice::kLaunch, {}, {}, arrow});
-  return arrow[0];
+  // The clocks' error can put short work before its launch, and the arrow would point the wrong way.
+  return launch.time_ns <= launch.work_end_ns ? arrow[0] : 0;
 }
 
 // Communication kernels are passed over here and drawn from the digest, in their place among the others.
@@ -232,15 +233,16 @@ void RankPainter::PaintWork(ProcessReader& reader) {
       return;
     const int64_t start_ns = to_job(work.start_ns);
     if (!Shows(start_ns, start_ns)) return;
+    const int64_t end_ns = to_job(work.end_ns);
     PaintCommunicationUntil(start_ns);
     if (names[id] == 0) names[id] = canvas_.KernelName(definitions.name(id));
     const uint64_t arrow =
-        PaintLaunch({work.launch_ns == 0 ? 0 : to_job(work.launch_ns), work.thread, work.graph_node != 0});
+        PaintLaunch({work.launch_ns == 0 ? 0 : to_job(work.launch_ns), work.thread, work.graph_node != 0, end_ns});
     const Slice::Argument arguments[] = {{is_kernel ? "blocks" : "bytes", static_cast<int64_t>(work.size)},
                                          {"unfinished", true}};
     canvas_.Draw(RowOf(kStream, work.stream),
                  {.start_ns = start_ns,
-                  .duration_ns = to_job(work.end_ns) - start_ns,
+                  .duration_ns = end_ns - start_ns,
                   .name = work.unfinished ? canvas_.Name(UnfinishedName(definitions.name(id))) : names[id],
                   .category = is_kernel                          ? Slice::kKernel
                               : work.kind == pb::ACTIVITY_MEMSET ? Slice::kMemset
@@ -297,7 +299,7 @@ void RankPainter::PaintCommunicationKernel(uint32_t span) {
   const std::string& symbol = rank_.name(kernel.name);
   const uint32_t name =
       kernel.has(Span::kUnfinished) ? canvas_.Name(UnfinishedName(symbol)) : canvas_.KernelName(symbol);
-  const uint64_t arrow = PaintLaunch({kernel.launch_ns, kernel.thread, kernel.has(Span::kInGraph)});
+  const uint64_t arrow = PaintLaunch({kernel.launch_ns, kernel.thread, kernel.has(Span::kInGraph), kernel.end_ns()});
   const std::vector<uint64_t> leaving = ArrowsLeaving(span);
   canvas_.Draw(RowOf(kStream, kernel.stream), {kernel.start_ns, kernel.duration_ns, name, Slice::kNccl, arguments,
                                                operations, leaving, std::span(&arrow, arrow != 0 ? 1 : 0)});

@@ -42,6 +42,7 @@ class RankPainter {
     int64_t time_ns;  // 0 if unknown.
     uint32_t thread;
     bool in_graph;
+    int64_t work_end_ns;
   };
 
   Canvas::Row& RowOf(RowKind kind, uint32_t stream_or_thread = 0);

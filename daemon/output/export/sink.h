@@ -64,8 +64,8 @@ struct Slice {
   Category category;
   std::span<const Argument> arguments;
   std::span<const Operation> operations;
-  // An arrow is drawn where one slice names an id as leaving and another as arriving, unless that one has ended before
-  // the first begins. The two may come in either order, and an id without its counterpart draws nothing.
+  // An arrow is drawn where one slice names an id as leaving and another as arriving, which must not end before the
+  // first begins. The two may come in either order, and an id without its counterpart draws nothing.
   std::span<const uint64_t> arrows_leaving;
   std::span<const uint64_t> arrows_arriving;
   // Slices within this one, in order.
