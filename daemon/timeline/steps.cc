@@ -174,10 +174,11 @@ Cuts StepsByOperations(const Digest& digest) {
 bool CouldBeSteps(const Digest& digest, std::span<const Declaration> declarations, const Cuts& repeats) {
   if (repeats.empty()) return false;
   // Each kind of work is a pass, or a communicator's large all-reduces and reduce-scatters.
-  absl::flat_hash_set<int64_t> inside, anywhere;
+  absl::flat_hash_set<int64_t> anywhere, in_first, in_last;
   const auto note = [&](uint32_t span, int64_t kind) {
     anywhere.insert(kind);
-    if (span >= repeats.front().first_span && span < repeats.front().end_span) inside.insert(kind);
+    if (span >= repeats.front().first_span && span < repeats.front().end_span) in_first.insert(kind);
+    if (span >= repeats.back().first_span && span < repeats.back().end_span) in_last.insert(kind);
   };
   for (uint32_t span = 0; span < digest.spans.size(); ++span) {
     if (digest.spans[span].busy_ns > 0) note(span, IsBackward(digest.spans[span], declarations[span]) ? -1 : -2);
@@ -186,7 +187,7 @@ bool CouldBeSteps(const Digest& digest, std::span<const Declaration> declaration
     const bool reduces = each.function == pb::FUNCTION_ALL_REDUCE || each.function == pb::FUNCTION_REDUCE_SCATTER;
     if (each.large() && reduces) note(each.span, each.communicator);
   }
-  return inside.size() == anywhere.size();
+  return in_first.size() == anywhere.size() && in_last.size() == anywhere.size();
 }
 
 // A repetition begins wherever the recording did. In training, the optimizer and the next forward pass make the longest
