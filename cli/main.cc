@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "cli/command.h"
+#include "cli/diff.h"
 #include "cli/export.h"
 #include "cli/fetch.h"
 #include "cli/import.h"
@@ -177,6 +178,11 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
       AddCommand<ReportOptions>(app, command, "report", "Say where a capture's time goes", RunReport);
   AddTimelineOptions(report, report_options.capture, report_options.timeline);
   report.add_flag("--json", report_options.json, "Print JSON");
+
+  auto [diff, diff_options] = AddCommand<DiffOptions>(app, command, "diff", "Compare two captures", RunDiff);
+  diff.add_option("BEFORE", diff_options.before, "The first capture's folder")->required();
+  diff.add_option("AFTER", diff_options.after, "The second's")->required();
+  diff.add_flag("--json", diff_options.json, "Print JSON");
 }
 
 void AddExportCommand(CLI::App& app, Command& command) {

@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_format.h"
 #include "base/statistics.h"
 #include "base/text.h"
 #include "daemon/output/render.h"
@@ -10,10 +11,11 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int kTopKernels = 10;
+constexpr size_t kJobKernels = 50;
 constexpr std::array kRecordKinds = {"activity", "launch", "operation", "range", "api_call"};
 
 // An object with a key for each axis that is shown; null on an unknown one.
-Json ByAxis(const Mesh& mesh, auto value) {
+Json MeshAxes(const Mesh& mesh, auto value) {
   Json object = Json::object();
   for (const Axis axis : {kPp, kDp, kCp, kTp, kEp}) {
     if (mesh.shown(axis)) object[std::string(AxisName(axis))] = mesh.known(axis) ? Json(value(axis)) : Json();
@@ -27,7 +29,122 @@ Json Texts(const std::vector<std::string>& texts) {
   return list;
 }
 
-Json RankJson(const Timeline& timeline, const Rank& rank, const RankReport& report) {
+int64_t Ns(double ns) { return std::llround(ns); }
+std::string PhaseKey(int phase) { return std::string(PhaseName(static_cast<Phase>(phase))); }
+
+Json TimeJson(const Breakdown& time, bool by_axis = false) {
+  Json object = {{"compute_ns", Ns(time.compute)},     {"transfer_ns", Ns(Sum(time.transfer))},
+                 {"wait_ns", Ns(Sum(time.wait))},      {"bubble_ns", Ns(time.bubble)},
+                 {"idle_host_ns", Ns(time.idle_host)}, {"idle_stream_ns", Ns(time.idle_stream)},
+                 {"hidden_ns", Ns(Sum(time.hidden))}};
+  for (int axis = 0; by_axis && axis <= kAxisCount; ++axis) {
+    object["axes"][std::string(AxisName(static_cast<Axis>(axis)))] = {{"transfer_ns", Ns(time.transfer[axis])},
+                                                                      {"wait_ns", Ns(time.wait[axis])},
+                                                                      {"hidden_ns", Ns(time.hidden[axis])}};
+  }
+  return object;
+}
+
+Json BreakdownJson(const Report& report) {
+  Json object = {
+      {"duration_ns", Ns(report.duration_ns)},
+      {"time", TimeJson(report.time, /*by_axis=*/true)},
+      {"overlap_ratio", report.overlap_ratio},
+      {"launch_delay_ns", Ns(report.launch_delay_ns)},
+      {"bubble",
+       {{"measured", Share(report.time.bubble, report.duration_ns)}, {"theoretical", report.theoretical_bubble}}},
+      {"phases", Json::object()}};
+  for (size_t part = 0; part < report.parts.size(); ++part) {
+    object["parts"][kPartNames[part]] = TimeJson(report.parts[part], /*by_axis=*/true);
+  }
+  for (int phase = 0; phase < kPhaseCount; ++phase) {
+    if (report.phase_ns[phase] == 0) continue;
+    object["phases"][PhaseKey(phase)] = {{"total_ns", Ns(report.phase_ns[phase])},
+                                         {"exposed_ns", Ns(report.phase_exposed_ns[phase])}};
+  }
+  const auto pass_json = [](const PassProfile& pass) -> Json {
+    return {{"gpu_ns", Ns(pass.gpu_ns)}, {"host_gap_ns", Ns(pass.host_gap_ns)}, {"span_ns", Ns(pass.span_ns)}};
+  };
+  for (const StageReport& stage : report.stages) {
+    Json microbatches = Json::array();
+    for (const auto& both : stage.microbatches) {
+      microbatches.push_back({{"forward", pass_json(both[0])}, {"backward", pass_json(both[1])}});
+    }
+    object["stages"].push_back(
+        {{"ranks", stage.ranks}, {"time", TimeJson(stage.time, /*by_axis=*/true)}, {"microbatches", microbatches}});
+  }
+  return object;
+}
+
+Json StepsJson(const Timeline& timeline, const Report& report) {
+  Json list = Json::array(), outliers = Json::array();
+  for (size_t step = 0; step < report.steps.size(); ++step) {
+    const StepReport& own = report.steps[step];
+    list.push_back({{"duration_ns", timeline.steps[step].duration_ns},
+                    {"warm_up", timeline.steps[step].warm_up},
+                    {"time", TimeJson(own.time)}});
+    if (!own.outlier) continue;
+    outliers.push_back(
+        {{"step", step}, {"cause", own.cause}, {"rank", own.rank < 0 ? Json() : Json(timeline.ranks[own.rank].rank)}});
+  }
+  return {{"count", timeline.steps.size()},
+          {"median_ns", report.median_step_ns},
+          {"warm_up", std::ranges::count(timeline.steps, true, &JobStep::warm_up)},
+          {"microbatches", timeline.microbatches},
+          {"source", timeline.step_source},
+          {"outliers", outliers},
+          {"list", list}};
+}
+
+Json WhatIfJson(const Timeline& timeline, const WhatIf& what_if) {
+  const auto parts = [](const std::vector<WhatIf::Part>& each, const char* key, auto name) {
+    Json list = Json::array();
+    for (const WhatIf::Part& part : each)
+      list.push_back({{key, name(part.which)}, {"slowdown", part.slowdown}, {"share", part.share}});
+    return list;
+  };
+  // With nothing replayed, these are unknown.
+  const auto known = [&](auto value) { return what_if.steps > 0 ? Json(value) : Json(); };
+  return {{"slowdown", known(what_if.slowdown)},
+          {"replayed_steps", what_if.steps},
+          {"measured_ns", known(Ns(what_if.measured_ns))},
+          {"replayed_ns", known(Ns(what_if.replayed_ns))},
+          {"ideal_ns", known(Ns(what_if.ideal_ns))},
+          {"replay_error", known(what_if.error)},
+          {"workers", parts(what_if.workers, "rank", [&](int index) { return timeline.ranks[index].rank; })},
+          {"stages", parts(what_if.stages, "stage", std::identity())},
+          {"operations", parts(what_if.operations, "phase", PhaseKey)}};
+}
+
+Json BandwidthJson(const Timeline& timeline, const Report& report) {
+  Json list = Json::array();
+  for (const Link& link : report.links) {
+    const Group& group = timeline.groups[link.key.group];
+    list.push_back({{"communicator", absl::StrFormat("%016x", group.hash)},
+                    {"axis", AxisName(group.axis)},
+                    {"ranks", FormatNumberList(link.key.sender < 0 ? group.members
+                                                                   : std::vector{link.key.sender, link.key.receiver})},
+                    {"function", kFunctions[link.key.function]},
+                    {"sender", link.key.sender < 0 ? Json() : Json(link.key.sender)},
+                    {"bytes", Ns(link.bytes)},
+                    {"samples", link.count},
+                    {"algorithm_bytes_per_s", Ns(1e9 / link.median_ns_per_byte)},
+                    {"bus_bytes_per_s", Ns(1e9 * link.bus_factor / link.median_ns_per_byte)},
+                    {"best_bus_bytes_per_s", Ns(1e9 * link.bus_factor / link.best_ns_per_byte)}});
+  }
+  return list;
+}
+
+Json ChangesJson(const std::vector<Diff::Change>& changes) {
+  Json list = Json::array();
+  for (const Diff::Change& change : changes) {
+    list.push_back(
+        {{"name", Printable(change.name)}, {"before_ns", Ns(change.before_ns)}, {"after_ns", Ns(change.after_ns)}});
+  }
+  return list;
+}
+
+Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& report) {
   const pb::DigestHead& head = rank.head();
   Json kernels = Json::array(), records, losses = Json::object(), phases = Json::object();
   for (const pb::KernelTotal& total : head.kernel_totals()) {
@@ -47,15 +164,17 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankReport& repo
   for (int phase = 0; phase < kPhaseCount; ++phase) {
     const PhaseTotal& total = report.phases[phase];
     if (total.count == 0) continue;
-    phases[std::string(PhaseName(static_cast<Phase>(phase)))] = {
-        {"count", total.count}, {"total_ns", total.total_ns}, {"wait_ns", total.wait_ns}};
+    phases[PhaseKey(phase)] = {{"count", total.count},
+                               {"total_ns", total.total_ns},
+                               {"wait_ns", total.wait_ns},
+                               {"exposed_ns", total.exposed_ns}};
   }
   const int64_t span_ns = head.last_end_ns() - head.first_start_ns();
   return {{"rank", rank.rank},
           {"rank_source", rank.rank_source},
           {"host", Printable(rank.host)},
           {"gpu", {{"uuid", Printable(rank.gpu_uuid)}, {"name", Printable(rank.gpu_name)}}},
-          {"coords", ByAxis(timeline.mesh, [&](Axis axis) { return timeline.mesh.Coordinate(rank.rank, axis); })},
+          {"coords", MeshAxes(timeline.mesh, [&](Axis axis) { return timeline.mesh.Coordinate(rank.rank, axis); })},
           {"kernels", head.kernels()},
           {"copies", head.copies()},
           {"memsets", head.memsets()},
@@ -70,6 +189,8 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankReport& repo
            {{"offset_ns", rank.clock.middle_offset_ns},
             {"bound_ns", rank.clock.bound_ns ? Json(*rank.clock.bound_ns) : Json()},
             {"source", rank.clock.source}}},
+          {"step", TimeJson(report.time)},
+          {"launch_delay_ns", Ns(report.launch_delay_ns)},
           {"phases", phases},
           {"top_kernels", kernels},
           {"complete", rank.complete},
@@ -88,21 +209,61 @@ std::string RenderJson(const Timeline& timeline, const Report& report, const std
   }
   if (!capture.empty()) document["capture"] = Printable(capture);
   document["job"] = Printable(timeline.capture.parts.front().manifest.job());
-  document["mesh"] = {{"axes", ByAxis(timeline.mesh, [&](Axis axis) { return timeline.mesh.size(axis); })},
+  document["verdict"] = Texts(report.verdict);
+  document["findings"] = Json::array();
+  for (const Finding& finding : report.findings) {
+    document["findings"].push_back({{"kind", finding.kind},
+                                    {"ranks", finding.ranks},
+                                    {"summary", Printable(finding.summary)},
+                                    {"saving", finding.saving},
+                                    {"evidence", Texts(finding.evidence)}});
+  }
+  document["largest_cost"] = {{"kind", report.largest_cost.kind}, {"share", report.largest_cost.share}};
+  document["mesh"] = {{"axes", MeshAxes(timeline.mesh, [&](Axis axis) { return timeline.mesh.size(axis); })},
                       {"source", timeline.mesh.source},
                       {"order", timeline.mesh.ToString()},
                       {"evidence", Texts(timeline.mesh.evidence)}};
-  document["steps"] = {{"count", timeline.steps.size()},
-                       {"median_ns", report.median_step_ns},
-                       {"warm_up", std::ranges::count(timeline.steps, true, &JobStep::warm_up)},
-                       {"microbatches", timeline.microbatches},
-                       {"source", timeline.step_source}};
+  document["steps"] = StepsJson(timeline, report);
+  document["breakdown"] = BreakdownJson(report);
+  document["what_if"] = WhatIfJson(timeline, report.what_if);
+  document["top_kernels"] = document["ranges"] = Json::array();
+  for (const KernelReport& kernel : std::span(report.kernels).first(std::min(report.kernels.size(), kJobKernels))) {
+    document["top_kernels"].push_back(
+        {{"name", Printable(Demangle(kernel.name))}, {"count", kernel.count}, {"total_ns", kernel.total_ns}});
+  }
+  for (const auto& [name, total] : report.ranges) {
+    document["ranges"].push_back({{"name", Printable(name)},
+                                  {"count", total.count},
+                                  {"host_ns", total.host_ns},
+                                  {"gpu_span_ns", total.gpu_span_ns},
+                                  {"gpu_busy_ns", total.gpu_busy_ns}});
+  }
+  document["bandwidth"] = BandwidthJson(timeline, report);
+  std::vector<std::string> warnings = timeline.warnings;
+  warnings.insert(warnings.end(), report.caveats.begin(), report.caveats.end());
   document["quality"] = {{"lost_records", lost},
                          {"missing_ranks", timeline.missing_ranks},
                          {"matched_operations", timeline.matched_operations},
                          {"impossible_operations", timeline.impossible_operations},
-                         {"warnings", Texts(timeline.warnings)}};
+                         {"warnings", Texts(warnings)}};
   document["ranks"] = std::move(ranks);
+  return document.dump(2) + "\n";
+}
+
+std::string RenderJson(const Diff& diff) {
+  Json settings = Json::array();
+  for (const Diff::Setting& each : diff.settings) {
+    settings.push_back(
+        {{"name", Printable(each.name)}, {"before", Printable(each.before)}, {"after", Printable(each.after)}});
+  }
+  const Json document = {{"summary", diff.summary},
+                         {"step", {{"before_ns", Ns(diff.step.before_ns)}, {"after_ns", Ns(diff.step.after_ns)}}},
+                         {"overlap_ratio", {{"before", diff.overlap_before}, {"after", diff.overlap_after}}},
+                         {"settings", settings},
+                         {"costs", ChangesJson(diff.costs)},
+                         {"phases", ChangesJson(diff.phases)},
+                         {"kernels", ChangesJson(diff.kernels)},
+                         {"warnings", Texts(diff.warnings)}};
   return document.dump(2) + "\n";
 }
 

@@ -1,28 +1,237 @@
 #include "base/text.h"
 
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/statistics.h"
 #include "daemon/output/render.h"
+#include "daemon/output/table.h"
 
 namespace ndtrace {
+namespace {
+
+// The terminal gets the head of each list; JSON and HTML get more.
+constexpr size_t kTextRanks = 16;
+constexpr size_t kTextRows = 8;
+
+std::string Time(double ns) { return ns == 0 ? "-" : FormatDuration(std::llround(ns)); }
+std::string Factor(double ratio) { return absl::StrFormat("%.2fx", ratio); }
+std::string Bullet(std::string_view indent, const std::string& text) {
+  return std::string(indent) + Printable(text) + "\n";
+}
+
+std::vector<std::string> WithCosts(std::vector<std::string> cells, const Breakdown& time) {
+  for (const double ns :
+       {time.compute, Sum(time.transfer), Sum(time.wait), time.bubble, time.idle_host, time.idle_stream}) {
+    cells.push_back(Time(ns));
+  }
+  return cells;
+}
+
+TextTable CostTable(std::vector<std::string> headings) {
+  headings.insert(headings.end(), {"compute", "transfer", "wait", "bubble", "host late", "stream idle"});
+  return TextTable(std::move(headings));
+}
+
+std::string Opening(const Timeline& timeline, const Report& report) {
+  std::string text;
+  for (const std::string& sentence : report.verdict) text += Bullet("", sentence);
+  if (!report.findings.empty()) text += "\nFindings\n";
+  for (const Finding& finding : report.findings) {
+    text += Bullet("  ", finding.kind + ": " + finding.summary);
+    for (const std::string& line : finding.evidence) text += Bullet("    - ", line);
+  }
+  if (!timeline.warnings.empty() || !report.caveats.empty()) text += "\nWarnings\n";
+  for (const auto* lines : {&timeline.warnings, &report.caveats}) {
+    for (const std::string& line : *lines) text += Bullet("  ", line);
+  }
+  absl::StrAppend(&text, "\nMesh ", timeline.mesh.ToString(), " (", timeline.mesh.source, "), ",
+                  Plural(timeline.ranks.size(), "rank"), "\n");
+  for (const std::string& line : timeline.mesh.evidence) text += Bullet("  ", line);
+  if (timeline.steps.empty()) return text + "No whole steps were found, so times are for the whole recording\n";
+  absl::StrAppend(&text, Plural(timeline.steps.size(), "step"), " (by ", timeline.step_source, "), median ",
+                  FormatDuration(report.median_step_ns));
+  if (timeline.microbatches > 1) absl::StrAppend(&text, ", ", timeline.microbatches, " microbatches each");
+  if (const size_t warm_up = timeline.steps.size() - SteadySteps(timeline).size(); warm_up > 0) {
+    absl::StrAppend(&text, "; ", Plural(warm_up, "warm-up step"), " left out below");
+  }
+  return text + "\n";
+}
+
+std::string Costs(const Timeline& timeline, const Report& report) {
+  TextTable table = CostTable({"<", "total"});
+  const auto add = [&](const std::string& name, const Breakdown& time) {
+    if (time.total() > 0) table.Add(WithCosts({name, Time(time.total())}, time));
+  };
+  add(timeline.steps.empty() ? "recording" : "step", report.time);
+  for (const int part : {1, 2, 3, kPipelinePart, 0}) add(absl::StrCat("  ", kPartNames[part]), report.parts[part]);
+  for (size_t stage = 0; stage < report.stages.size() && report.stages.size() > 1; ++stage) {
+    add(absl::StrCat("stage ", stage), report.stages[stage].time);
+  }
+  std::string text = table.Render("Where the time goes, on the mean GPU");
+  if (report.theoretical_bubble > 0) {
+    absl::StrAppend(&text, "  The bubble is ", FormatShare(Share(report.time.bubble, report.duration_ns)),
+                    " of the step; in theory ", FormatShare(report.theoretical_bubble), ".\n");
+  }
+  if (report.launch_delay_ns > 0) {
+    absl::StrAppend(&text, "  The mean kernel starts ", Time(report.launch_delay_ns), " after its launch.\n");
+  }
+  return text;
+}
+
+std::string Communication(const Timeline& timeline, const Report& report) {
+  TextTable axes({"<axis", "hidden", "exposed transfer", "exposed wait"});
+  for (int axis = 0; axis <= kAxisCount; ++axis) {
+    const Breakdown& time = report.time;
+    if (time.hidden[axis] + time.transfer[axis] + time.wait[axis] == 0) continue;
+    axes.Add({std::string(AxisName(static_cast<Axis>(axis))), Time(time.hidden[axis]), Time(time.transfer[axis]),
+              Time(time.wait[axis])});
+  }
+  TextTable phases({"<phase", "time", "exposed"});
+  for (int phase = 0; phase < kPhaseCount; ++phase) {
+    if (IsComputePhase(static_cast<Phase>(phase)) || report.phase_ns[phase] == 0) continue;
+    phases.Add({std::string(PhaseName(static_cast<Phase>(phase))), Time(report.phase_ns[phase]),
+                Time(report.phase_exposed_ns[phase])});
+  }
+  std::map<std::tuple<Axis, int, int>, std::vector<const Link*>> alike;
+  for (const Link& link : report.links) {
+    alike[{timeline.groups[link.key.group].axis, link.key.function, link.key.log2_bytes}].push_back(&link);
+  }
+  TextTable bandwidth({"<axis", "<function", "size", "links", "median", "slowest link", "best"});
+  for (const auto& [key, links] : alike) {
+    std::vector<double> medians, bests;
+    for (const Link* link : links) {
+      medians.push_back(1e9 * link->bus_factor / link->median_ns_per_byte);
+      bests.push_back(1e9 * link->bus_factor / link->best_ns_per_byte);
+    }
+    const auto rate = [](double bytes) { return FormatBytes(bytes) + "/s"; };
+    bandwidth.Add({std::string(AxisName(std::get<0>(key))), std::string(kFunctions[std::get<1>(key)]),
+                   FormatBytes(links.front()->bytes), absl::StrCat(links.size()), rate(Median(medians)),
+                   rate(std::ranges::min(medians)), rate(std::ranges::max(bests))});
+  }
+  return axes.Render("Communication by axis, bubble aside; compute covers " + FormatShare(report.overlap_ratio)) +
+         phases.Render("Communication by phase") + bandwidth.Render("Bus bandwidth, waits left out");
+}
+
+std::string Steps(const Timeline& timeline, const Report& report) {
+  TextTable table = CostTable({"step", "duration"}), outliers({"step", "duration", "<what grew most"});
+  for (size_t step = 0; step < report.steps.size(); ++step) {
+    const StepReport& own = report.steps[step];
+    const std::string number = absl::StrCat(timeline.steps[step].warm_up ? "warm-up " : "", step);
+    const std::string duration = Time(timeline.steps[step].duration_ns);
+    if (table.rows() < kTextRows) table.Add(WithCosts({number, duration}, own.time));
+    if (!own.outlier || outliers.rows() == kTextRows) continue;
+    outliers.Add(
+        {number, duration,
+         own.rank < 0 ? "" : absl::StrCat(std::string(own.cause), " on rank ", timeline.ranks[own.rank].rank)});
+  }
+  TextTable passes({"microbatch", "forward GPU", "host late", "backward GPU", "host late"});
+  for (const auto& both : report.stages.front().microbatches) {
+    if (passes.rows() == kTextRows) break;
+    passes.Add({absl::StrCat(passes.rows()), Time(both[0].gpu_ns), Time(both[0].host_gap_ns), Time(both[1].gpu_ns),
+                Time(both[1].host_gap_ns)});
+  }
+  return table.Render(report.steps.size() > kTextRows ? "The first steps" : "Steps") +
+         outliers.Render("Outlier steps") +
+         passes.Render(report.stages.size() > 1 ? "Microbatches on stage 0" : "Microbatches");
+}
+
+std::string Replayed(const Timeline& timeline, const WhatIf& what_if) {
+  if (what_if.steps == 0 || timeline.ranks.size() == 1) return "";
+  TextTable table({"<if only this stayed as it is", "slowdown", "share"});
+  const auto add = [&](const std::vector<WhatIf::Part>& parts, auto name) {
+    for (size_t i = 0; i < std::min<size_t>(parts.size(), 3); ++i) {
+      if (i == 0 || parts[i].share >= 0.05)
+        table.Add({name(parts[i].which), Factor(parts[i].slowdown), FormatShare(parts[i].share)});
+    }
+  };
+  add(what_if.workers, [&](int index) { return absl::StrCat("rank ", timeline.ranks[index].rank); });
+  add(what_if.stages, [](int stage) { return absl::StrCat("stage ", stage); });
+  add(what_if.operations, [](int phase) { return std::string(PhaseName(static_cast<Phase>(phase))); });
+  return table.Render(absl::StrCat("With even work and usual transfers a step would take ", Time(what_if.ideal_ns),
+                                   ": the slowdown is ", Factor(what_if.slowdown), " (replay error ",
+                                   FormatShare(what_if.error), ")"));
+}
+
+// In a large job: the ranks that a finding names, then those that compute longest.
+std::string Ranks(const Timeline& timeline, const Report& report) {
+  std::vector<size_t> shown(timeline.ranks.size());
+  std::iota(shown.begin(), shown.end(), 0);
+  const auto interest = [&](size_t index) {
+    const auto names = [&](const Finding& finding) {
+      return std::ranges::binary_search(finding.ranks, timeline.ranks[index].rank);
+    };
+    return std::pair(std::ranges::any_of(report.findings, names), timeline.ranks[index].head().compute_ns());
+  };
+  std::ranges::sort(shown, std::greater(), interest);
+  shown.resize(std::min(shown.size(), kTextRanks));
+  std::ranges::sort(shown);
+  TextTable table({"rank", "<", "<host", "kernels", "span", "idle", "compute", "overlap", "clock error", "<lost"});
+  for (const size_t index : shown) {
+    const Rank& rank = timeline.ranks[index];
+    const pb::DigestHead& head = rank.head();
+    std::string losses;
+    for (const Account& account : rank.accounts) {
+      for (const auto& [cause, count] : account.losses) absl::StrAppend(&losses, count, " ", cause, " ");
+    }
+    table.Add({absl::StrCat(rank.rank), timeline.mesh.Describe(rank.rank), rank.host, absl::StrCat(head.kernels()),
+               Time(head.last_end_ns() - head.first_start_ns()), Time(head.idle_ns()), Time(head.compute_ns()),
+               FormatShare(Share(head.hidden_ns(), head.communication_ns())),
+               rank.clock.bound_ns ? Time(*rank.clock.bound_ns) : "unknown",
+               !losses.empty() ? losses
+               : rank.complete ? "0"
+                               : "unknown"});
+  }
+  return table.Render(shown.size() < timeline.ranks.size()
+                          ? absl::StrCat("The ", shown.size(), " most suspect ranks, over the whole recording")
+                          : "Ranks, over the whole recording");
+}
+
+std::string Kernels(const Report& report) {
+  TextTable kernels({"total", "calls", "<kernel"}), ranges({"count", "host", "GPU span", "GPU busy", "<range"});
+  for (const KernelReport& kernel : report.kernels) {
+    if (kernels.rows() < kTextRows)
+      kernels.Add({Time(kernel.total_ns), absl::StrCat(kernel.count), Demangle(kernel.name)});
+  }
+  std::vector<std::pair<std::string, RangeTotal>> longest(report.ranges.begin(), report.ranges.end());
+  std::ranges::sort(longest, std::greater(), [](const auto& entry) { return entry.second.gpu_span_ns; });
+  for (const auto& [name, total] : longest) {
+    if (ranges.rows() == kTextRows) break;
+    ranges.Add({absl::StrCat(total.count), Time(total.host_ns / total.count), Time(total.gpu_span_ns / total.count),
+                Time(total.gpu_busy_ns / total.count), name});
+  }
+  return kernels.Render("Top kernels, on all ranks") + ranges.Render("NVTX ranges, on average");
+}
+
+std::string Changes(const std::string& title, const std::vector<Diff::Change>& changes) {
+  TextTable table({"change", "before", "after", "<"});
+  for (const Diff::Change& change : changes) {
+    const double ns = change.after_ns - change.before_ns;
+    if (table.rows() == kTextRows || std::abs(ns) < 1) break;
+    table.Add({(ns > 0 ? "+" : "-") + Time(std::abs(ns)), Time(change.before_ns), Time(change.after_ns), change.name});
+  }
+  return table.Render(title);
+}
+
+}  // namespace
 
 std::string RenderText(const Timeline& timeline, const Report& report) {
-  std::string text = absl::StrFormat("Mesh %s (%s). %s of %s, %d microbatches.\n", timeline.mesh.ToString(),
-                                     timeline.mesh.source, Plural(timeline.steps.size(), "step"),
-                                     FormatDuration(report.median_step_ns), timeline.microbatches);
-  for (const std::string& line : timeline.mesh.evidence) text += "  " + Printable(line) + "\n";
-  for (const Rank& rank : timeline.ranks) {
-    const pb::DigestHead& head = rank.head();
-    absl::StrAppendFormat(&text, "%5d %8d %10s %10s %10s %5s\n", rank.rank, head.kernels(),
-                          FormatDuration(head.last_end_ns() - head.first_start_ns()), FormatDuration(head.idle_ns()),
-                          FormatDuration(head.compute_ns()),
-                          FormatShare(Share(head.hidden_ns(), head.communication_ns())));
-  }
-  for (const pb::KernelTotal& total : timeline.ranks.front().head().kernel_totals()) {
-    text += Printable(Demangle(timeline.ranks.front().name(total.name()))).substr(0, 100) + "\n";
-  }
-  for (const std::string& line : timeline.warnings) text += "Warning: " + Printable(line) + "\n";
-  return text;
+  return Opening(timeline, report) + Costs(timeline, report) + Communication(timeline, report) +
+         Steps(timeline, report) + Replayed(timeline, report.what_if) + Ranks(timeline, report) + Kernels(report);
+}
+
+std::string RenderText(const Diff& diff) {
+  std::string text = Bullet("", diff.summary);
+  for (const std::string& warning : diff.warnings) text += Bullet("  ", warning);
+  TextTable settings({"<", "<before", "<after"});
+  const auto shown = [](const std::string& value) { return value.empty() ? "(not set)" : value; };
+  for (const Diff::Setting& each : diff.settings) settings.Add({each.name, shown(each.before), shown(each.after)});
+  absl::StrAppend(&text, "\nCompute covers ", FormatShare(diff.overlap_before), " of communication before, and ",
+                  FormatShare(diff.overlap_after), " after\n");
+  return text + settings.Render("Settings") + Changes("Where the time goes, on the mean GPU", diff.costs) +
+         Changes("Phases", diff.phases) + Changes("Kernels", diff.kernels);
 }
 
 }  // namespace ndtrace

@@ -168,6 +168,7 @@ Match MatchTable::Find(const Timeline& timeline, int index, const SpanOperation&
   match.id = key->id();
   match.lead_ns = meeting.last_start_ns - meeting.second_start_ns;
   if (NeedsEveryRank(operation.function) || meeting.last_start_ns <= span.end_ns()) {
+    match.needs_last = true;
     match.waited_for = meeting.last, match.all_started_ns = meeting.last_start_ns;
   } else if (meeting.source >= 0) {
     // It was over before the last rank came, so it did not need that one.

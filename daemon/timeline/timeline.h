@@ -94,6 +94,7 @@ struct Match {
   int waited_for = -1;         // The index of the last rank that this one needed, which may be itself.
   int64_t all_started_ns = 0;  // When that rank started.
   int64_t lead_ns = 0;         // How long the last rank of all started after the one before it.
+  bool needs_last = false;     // Whether this rank needed the last of all.
 };
 
 struct SpanLabel {

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <numeric>
+
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+using ByAxis = std::array<double, kAxisCount + 1>;  // The last is for communicators on no axis.
+
+inline double Sum(const ByAxis& values) { return std::reduce(values.begin(), values.end()); }
+
+// Where a GPU's time goes, in nanoseconds. But for `hidden`, no instant is counted twice.
+struct Breakdown {
+  double compute = 0;
+  // Communication that no compute covers. A kernel that could not be matched counts as transfer.
+  ByAxis transfer{};
+  ByAxis wait{};
+  double bubble = 0;       // Waiting for another pipeline stage, which is not counted in `wait`.
+  double idle_host = 0;    // The host had not launched the next work.
+  double idle_stream = 0;  // It had, but the stream waited; or the launch is unknown.
+  ByAxis hidden{};         // Communication beside compute.
+
+  double exposed() const { return Sum(transfer) + Sum(wait); }
+  double total() const { return compute + exposed() + bubble + idle_host + idle_stream; }
+
+  void Add(const Breakdown& other, double weight = 1);
+  void AddSpan(const Timeline& timeline, int rank, const Span& span, const SpanLabel& label);
+};
+
+// The parts of a step, by the Phase of their compute. Transfers between stages belong to no pass.
+inline constexpr int kPipelinePart = static_cast<int>(Phase::kOptimizer) + 1;
+inline constexpr std::array<const char*, kPipelinePart + 1> kPartNames = {"other", "forward", "backward", "optimizer",
+                                                                          "pipeline"};
+using PartBreakdowns = std::array<Breakdown, kPartNames.size()>;
+
+}  // namespace ndtrace

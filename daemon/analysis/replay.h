@@ -1,0 +1,122 @@
+#pragma once
+
+// Runs some steps again from their dependencies, with durations of the caller's choice.
+//
+// On a rank, a task begins after all that was seen to end before it began, plus the gap that was seen then. Tasks that
+// overlapped stay independent. A matched operation's transfer begins once all the ranks that it needed have begun it.
+// The order seen may be stricter than the job's real dependencies, so savings tend to be understated.
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+struct TaskTimes {
+  double gap_ns;
+  double work_ns;
+};
+
+struct Task {
+  float gap_ns = 0;
+  float work_ns = 0;  // A transfer, or a run of compute kernels with the short pauses between them.
+  float host_ns = 0;  // How much of gap_ns and work_ns the host was late for.
+  uint32_t first_meeting = 0;
+  int32_t group = -1;
+  uint32_t kind = 0;  // Of compute, its pass on this rank. Of communication, its size's logarithm.
+  uint16_t meetings = 0;
+  uint16_t step = 0;  // Within the replay.
+  Phase phase = Phase::kCompute;
+  bool needs_peers = false;
+
+  bool communicates() const { return !IsComputePhase(phase); }
+
+  // With the GPU's time and the host's lateness each multiplied by a factor.
+  TaskTimes Scaled(double gpu, double host) const {
+    const double before_ns = std::clamp(gap_ns, 0.0F, host_ns);
+    const double within_ns = communicates() ? 0 : std::min<double>(host_ns - before_ns, work_ns);
+    return {gap_ns + (host - 1) * before_ns, gpu * (work_ns - within_ns) + host * within_ns};
+  }
+};
+
+struct RankTasks {
+  std::vector<Task> tasks;
+  std::vector<uint32_t> events;  // In order. Twice a task's index for its beginning, and one more for its end.
+  std::vector<uint64_t> meetings;
+  int64_t start_ns = 0;
+};
+
+// The tasks of `count` steps from `first`.
+RankTasks MakeTasks(const Timeline& timeline, const RankTimeline& rank, int first, int count);
+
+class Replay {
+ public:
+  Replay(std::vector<RankTasks> ranks, int steps);
+
+  const std::vector<RankTasks>& ranks() const { return ranks_; }
+  size_t tasks() const { return tasks_; }
+
+  // Gives each step's duration, from the last rank's end of the step before to the last rank's end of this one.
+  // `times(rank index, task)` gives TaskTimes. Thread-safe.
+  std::vector<double> Run(auto times) const;
+
+  // For each rank, the share of the longest chain of dependencies that runs on it, with the times as measured.
+  std::vector<double> CriticalShares() const;
+
+ private:
+  struct Turn {
+    uint32_t rank;
+    uint32_t events;
+  };
+
+  void NumberMeetings();
+  void Schedule();
+  // Calls visit(rank index, task, its slot, whether it ends, its meetings) in an order that honours all dependencies.
+  void ForEachEvent(auto visit) const;
+
+  std::vector<RankTasks> ranks_;
+  int steps_;
+  size_t tasks_ = 0;
+  size_t meetings_ = 0;
+  std::vector<size_t> first_slot_;
+  std::vector<double> start_ns_;  // By rank; the last to start has 0.
+  std::vector<Turn> turns_;
+};
+
+void Replay::ForEachEvent(auto visit) const {
+  std::vector<uint32_t> next(ranks_.size());
+  for (const Turn& turn : turns_) {
+    const RankTasks& rank = ranks_[turn.rank];
+    for (const uint32_t event : std::span(rank.events).subspan(next[turn.rank], turn.events)) {
+      const Task& task = rank.tasks[event / 2];
+      visit(turn.rank, task, first_slot_[turn.rank] + event / 2, event % 2 == 1,
+            std::span(rank.meetings).subspan(task.first_meeting, task.meetings));
+    }
+    next[turn.rank] += turn.events;
+  }
+}
+
+std::vector<double> Replay::Run(auto times) const {
+  constexpr double kNever = -1e30;
+  std::vector<double> done_ns = start_ns_, began_ns(tasks_), ready_ns(meetings_, kNever), ends_ns(steps_ + 1);
+  ForEachEvent([&](uint32_t rank, const Task& task, size_t slot, bool ends, std::span<const uint64_t> meetings) {
+    if (!ends) {
+      began_ns[slot] = done_ns[rank] + times(rank, task).gap_ns;
+      for (const uint64_t meeting : meetings) ready_ns[meeting] = std::max(ready_ns[meeting], began_ns[slot]);
+      return;
+    }
+    double from_ns = began_ns[slot];
+    for (const uint64_t meeting : meetings) from_ns = std::max(from_ns, task.needs_peers ? ready_ns[meeting] : kNever);
+    const double end_ns = from_ns + times(rank, task).work_ns;
+    done_ns[rank] = std::max(done_ns[rank], end_ns);
+    ends_ns[task.step + 1] = std::max(ends_ns[task.step + 1], end_ns);
+  });
+  for (int step = 0; step < steps_; ++step) ends_ns[step] = ends_ns[step + 1] - ends_ns[step];
+  ends_ns.pop_back();
+  return ends_ns;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,169 @@
+#include "daemon/analysis/what_if.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/parallel.h"
+#include "base/statistics.h"
+#include "daemon/analysis/profile.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr double kTaskBudget = 1 << 20;
+constexpr int kMostReplayedSteps = 256;
+// Workers are tried one by one until this many tasks have been run, but never fewer than a handful.
+constexpr size_t kWorkerBudget = size_t{1} << 25;
+constexpr size_t kFewestWorkers = 4;
+
+double Mean(std::span<const double> values) { return Share(std::reduce(values.begin(), values.end()), values.size()); }
+
+// Each pass takes the mean of its kind over all ranks and steps, as if the work were shared out evenly. Each transfer
+// takes the median of its kind and size. No host is later than the usual one of its stage.
+class Ideal {
+ public:
+  Ideal(const Timeline& timeline, const Replay& replay) : ranks_(replay.ranks().size()) {
+    std::array<double, kPhaseCount> work_ns{}, passes{};
+    std::vector<std::vector<float>> transfers_ns(transfer_ns_.size());
+    std::map<int, std::vector<double>> host_by_stage;
+    std::vector<double> host_ns(ranks_.size());
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      std::vector<float>& pass_ns = ranks_[rank].pass_scales;
+      for (const Task& task : replay.ranks()[rank].tasks) {
+        host_ns[rank] += task.host_ns;
+        if (task.communicates()) {
+          transfers_ns[KindOf(task)].push_back(task.work_ns);
+          continue;
+        }
+        pass_ns.resize(std::max<size_t>(pass_ns.size(), task.kind + 1));
+        passes[static_cast<int>(task.phase)] += pass_ns[task.kind] == 0 && GpuWork(task) > 0;
+        pass_ns[task.kind] += GpuWork(task);
+        work_ns[static_cast<int>(task.phase)] += GpuWork(task);
+      }
+      if (!pass_ns.empty())
+        host_by_stage[timeline.mesh.Coordinate(timeline.ranks[rank].rank, kPp)].push_back(host_ns[rank]);
+    }
+    for (size_t kind = 0; kind < transfer_ns_.size(); ++kind)
+      transfer_ns_[kind] = Median(std::move(transfers_ns[kind]));
+    for (int phase = 0; phase < kPhaseCount; ++phase) pass_ns_[phase] = Share(work_ns[phase], passes[phase]);
+    std::map<int, double> usual_host_ns;
+    for (auto& [stage, values] : host_by_stage) usual_host_ns[stage] = Median(std::move(values));
+    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+      const double usual_ns = usual_host_ns[timeline.mesh.Coordinate(timeline.ranks[rank].rank, kPp)];
+      ranks_[rank].host_scale = host_ns[rank] > usual_ns ? usual_ns / host_ns[rank] : 1;
+      for (float& scale : ranks_[rank].pass_scales) scale = Share(1, scale);
+    }
+  }
+
+  TaskTimes operator()(uint32_t rank, const Task& task) const {
+    const double host_scale = ranks_[rank].host_scale;
+    if (task.communicates()) return {task.Scaled(1, host_scale).gap_ns, transfer_ns_[KindOf(task)]};
+    return task.Scaled(pass_ns_[static_cast<int>(task.phase)] * ranks_[rank].pass_scales[task.kind], host_scale);
+  }
+
+ private:
+  static constexpr size_t kSizes = 65;
+  struct RankScales {
+    std::vector<float> pass_scales;  // One over each pass's duration.
+    double host_scale = 1;
+  };
+
+  static size_t KindOf(const Task& task) { return static_cast<size_t>(task.phase) * kSizes + task.kind; }
+  static double GpuWork(const Task& task) { return task.Scaled(1, 0).work_ns; }
+
+  std::vector<RankScales> ranks_;
+  std::array<double, kPhaseCount> pass_ns_{};
+  std::array<double, kPhaseCount * kSizes> transfer_ns_{};
+};
+
+// Those whose own tasks are furthest above the ideal.
+std::vector<int> LikeliestWorkers(const Replay& replay, const Ideal& ideal) {
+  std::vector<std::pair<double, int>> excess;
+  for (int rank = 0; rank < replay.ranks().size(); ++rank) {
+    double excess_ns = 0;
+    for (const Task& task : replay.ranks()[rank].tasks) {
+      const TaskTimes times = ideal(rank, task);
+      excess_ns += task.gap_ns + task.work_ns - times.gap_ns - times.work_ns;
+    }
+    excess.emplace_back(-excess_ns, rank);
+  }
+  std::ranges::sort(excess);
+  excess.resize(std::min(excess.size(), std::max(kFewestWorkers, kWorkerBudget / replay.tasks())));
+  std::vector<int> workers;
+  workers.reserve(excess.size());
+  for (const auto& [ignored, rank] : excess) workers.push_back(rank);
+  return workers;
+}
+
+}  // namespace
+
+ReplayWindow ChooseWindow(const Timeline& timeline) {
+  double spans = 1;
+  for (const Rank& rank : timeline.ranks) spans += rank.head().spans();
+  const int steady = SteadySteps(timeline).size();
+  const double affordable = kTaskBudget / spans * static_cast<double>(timeline.steps.size());
+  const int count = std::min<int>(steady, std::clamp<double>(affordable, 2, kMostReplayedSteps));
+  return {static_cast<int>(timeline.steps.size()) - count, count};
+}
+
+double MeanStepNs(const Timeline& timeline, const std::vector<double>& steps_ns) {
+  return Mean(std::span(steps_ns).subspan(steps_ns.size() > 1 && !IsSampled(timeline) ? 1 : 0));
+}
+
+WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, ReplayWindow window) {
+  if (replay.tasks() == 0) return {};
+  WhatIf what_if{.steps = window.count, .critical_shares = replay.CriticalShares()};
+  const std::vector<double> replayed_ns = replay.Run([](uint32_t, const Task& task) { return task.Scaled(1, 1); });
+  std::vector<double> measured_ns, errors;
+  int64_t began_ns = -kMaxTime;
+  for (const RankTasks& rank : replay.ranks())
+    began_ns = rank.tasks.empty() ? began_ns : std::max(began_ns, rank.start_ns);
+  for (int step = 0; step < window.count; ++step) {
+    const JobStep& measured = timeline.steps[window.first + step];
+    measured_ns.push_back(IsSampled(timeline) ? measured.duration_ns : measured.end_ns - began_ns);
+    began_ns = measured.end_ns;
+    errors.push_back(Share(std::abs(replayed_ns[step] - measured_ns.back()), measured_ns.back()));
+  }
+  const Ideal ideal(timeline, replay);
+  what_if.error = Median(errors);
+  what_if.measured_ns = MeanStepNs(timeline, measured_ns);
+  what_if.replayed_ns = MeanStepNs(timeline, replayed_ns);
+  what_if.ideal_ns = MeanStepNs(timeline, replay.Run(std::cref(ideal)));
+  if (what_if.ideal_ns <= 0) return {};
+  what_if.slowdown = what_if.replayed_ns / what_if.ideal_ns;
+
+  const auto blame = [&](const std::vector<int>& choices, auto belongs) {
+    std::vector<WhatIf::Part> parts(choices.size());
+    ParallelFor(choices.size(), [&](size_t i) {
+      const double step_ns = MeanStepNs(timeline, replay.Run([&](uint32_t rank, const Task& task) {
+        return belongs(choices[i], rank, task) ? task.Scaled(1, 1) : ideal(rank, task);
+      }));
+      const double share = Share(step_ns - what_if.ideal_ns, what_if.replayed_ns - what_if.ideal_ns);
+      parts[i] = {choices[i], step_ns / what_if.ideal_ns, std::clamp(share, 0.0, 1.0)};
+      return absl::OkStatus();
+    }).IgnoreError();
+    std::stable_sort(parts.begin(), parts.end(), [](const auto& a, const auto& b) { return a.slowdown > b.slowdown; });
+    return parts;
+  };
+  std::vector<int> stage_of, stages(timeline.mesh.size(kPp) > 1 ? timeline.mesh.size(kPp) : 0), phases;
+  std::iota(stages.begin(), stages.end(), 0);
+  std::array<bool, kPhaseCount> occurs{};
+  for (size_t rank = 0; rank < timeline.ranks.size(); ++rank) {
+    stage_of.push_back(timeline.mesh.Coordinate(timeline.ranks[rank].rank, kPp));
+    for (const Task& task : replay.ranks()[rank].tasks) occurs[static_cast<int>(task.phase)] |= task.work_ns > 0;
+  }
+  for (int phase = 0; phase < kPhaseCount; ++phase) {
+    if (occurs[phase]) phases.push_back(phase);
+  }
+  what_if.workers =
+      blame(LikeliestWorkers(replay, ideal), [](int worker, int rank, const Task&) { return rank == worker; });
+  what_if.stages = blame(stages, [&](int stage, int rank, const Task&) { return stage_of[rank] == stage; });
+  what_if.operations =
+      blame(phases, [](int phase, int, const Task& task) { return static_cast<int>(task.phase) == phase; });
+  return what_if;
+}
+
+}  // namespace ndtrace
