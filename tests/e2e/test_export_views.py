@@ -145,7 +145,7 @@ def test_a_shrinking_limit_drops_detail_then_steps_then_whole_pipelines(product,
 
 
 def test_only_a_stated_size_lifts_the_limit_on_ranks(product):
-    capture = simulate(product, pp=2, dp=520, steps=1, microbatches=2, layers=1, kernels_per_layer=4)
+    capture = simulate(product, pp=2, dp=520, steps=2, microbatches=2, layers=1, kernels_per_layer=4)
     answer = product.json("export", capture.path, "-o", "trace")
     assert (answer["left_out"], answer["ranks"]) == (["ranks"], [*range(512), *range(520, 1032)])
     assert "1024 ranks" in answer["notes"][0]
