@@ -83,6 +83,12 @@ std::string Plural(uint64_t count, std::string_view noun) {
   return absl::StrFormat("%d %s%s", count, noun, count == 1 ? "" : "s");
 }
 
+std::string ListSome(const std::vector<std::string>& names, size_t most) {
+  std::string text;
+  for (size_t i = 0; i < std::min(most, names.size()); ++i) absl::StrAppend(&text, i == 0 ? "" : ", ", names[i]);
+  return names.size() > most ? absl::StrCat(text, ", ... (", names.size(), " in all)") : text;
+}
+
 absl::StatusOr<std::vector<int>> ParseNumberList(std::string_view text, int limit) {
   std::vector<std::pair<int, int>> ranges;
   const std::vector<std::string> items = absl::StrSplit(std::string(text), absl::ByAnyChar(", "), absl::SkipEmpty());

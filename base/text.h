@@ -23,6 +23,9 @@ std::string FormatShare(double share);
 // "1 rank", "3 ranks".
 std::string Plural(uint64_t count, std::string_view noun);
 
+// "a, b, c", or "a, b, ... (40 in all)" if there are more than `most`.
+std::string ListSome(const std::vector<std::string>& names, size_t most = 16);
+
 // "0-3,8" to numbers, sorted and without repeats, and back. No number may reach `limit`.
 absl::StatusOr<std::vector<int>> ParseNumberList(std::string_view text, int limit);
 std::string FormatNumberList(std::vector<int> numbers);

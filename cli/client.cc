@@ -12,15 +12,18 @@
 namespace ndtrace {
 namespace {
 
-constexpr std::chrono::seconds kQueryDeadline(10);
-// Longer than the daemon's own waits for agents.
-constexpr std::chrono::seconds kChangeDeadline(30);
+// A daemon that stops answering pings is given up on. The deadlines are for one that answers and is stuck all the same,
+// so they are longer than all its own waits for agents and other hosts.
+constexpr int kDaemonPingMs = 1000;
+constexpr int kDaemonSilenceMs = 8000;
+constexpr std::chrono::seconds kQueryDeadline(150);
+constexpr std::chrono::seconds kChangeDeadline(300);
 constexpr std::chrono::seconds kFetchDeadline(3600);
 // A manifest may be this large.
 constexpr int kMaxReplyBytes = 64 << 20;
 
 absl::Status FromGrpc(const grpc::Status& status) {
-  if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
+  if (status.error_code() == grpc::DEADLINE_EXCEEDED || status.error_message().starts_with("keepalive")) {
     return absl::DeadlineExceededError("the daemon did not answer in time; see whether ndtraced is stopped or stuck");
   }
   if (status.error_code() == grpc::UNAVAILABLE || status.error_code() == grpc::CANCELLED) {
@@ -54,13 +57,16 @@ absl::StatusOr<Client> Client::Connect(const std::filesystem::path& runtime_dir)
   }
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxReplyBytes);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kDaemonPingMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kDaemonSilenceMs);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   Client client;
   client.channel_ = grpc::CreateCustomInsecureChannelFromFd("ndtraced", socket->Release(), arguments);
   return client;
 }
 
-absl::StatusOr<pb::JobsReply> Client::Jobs() const {
-  return CallDaemon(channel_, &pb::Control::Stub::Jobs, pb::JobsRequest(), kQueryDeadline);
+absl::StatusOr<pb::JobsReply> Client::Jobs(const pb::JobsRequest& request) const {
+  return CallDaemon(channel_, &pb::Control::Stub::Jobs, request, kQueryDeadline);
 }
 
 absl::StatusOr<pb::StatusReply> Client::Status(const pb::JobSelector& job) const {
@@ -78,7 +84,8 @@ absl::StatusOr<pb::StopReply> Client::Stop(const pb::JobSelector& job) const {
 absl::Status Client::Fetch(const pb::FetchRequest& request,
                            const std::function<absl::Status(const pb::FetchChunk&)>& take) const {
   grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kFetchDeadline);
+  context.set_deadline(std::chrono::system_clock::now() + kFetchDeadline +
+                       std::chrono::nanoseconds(request.timeout_ns()));
   const auto stub = pb::Control::NewStub(channel_);
   const auto wire = stub->Fetch(&context, request);
   absl::Status taken;

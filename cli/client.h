@@ -25,7 +25,7 @@ class Client {
  public:
   static absl::StatusOr<Client> Connect(const std::filesystem::path& runtime_dir);
 
-  absl::StatusOr<pb::JobsReply> Jobs() const;
+  absl::StatusOr<pb::JobsReply> Jobs(const pb::JobsRequest& request = {}) const;
   absl::StatusOr<pb::StatusReply> Status(const pb::JobSelector& job) const;
   absl::StatusOr<pb::StartReply> Start(const pb::StartRequest& request) const;
   absl::StatusOr<pb::StopReply> Stop(const pb::JobSelector& job) const;

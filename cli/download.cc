@@ -42,7 +42,7 @@ absl::StatusOr<std::filesystem::path> MakeCaptureFolder(const std::string& label
   }
 }
 
-absl::StatusOr<std::optional<uint64_t>> RecordingIn(const std::filesystem::path& folder) {
+absl::StatusOr<std::optional<SavedRecording>> RecordingIn(const std::filesystem::path& folder) {
   std::error_code error;
   if (!std::filesystem::exists(folder, error)) return std::nullopt;
   if (!std::filesystem::is_directory(folder, error)) {
@@ -53,67 +53,84 @@ absl::StatusOr<std::optional<uint64_t>> RecordingIn(const std::filesystem::path&
   if (!capture.ok()) return capture.status();
   const uint64_t recording = capture->parts.front().manifest.recording();
   for (const Part& part : capture->parts) {
-    if (part.manifest.recording() != recording || part.folder == folder) return uint64_t{0};
+    if (part.manifest.recording() != recording || part.manifest.has_launch() || part.folder == folder)
+      return SavedRecording();
   }
-  return recording;
+  return SavedRecording{recording, !capture->missing_hosts.empty()};
+}
+
+Download::Transfer::~Transfer() {
+  if (!temporary.empty()) unlink(temporary.c_str());
 }
 
 Download::~Download() {
-  if (!temporary_.empty()) unlink(temporary_.c_str());
   if (progress_shown_) std::fputs("\r\033[K", stderr);
 }
 
 absl::Status Download::Take(const pb::FetchChunk& chunk) {
-  if (chunk.has_data()) return Write(chunk.data());
-  if (!temporary_.empty()) return BrokenFetch();
-  if (chunk.has_part()) return BeginPart(chunk.part());
-  return chunk.has_file() ? BeginFile(chunk.file()) : absl::OkStatus();
+  if (chunk.has_end() && !chunk.end().problem().empty()) {
+    failed_[chunk.end().problem()].push_back(chunk.end().host());
+    transfers_.erase(chunk.source());
+    return absl::OkStatus();
+  }
+  Transfer& transfer = transfers_[chunk.source()];
+  if (chunk.has_data()) return Write(transfer, chunk.data());
+  if (!transfer.temporary.empty() || chunk.has_part() != transfer.part.empty()) return BrokenFetch();
+  if (chunk.has_part()) return BeginPart(transfer, chunk.part());
+  if (chunk.has_file()) return BeginFile(transfer, chunk.file());
+  if (!chunk.has_end()) return absl::OkStatus();
+  NDT_RETURN_IF_ERROR(WriteManifest(transfer.part, transfer.manifest));
+  transfers_.erase(chunk.source());
+  return absl::OkStatus();
 }
 
 absl::Status Download::Finish() {
   if (std::exchange(progress_shown_, false)) std::fputs("\r\033[K", stderr);
-  return temporary_.empty() && !part_.empty() ? absl::OkStatus() : BrokenFetch();
+  return transfers_.empty() && begun_ > 0 ? absl::OkStatus() : BrokenFetch();
 }
 
-absl::Status Download::BeginPart(const pb::PartHead& head) {
-  const pb::Manifest& manifest = head.manifest();
+absl::Status Download::BeginPart(Transfer& transfer, const pb::PartHead& head) {
+  const pb::Manifest& manifest = transfer.manifest = head.manifest();
   if (folder_.empty()) {
     NDT_ASSIGN_OR_RETURN(folder_, MakeCaptureFolder(manifest.job()));
   }
-  if (part_.empty()) {
-    NDT_ASSIGN_OR_RETURN(const std::optional<uint64_t> held, RecordingIn(folder_));
-    if (held && *held != manifest.recording()) {
+  if (begun_++ == 0) {
+    NDT_ASSIGN_OR_RETURN(const std::optional<SavedRecording> held, RecordingIn(folder_));
+    if (held && held->id != manifest.recording()) {
       return absl::AlreadyExistsError(
           absl::StrCat(folder_.string(), " already holds a different capture; choose another folder with -o"));
     }
   }
-  part_ = folder_ / PartName(manifest.part());
-  NDT_RETURN_IF_ERROR(MakeFolders(part_));
-  if (!head.digest_problem().empty()) undigested_[part_] = head.digest_problem();
-  absl::Status status = WriteManifest(part_, manifest);
-  if (!status.ok()) rmdir(part_.c_str());  // An empty part would pass for a damaged capture next time.
+  transfer.part = folder_ / PartName(manifest.part());
+  NDT_RETURN_IF_ERROR(MakeFolders(transfer.part));
+  if (!head.digest_problem().empty()) undigested_[transfer.part] = head.digest_problem();
+  // An earlier manifest stays until the files that go with the new one are there.
+  if (ReadManifest(transfer.part).ok()) return absl::OkStatus();
+  pb::Manifest first = manifest;
+  first.set_partial(true);
+  absl::Status status = WriteManifest(transfer.part, first);
+  if (!status.ok()) rmdir(transfer.part.c_str());  // An empty part would pass for a damaged capture next time.
   return status;
 }
 
-absl::Status Download::BeginFile(const pb::FileHead& head) {
-  if (part_.empty()) return BrokenFetch();
-  target_ =
-      head.has_segment() ? SegmentPath(part_, head.instance(), head.segment()) : DigestPath(part_, head.instance());
-  temporary_ = absl::StrCat(target_.string(), ".", getpid(), ".tmp");
-  left_ = head.bytes();
-  file_.open(temporary_, std::ios::binary);
-  return Write("");
+absl::Status Download::BeginFile(Transfer& transfer, const pb::FileHead& head) {
+  transfer.target = head.has_segment() ? SegmentPath(transfer.part, head.instance(), head.segment())
+                                       : DigestPath(transfer.part, head.instance());
+  transfer.temporary = absl::StrCat(transfer.target.string(), ".", getpid(), ".tmp");
+  transfer.left = head.bytes();
+  transfer.file.open(transfer.temporary, std::ios::binary);
+  return Write(transfer, "");
 }
 
-absl::Status Download::Write(const std::string& data) {
-  if (temporary_.empty() || data.size() > left_) return BrokenFetch();
-  file_ << data;
-  left_ -= data.size();
-  if (file_ && left_ == 0) file_.close();
-  if (!file_ || (left_ == 0 && rename(temporary_.c_str(), target_.c_str()) != 0)) {
-    return absl::UnknownError(absl::ErrnoToStatus(errno, "cannot write " + target_.string()).message());
+absl::Status Download::Write(Transfer& transfer, const std::string& data) {
+  if (transfer.temporary.empty() || data.size() > transfer.left) return BrokenFetch();
+  transfer.file << data;
+  transfer.left -= data.size();
+  if (transfer.file && transfer.left == 0) transfer.file.close();
+  if (!transfer.file || (transfer.left == 0 && rename(transfer.temporary.c_str(), transfer.target.c_str()) != 0)) {
+    return absl::UnknownError(absl::ErrnoToStatus(errno, "cannot write " + transfer.target.string()).message());
   }
-  if (left_ == 0) temporary_.clear();
+  if (transfer.left == 0) transfer.temporary.clear();
   received_ += data.size();
   if (received_ >= kProgressFromBytes && isatty(STDERR_FILENO) != 0) {
     std::fprintf(stderr, "\r\033[KFetched %s", FormatBytes(received_).c_str());

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "cli/replies.h"
 #include "proto/control.pb.h"
 
 namespace ndtrace {
@@ -15,8 +16,13 @@ namespace ndtrace {
 // Makes ./ndtrace-<label, made safe>-<time>, which did not exist.
 absl::StatusOr<std::filesystem::path> MakeCaptureFolder(const std::string& label);
 
-// The recording that `folder` is a capture of; nothing if it holds no capture, and 0 if it is not of one recording.
-absl::StatusOr<std::optional<uint64_t>> RecordingIn(const std::filesystem::path& folder);
+struct SavedRecording {
+  uint64_t id = 0;  // 0 if the capture is not of one recording.
+  bool lacks_hosts = false;
+};
+
+// What `folder` is a capture of; nothing if it holds none.
+absl::StatusOr<std::optional<SavedRecording>> RecordingIn(const std::filesystem::path& folder);
 
 // Writes the chunks of a fetch into a capture. A file takes its place only once it is whole, and a capture of another
 // recording is left alone.
@@ -32,18 +38,29 @@ class Download {
   const std::filesystem::path& folder() const { return folder_; }
   // Parts that came without digests, and why.
   const std::map<std::filesystem::path, std::string>& undigested() const { return undigested_; }
+  const FailedHosts& failed() const { return failed_; }
 
  private:
-  absl::Status BeginPart(const pb::PartHead& head);
-  absl::Status BeginFile(const pb::FileHead& head);
-  absl::Status Write(const std::string& data);
+  // A host's part on its way.
+  struct Transfer {
+    ~Transfer();
+
+    pb::Manifest manifest;
+    std::filesystem::path part;
+    std::filesystem::path target;
+    std::filesystem::path temporary;  // Empty between files.
+    std::ofstream file;
+    uint64_t left = 0;
+  };
+
+  absl::Status BeginPart(Transfer& transfer, const pb::PartHead& head);
+  absl::Status BeginFile(Transfer& transfer, const pb::FileHead& head);
+  absl::Status Write(Transfer& transfer, const std::string& data);
 
   std::filesystem::path folder_;
-  std::filesystem::path part_;
-  std::filesystem::path target_;
-  std::filesystem::path temporary_;  // Empty between files.
-  std::ofstream file_;
-  uint64_t left_ = 0;
+  std::map<uint32_t, Transfer> transfers_;  // By source.
+  size_t begun_ = 0;
+  FailedHosts failed_;
   uint64_t received_ = 0;
   bool progress_shown_ = false;
   std::map<std::filesystem::path, std::string> undigested_;

@@ -1,35 +1,110 @@
 #include "cli/fetch.h"
 
+#include <algorithm>
 #include <iostream>
+#include <set>
 
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/download.h"
 #include "cli/report.h"
+#include "daemon/server/system.h"
 #include "daemon/timeline/digest_file.h"
+#include "daemon/timeline/ranks.h"
 
 namespace ndtrace {
+namespace {
 
-absl::Status RunFetch(const FetchOptions& options) {
-  NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.control.runtime_dir));
-  pb::FetchRequest request;
-  *request.mutable_job() = options.control.job;
-  request.mutable_ranks()->Assign(options.ranks.begin(), options.ranks.end());
-  request.set_recording(options.recording);
-  if (options.recording == 0 && !options.ranks.empty()) {
-    NDT_ASSIGN_OR_RETURN(const std::optional<uint64_t> held, RecordingIn(options.output));
-    request.set_recording(held.value_or(0));
-  }
+constexpr size_t kSampledRanks = 8;
 
-  Download download(options.output);
+// Gives the capture's folder.
+absl::StatusOr<std::filesystem::path> FetchParts(const Client& client, const pb::FetchRequest& request,
+                                                 const std::filesystem::path& output) {
+  Download download(output);
   NDT_RETURN_IF_ERROR(client.Fetch(request, [&](const pb::FetchChunk& chunk) { return download.Take(chunk); }));
   NDT_RETURN_IF_ERROR(download.Finish());
-  std::cerr << "Saved in " << Printable(download.folder().string()) << "\n";
+  std::cerr << FormatFailedHosts(download.failed());
   for (const auto& [part, problem] : download.undigested()) {
     std::cerr << "Making the digests here, as the daemon could not: " << Printable(problem) << "\n";
     WriteDigests(part).IgnoreError();  // The report meets the same fault, and names it.
   }
-  return RunReport({.capture = download.folder(), .json = options.control.json, .name_capture = true});
+  return download.folder();
+}
+
+// Ranks spread evenly over the job, and so over its slowest-varying axis, and then the suspects.
+std::set<int> RanksWorthSeeing(const Timeline& timeline, const Report& /*report*/, size_t count) {
+  std::set<int> ranks;
+  for (size_t i = 0; i < count; ++i) ranks.insert(timeline.ranks[i * timeline.ranks.size() / count].rank);
+  return ranks;
+}
+
+// Brings the kernels of a few ranks, from their hosts alone.
+absl::Status FetchSample(const Client& client, pb::FetchRequest request, const std::filesystem::path& folder,
+                         const Timeline& timeline, const Report& report) {
+  const std::set<int> chosen = RanksWorthSeeing(timeline, report, std::min<size_t>(kSampledRanks, request.small_job()));
+  const pb::Roster& roster = timeline.capture.roster;
+  request.mutable_job()->clear_hosts();
+  for (const Rank& rank : timeline.ranks) {
+    if (!chosen.contains(rank.rank) || !rank.files.segments.empty()) continue;
+    const Part& part = timeline.capture.parts[rank.part];
+    // Daemons go by the launcher's ranks.
+    const pb::ProcessEntry& entry = part.Entry(rank.files.instance);
+    request.add_ranks(entry.has_rank() ? entry.rank() : rank.rank);
+    request.set_recording(part.manifest.recording());
+    if (part.manifest.place() >= roster.entries_size()) continue;
+    request.mutable_job()->add_hosts(roster.entries(part.manifest.place()).address());
+  }
+  return request.ranks().empty() ? absl::OkStatus() : FetchParts(client, request, folder).status();
+}
+
+void TellOfKernels(const Timeline& timeline, const std::string& folder, const std::vector<int>& asked) {
+  std::vector<int> with_kernels, lacking = asked;
+  for (const Rank& rank : timeline.ranks) {
+    const ProcessFiles& files = rank.files;
+    std::error_code error;
+    if (files.segments.empty() &&
+        !std::filesystem::exists(SegmentPath(timeline.capture.parts[rank.part].folder, files.instance, 0), error)) {
+      continue;
+    }
+    with_kernels.push_back(rank.rank);
+    std::erase(lacking, rank.rank);
+  }
+  if (!lacking.empty()) std::cerr << "No host sent the kernels of " << NameRanks(lacking) << ".\n";
+  if (with_kernels.size() == timeline.ranks.size()) return;
+  std::cerr << "It has the summaries of " << Plural(timeline.ranks.size(), "rank") << ", and the kernels of "
+            << (with_kernels.empty() ? "none" : NameRanks(with_kernels)) << ". For more: ndtrace-cli fetch -o "
+            << folder << " --ranks LIST (or all)\n";
+}
+
+}  // namespace
+
+absl::Status RunFetch(const FetchOptions& options) {
+  RaiseOpenFileLimit();  // One file is open for each host.
+  NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.control.runtime_dir));
+  const std::vector<int> asked = options.ranks.value_or(std::vector<int>());
+  pb::FetchRequest request;
+  *request.mutable_job() = options.control.job;
+  request.mutable_ranks()->Assign(asked.begin(), asked.end());
+  request.set_small_job(options.ranks ? 0 : options.small_job);
+  request.set_timeout_ns(options.timeout_ns);
+  request.set_recording(options.recording);
+  if (options.recording == 0) {
+    NDT_ASSIGN_OR_RETURN(const std::optional<SavedRecording> held, RecordingIn(options.output));
+    if (held && (options.ranks || held->lacks_hosts)) request.set_recording(held->id);
+  }
+
+  NDT_ASSIGN_OR_RETURN(const std::filesystem::path folder, FetchParts(client, request, options.output));
+  std::cerr << "Saved in " << Printable(folder.string()) << "\n";
+  NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(folder, {}));
+  NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
+  PrintReport(timeline, report, {.capture = folder, .json = options.control.json, .name_capture = true});
+  std::fflush(stdout);
+  if (!options.ranks) {
+    const absl::Status status = FetchSample(client, request, folder, timeline, report);
+    if (!status.ok()) std::cerr << "No kernels were fetched: " << Printable(std::string(status.message())) << "\n";
+  }
+  TellOfKernels(timeline, Printable(folder.string()), asked);
+  return absl::OkStatus();
 }
 
 }  // namespace ndtrace

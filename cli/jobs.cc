@@ -7,10 +7,13 @@
 
 namespace ndtrace {
 
-absl::Status RunJobs(const ControlOptions& options) {
-  NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.runtime_dir));
-  NDT_ASSIGN_OR_RETURN(const pb::JobsReply reply, client.Jobs());
-  std::cout << FormatJobs(reply, options.json);
+absl::Status RunJobs(const JobsOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.control.runtime_dir));
+  pb::JobsRequest request;
+  request.set_all_hosts(options.all_hosts);
+  *request.mutable_hosts() = options.control.job.hosts();
+  NDT_ASSIGN_OR_RETURN(const pb::JobsReply reply, client.Jobs(request));
+  std::cout << FormatJobs(reply, options.control.json);
   return absl::OkStatus();
 }
 

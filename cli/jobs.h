@@ -4,6 +4,11 @@
 
 namespace ndtrace {
 
-absl::Status RunJobs(const ControlOptions& options);
+struct JobsOptions {
+  ControlOptions control;  // Of its job, only the hosts count.
+  bool all_hosts = false;
+};
+
+absl::Status RunJobs(const JobsOptions& options);
 
 }  // namespace ndtrace

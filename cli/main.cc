@@ -21,6 +21,7 @@
 #include "cli/start.h"
 #include "cli/status.h"
 #include "cli/stop.h"
+#include "daemon/peer/host_list.h"
 #include "daemon/server/duration.h"
 #include "daemon/server/worker.h"
 
@@ -87,6 +88,13 @@ void AddDaemonOptions(CLI::App& sub, ControlOptions& options) {
          "Where the daemon's sockets are (default /run/ndtrace)")
       ->envname("NDTRACE_RUNTIME_DIR");
   sub.add_flag("--json", options.json, "Print JSON");
+  using Hosts = google::protobuf::RepeatedPtrField<std::string>;
+  const auto read_hosts = [](const std::string& text) -> absl::StatusOr<Hosts> {
+    NDT_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, ReadHosts(text));
+    return Hosts(hosts.begin(), hosts.end());
+  };
+  AddParsed(sub, "--hosts", *options.job.mutable_hosts(), read_hosts,
+            "The hosts besides this one: a list such as gpu[01-64], a host file, or a name with many addresses");
 }
 
 void AddJobOptions(CLI::App& sub, ControlOptions& options) {
@@ -115,6 +123,23 @@ void AddOutputOption(CLI::App& sub, std::filesystem::path& output) {
       "The capture's folder (default: a new one in the working directory)");
 }
 
+absl::StatusOr<std::vector<int>> ParseFetchedRanks(const std::string& text) {
+  return text == "all" ? std::vector<int>() : ParseNumberList(text, kMaxRanks);
+}
+
+void AddFetchOptions(CLI::App& sub, FetchOptions& options) {
+  AddJobOptions(sub, options.control);
+  AddOutputOption(sub, options.output);
+  AddParsed(sub, "--ranks", options.ranks, ParseFetchedRanks,
+            "Bring the kernels of these ranks, such as 0-3,8, or all");
+  sub.add_option("--small-job", options.small_job,
+                 "Without --ranks, a job with more ranks than this gets the kernels of a sample and the suspects")
+      ->check(CLI::Range(1, kMaxRanks))
+      ->capture_default_str();
+  AddParsed(sub, "--timeout", options.timeout_ns, ParseDurationNs,
+            "How long another host's part may take (default 5m)");
+}
+
 void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::string>& job_words) {
   auto [run, run_options] =
       AddCommand<RunOptions>(app, command, "run", "Record a command, with no daemon and no root", RunAndRecord);
@@ -127,8 +152,9 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
     if (missing) throw CLI::ValidationError("run", "give the command to record after --");
   });
 
-  auto [jobs, jobs_options] = AddCommand<ControlOptions>(app, command, "jobs", "List your jobs on this host", RunJobs);
-  AddDaemonOptions(jobs, jobs_options);
+  auto [jobs, jobs_options] = AddCommand<JobsOptions>(app, command, "jobs", "List your jobs", RunJobs);
+  AddDaemonOptions(jobs, jobs_options.control);
+  jobs.add_flag("--all-hosts", jobs_options.all_hosts, "On all the hosts that the daemon knows, not just this one");
 
   auto [status, status_options] =
       AddCommand<ControlOptions>(app, command, "status", "Show each rank's state", RunStatus);
@@ -141,16 +167,11 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
 
   auto [stop, stop_options] =
       AddCommand<FetchOptions>(app, command, "stop", "End the recording, save it and print its report", RunStop);
-  AddJobOptions(stop, stop_options.control);
-  AddOutputOption(stop, stop_options.output);
+  AddFetchOptions(stop, stop_options);
 
   auto [fetch, fetch_options] = AddCommand<FetchOptions>(
       app, command, "fetch", "Save a recording that the daemon holds, without ending it", RunFetch);
-  AddJobOptions(fetch, fetch_options.control);
-  AddOutputOption(fetch, fetch_options.output);
-  AddParsed(
-      fetch, "--ranks", fetch_options.ranks, [](const std::string& text) { return ParseNumberList(text, kMaxRanks); },
-      "Bring the kernels of these ranks only, such as 0-3,8");
+  AddFetchOptions(fetch, fetch_options);
   AddParsed(fetch, "--recording", fetch_options.recording, ParseRecordingId, "A recording other than the latest");
 }
 

@@ -41,13 +41,14 @@ std::string AlignRows(const TextRows& rows) {
 template <typename Reply>
 std::string WithFailedHosts(const Reply& reply, bool json, ReplyJson document, std::string text) {
   ReplyJson& failed = document["failed_hosts"] = ReplyJson::array();
+  FailedHosts by_problem;
   for (const auto& host : reply.hosts()) {
     if (host.problem().empty()) continue;
     failed.push_back({{"host", Printable(host.host())}, {"problem", Printable(host.problem())}});
-    absl::StrAppend(&text, "Host ", Printable(host.host()), " failed: ", Printable(host.problem()), "\n");
+    by_problem[host.problem()].push_back(host.host());
   }
   if (json) return document.dump(2) + "\n";
-  return text;
+  return text + FormatFailedHosts(by_problem);
 }
 
 // The job as its hosts describe it together.
@@ -55,6 +56,8 @@ template <typename Reply>
 pb::JobSummary WholeJob(const Reply& reply) {
   pb::JobSummary job;
   for (const auto& host : reply.hosts()) job.MergeFrom(host.job());
+  // Each host numbers attempts by itself, and --attempt takes the first one's number.
+  if (!reply.hosts().empty()) job.set_attempt(reply.hosts(0).job().attempt());
   return job;
 }
 
@@ -83,6 +86,15 @@ std::string DescribeLength(const pb::StartRequest& request, int64_t limit_ns) {
 }
 
 }  // namespace
+
+std::string FormatFailedHosts(const FailedHosts& hosts) {
+  std::string text;
+  for (const auto& [problem, names] : hosts) {
+    absl::StrAppend(&text, names.size() == 1 ? "Host " : "Hosts ", Printable(ListSome(names)),
+                    " failed: ", Printable(problem), "\n");
+  }
+  return text;
+}
 
 std::string FormatJobs(const pb::JobsReply& reply, bool json) {
   ReplyJson jobs = ReplyJson::array();
@@ -149,13 +161,15 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
 }
 
 std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json) {
-  const std::string name = Printable(WholeJob(reply).name());
-  ReplyJson failed = ReplyJson::array();
+  const pb::JobSummary job = WholeJob(reply);
+  const std::string name = Printable(job.name());
+  ReplyJson failed = ReplyJson::array(), hosts = ReplyJson::array();
   std::string failures;
   uint64_t answered = 0;
   int64_t duration_ns = 0;
   for (const pb::HostStart& host : reply.hosts()) {
     answered += host.answered();
+    if (host.answered() > 0) hosts.push_back(Printable(host.host()));
     duration_ns = std::max(duration_ns, host.duration_ns());
     for (const pb::ProcessStatus& process : host.failed()) {
       failed.push_back(ProcessJson(host.host(), process));
@@ -163,8 +177,13 @@ std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& r
                       "): ", Printable(process.problem()), "\n");
     }
   }
-  std::string text = absl::StrCat(answered > 0 ? "Recording job " : "Not recording job ", name, ": ", answered, " of ",
-                                  Plural(answered + failed.size(), "rank"), " answered.\n", failures);
+  std::string text =
+      absl::StrCat(answered > 0 ? "Recording job " : "Not recording job ", name, ": ", answered, " of ",
+                   Plural(std::max<uint64_t>(answered + failed.size(), job.world_size()), "rank"), " answered",
+                   hosts.size() > 1 ? " on " + Plural(hosts.size(), "host") : "", ".\n", failures);
+  if (answered + failed.size() < job.world_size()) {
+    text += "Some ranks were not found. If they are on other hosts, see --hosts, and ndtraced's --peers.\n";
+  }
   if (answered > 0) {
     absl::StrAppend(&text, DescribeLength(request, duration_ns),
                     " `ndtrace-cli stop` ends it sooner, and saves it either way.\n");
@@ -173,6 +192,7 @@ std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& r
                          {{"job", name},
                           {"recording", absl::StrFormat("%016x", reply.recording())},
                           {"answered", answered},
+                          {"hosts", hosts},
                           {"failed", failed}},
                          std::move(text));
 }

@@ -6,12 +6,16 @@
 
 namespace ndtrace {
 
-absl::Status RunReport(const ReportOptions& options) {
-  NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(options.capture, options.timeline));
-  NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
+void PrintReport(const Timeline& timeline, const Report& report, const ReportOptions& options) {
   const std::string text = options.json ? RenderJson(timeline, report, options.name_capture ? options.capture : "")
                                         : RenderText(timeline, report);
   std::fwrite(text.data(), 1, text.size(), options.out);
+}
+
+absl::Status RunReport(const ReportOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(options.capture, options.timeline));
+  NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
+  PrintReport(timeline, report, options);
   return absl::OkStatus();
 }
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
+#include "daemon/analysis/report.h"
 #include "daemon/timeline/timeline.h"
 
 namespace ndtrace {
@@ -15,6 +16,8 @@ struct ReportOptions {
   std::FILE* out = stdout;
   TimelineOptions timeline;
 };
+
+void PrintReport(const Timeline& timeline, const Report& report, const ReportOptions& options);
 
 absl::Status RunReport(const ReportOptions& options);
 

@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "cli/download.h"
 #include "cli/report.h"
+#include "cli/shared_folder.h"
 #include "daemon/server/host.h"
 #include "daemon/server/server.h"
 #include "daemon/server/worker.h"
@@ -57,8 +58,9 @@ absl::StatusOr<std::filesystem::path> MakeRuntimeDir() {
 
 absl::StatusOr<std::filesystem::path> PrepareOutput(const RunOptions& options) {
   if (options.output.empty()) return MakeCaptureFolder(std::filesystem::path(options.command.front()).filename());
-  NDT_ASSIGN_OR_RETURN(const std::optional<uint64_t> held, RecordingIn(options.output));
-  if (held) TellUser(absl::StrCat(options.output.string(), " already holds a capture, and this run is added to it"));
+  if (std::error_code error; std::filesystem::is_regular_file(options.output, error)) {
+    return absl::FailedPreconditionError(absl::StrCat(options.output.string(), " is a file; give -o a folder"));
+  }
   NDT_RETURN_IF_ERROR(MakeFolders(options.output));
   if (access(options.output.c_str(), W_OK | X_OK) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot write in ", options.output.string()));
@@ -175,6 +177,7 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
              .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
              .state_dir = output,
              .single_recording = true,
+             .launch = LaunchName(),
              .self_started_length = options.length,
              .write_digests = [](const auto& part) { return DigestInChild(part, kDefaultWorkerMemoryMib); },
              .count_steps = [](const auto& part) { return CountStepsInChild(part, kDefaultWorkerMemoryMib); },
@@ -193,9 +196,13 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
   }
 
   // The files are in place already; this makes their digests. Readers make those that are missing.
-  host.Fetch({.admin = true}, {}).IgnoreError();
-  TellUser("saved in " + output.string());
-  ReportOnRun(output, options.json);
+  const absl::StatusOr<PartFiles> own = host.Fetch({.admin = true}, {});
+  if (!own.ok() || TakesReport(output, own->head.manifest())) {
+    TellUser("saved in " + output.string());
+    ReportOnRun(output, options.json);
+  } else {
+    TellUser(absl::StrCat("saved this node's part; for the whole job: ndtrace-cli report ", output.string()));
+  }
   return outcome->exit_code;
 }
 

@@ -1,4 +1,4 @@
-foreach(stage clock store timeline analysis output output/export import server)
+foreach(stage clock store timeline analysis output output/export import peer server)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${stage}/CMakeLists.txt)
     add_subdirectory(${stage})
   endif()

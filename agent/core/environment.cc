@@ -133,7 +133,9 @@ pb::Process DescribeProcess() {
   process.set_time_namespace_offset_ns(TimeNamespaceOffsetNs());
   process.set_agent_version(NDTRACE_VERSION);
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string text(*entry, strnlen(*entry, kMaxSettingBytes));
+    // The daemon finds the job's hosts by the node list, which is of no use if cut short.
+    const size_t limit = Assigns(*entry, "SLURM_JOB_NODELIST") ? kMaxNameBytes : kMaxSettingBytes;
+    const std::string text(*entry, strnlen(*entry, limit));
     const size_t equals = text.find('=');
     if (equals == std::string::npos || !IsKept(text.substr(0, equals)) || process.settings_size() == kMaxSettings)
       continue;

@@ -104,6 +104,9 @@ std::shared_ptr<Recording> Host::Open(Job& job, const RecordingPlan& plan, pb::L
   head.set_attempt(job.attempt);
   head.set_restart_count(job.restart_count);
   head.set_recording(plan.id);
+  if (!plan.roster.entries().empty()) *head.mutable_roster() = plan.roster;
+  head.set_place(plan.place);
+  if (options_.single_recording) head.set_launch(options_.launch);
   head.set_part(RandomId());
   head.set_level(level);
   head.set_source("agent");
@@ -135,6 +138,7 @@ absl::Status Host::Save(Recording& recording) {
   Lock lock(mutex_);
   if (recording.save_by_ns == 0 || recording.discarded) return absl::OkStatus();
   recording.save_by_ns = 0;
+  recording.head.set_saved_ns(now());
   const pb::Manifest manifest = recording.Manifest();
   lock.unlock();
   absl::Status status = MakeFolders(recording.part);
@@ -189,8 +193,9 @@ void Host::Restore() {
       options_.log(absl::StrCat("passing over a folder: ", capture.status().message()));
       continue;
     }
-    for (const std::string& warning : capture->warnings) options_.log(warning);
     for (Part& part : capture->parts) {
+      if (part.manifest.has_roster()) *part.manifest.mutable_roster() = capture->roster;
+      if (part.manifest.recording() == 0) options_.log("passing over " + part.folder.string() + ": it has no manifest");
       // Without its manifest, nobody knows whose it is.
       if (part.manifest.recording() != 0) parts.push_back(std::move(part));
     }
@@ -240,6 +245,7 @@ void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest)
     process->start_ticks = entry.start_ticks();
     process->to_host_ns = entry.to_host_ns();
     if (entry.has_rank()) process->rank = entry.rank();
+    process->world_size = entry.world_size();
     process->adopted |= entry.self_started();
     process->status.set_exiting(entry.exited());
     process->heard_ns = now();

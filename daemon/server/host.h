@@ -37,6 +37,7 @@ struct HostOptions {
   std::filesystem::path state_dir;
   // For `ndtrace-cli run`: all agents form one job with one recording, and state_dir itself is the capture.
   bool single_recording = false;
+  std::string launch;  // With single_recording: see Manifest.launch.
   // How long a recording lasts if nobody says; 0 for no limit.
   // One that is to last some steps ends after this long without a new one.
   int64_t default_duration_ns = 600 * kSecond;
@@ -68,6 +69,8 @@ struct AgentStream {
 struct RecordingPlan {
   uint64_t id = 0;
   int64_t begin_ns = 0;  // Host time.
+  pb::Roster roster;
+  uint32_t place = 0;
 };
 
 struct PartFiles {
@@ -85,6 +88,7 @@ class Host {
  public:
   explicit Host(HostOptions options) : options_(std::move(options)) {}
 
+  const std::string& name() const { return options_.name; }
   int64_t now() const { return options_.now(); }
 
   // Takes up the recordings that an earlier daemon left. Call it before anything else.
@@ -104,10 +108,13 @@ class Host {
 
   pb::HostJobs Jobs(const Caller& caller);
   absl::StatusOr<pb::HostStatus> Status(const Caller& caller, const pb::JobSelector& selector);
+  absl::StatusOr<pb::HostFound> Find(const Caller& caller, const pb::PeerFind& request);
+  absl::Status Join(const Caller& caller, const pb::PeerJoin& request);
   // Waits for the processes' answers. If none takes part, the result says why, and no recording is left.
   absl::StatusOr<pb::HostStart> Start(const Caller& caller, const pb::StartRequest& request, const RecordingPlan& plan);
-  // Waits for the last batches.
-  absl::StatusOr<pb::HostStop> Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns);
+  // Waits for the last batches. With an `id`, it is that recording which is stopped.
+  absl::StatusOr<pb::HostStop> Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns,
+                                    uint64_t id = 0);
   // Brings the manifest and digests up to date, and lists what to send.
   absl::StatusOr<PartFiles> Fetch(const Caller& caller, const pb::FetchRequest& request);
 
@@ -115,9 +122,17 @@ class Host {
   using Lock = std::unique_lock<std::mutex>;
   enum class Purpose { kInspect, kStop, kFetch };
   struct Stored;
+  struct Held {
+    std::shared_ptr<Job> job;
+    std::shared_ptr<Recording> recording;
+  };
 
   // These need the lock.
   absl::StatusOr<std::shared_ptr<Job>> Select(const Caller& caller, const pb::JobSelector& selector, Purpose purpose);
+  // The recording with that id or, if it is 0, the job's latest.
+  absl::StatusOr<Held> SelectRecording(const Caller& caller, const pb::JobSelector& selector, Purpose purpose,
+                                       uint64_t id);
+  pb::HostStatus StatusOf(const Job& job) const;
   absl::Status Attach(AgentStream& stream, const pb::Process& hello);
   absl::StatusOr<std::shared_ptr<Job>> JobFor(uid_t uid, const pb::Process& hello);
   absl::Status MakeRoomForProcess(uid_t uid);

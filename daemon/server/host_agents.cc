@@ -144,6 +144,10 @@ absl::Status Host::Attach(AgentStream& stream, const pb::Process& hello) {
     process->rank = RankOf(hello);
     processes_[process->instance] = job->processes[process->instance] = process;
   }
+  process->world_size = std::clamp(hello.world_size(), 0, kMaxRanks);
+  for (const pb::Setting& setting : hello.settings()) {
+    if (setting.name() == "SLURM_JOB_NODELIST") process->scheduler_hosts = setting.value().substr(0, kMaxNameBytes);
+  }
   process->pid = stream.pid;
   process->start_ticks = start_ticks;
   process->to_host_ns = options_.time_namespace_offset_ns - hello.time_namespace_offset_ns();

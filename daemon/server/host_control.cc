@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/server/host.h"
@@ -52,7 +53,8 @@ uint64_t BytesToSend(const std::filesystem::path& segment, bool growing) {
   return reader->blocks().back().offset + reader->blocks().back().stored_bytes;
 }
 
-absl::Status ListFiles(const std::filesystem::path& folder, const std::set<int>& ranks, PartFiles& result) {
+absl::Status ListFiles(const std::filesystem::path& folder, const pb::FetchRequest& request, PartFiles& result) {
+  const std::set<int> ranks(request.ranks().begin(), request.ranks().end());
   Part part{.folder = folder, .manifest = result.head.manifest()};
   // A disk too full for the folder still leaves the manifest in memory, with the losses.
   part.processes = ListProcesses(folder).value_or(std::vector<ProcessFiles>());
@@ -66,7 +68,7 @@ absl::Status ListFiles(const std::filesystem::path& folder, const std::set<int>&
     // The rank of a process without one is inferred only when the capture is read, so it may be any that was asked for.
     const bool wanted = ranks.empty() || !entry.has_rank() || ranks.contains(entry.rank());
     any_wanted |= wanted;
-    if (digested && !wanted) continue;
+    if (digested && (!wanted || request.digests_only())) continue;
     for (const std::filesystem::path& segment : files.segments) {
       uint32_t number = 0;
       if (!absl::SimpleAtoi(segment.stem().extension().string().substr(1), &number)) continue;
@@ -75,7 +77,7 @@ absl::Status ListFiles(const std::filesystem::path& folder, const std::set<int>&
       if (head.bytes() > 0) result.files.push_back({head, segment});
     }
   }
-  if (ranks.empty() || any_wanted) return absl::OkStatus();
+  if (ranks.empty() || any_wanted || part.manifest.roster().entries_size() > 1) return absl::OkStatus();
   std::vector<int> held;
   for (const ProcessFiles& files : part.processes) held.push_back(part.Entry(files.instance).rank());
   return absl::NotFoundError(absl::StrCat("the recording has none of those ranks; it has ",
@@ -135,15 +137,81 @@ pb::HostJobs Host::Jobs(const Caller& caller) {
   return result;
 }
 
+absl::StatusOr<Host::Held> Host::SelectRecording(const Caller& caller, const pb::JobSelector& selector, Purpose purpose,
+                                                 uint64_t id) {
+  if (id == 0) {
+    NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, selector, purpose));
+    return Held{job, job->recordings.back()};
+  }
+  for (const auto& job : jobs_) {
+    if (!MaySee(caller, *job) || (selector.has_name() && selector.name() != job->name)) continue;
+    for (const auto& recording : job->recordings) {
+      if (recording->head.recording() == id) return Held{job, recording};
+    }
+  }
+  return absl::NotFoundError(absl::StrFormat("%s holds no recording %016x of that job", Printable(options_.name), id));
+}
+
+pb::HostStatus Host::StatusOf(const Job& job) const {
+  pb::HostStatus result;
+  result.set_host(options_.name);
+  *result.mutable_job() = job.Summary();
+  for (const auto& [instance, process] : job.processes) *result.add_processes() = job.Describe(*process, now());
+  SortByRank(*result.mutable_processes());
+  return result;
+}
+
 absl::StatusOr<pb::HostStatus> Host::Status(const Caller& caller, const pb::JobSelector& selector) {
   const Lock lock(mutex_);
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, selector, Purpose::kInspect));
-  pb::HostStatus result;
-  result.set_host(options_.name);
-  *result.mutable_job() = job->Summary();
-  for (const auto& [instance, process] : job->processes) *result.add_processes() = job->Describe(*process, now());
-  SortByRank(*result.mutable_processes());
+  return StatusOf(*job);
+}
+
+absl::StatusOr<pb::HostFound> Host::Find(const Caller& caller, const pb::PeerFind& request) {
+  const Lock lock(mutex_);
+  const Purpose purpose = request.purpose() == pb::PeerFind::STOP ? Purpose::kStop : Purpose::kFetch;
+  absl::StatusOr<Held> held = SelectRecording(caller, request.job(), purpose, request.recording());
+  if (!held.ok() && request.recording() != 0) {
+    if (!request.job().has_name()) return held.status();
+    held = SelectRecording(caller, request.job(), purpose, 0);
+  }
+  // Another host may hold a recording of a job that has none here.
+  if (!held.ok() || request.purpose() == pb::PeerFind::INSPECT) {
+    NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kInspect));
+    if (request.purpose() != pb::PeerFind::INSPECT && !job->recordings.empty()) return held.status();
+    held = Held{job, job->recordings.empty() ? nullptr : job->recordings.back()};
+  }
+  pb::HostFound result;
+  *result.mutable_status() = StatusOf(*held->job);
+  for (const auto& [instance, process] : held->job->processes) {
+    if (request.with_roster() && !process->scheduler_hosts.empty())
+      result.set_scheduler_hosts(process->scheduler_hosts);
+  }
+  if (!held->recording) return result;
+  const pb::Manifest& head = held->recording->head;
+  result.set_recording(head.recording());
+  result.set_stop_asked(held->recording->stop_asked);
+  result.set_running(held->recording->Wanted(now()) && !result.stop_asked());
+  // By this host's wall clock alone, which outlasts a reboot.
+  result.set_age_ns(absl::GetCurrentTimeNanos() - head.begin_ns() - head.host_to_wall_ns());
+  result.set_members(held->recording->members.size());
+  if (head.has_roster()) result.set_place(head.place());
+  if (request.with_roster()) *result.mutable_roster() = head.roster();
   return result;
+}
+
+absl::Status Host::Join(const Caller& caller, const pb::PeerJoin& request) {
+  Lock lock(mutex_);
+  NDT_ASSIGN_OR_RETURN(const Held held, SelectRecording(caller, {}, Purpose::kFetch, request.own_recording()));
+  pb::Manifest& head = held.recording->head;
+  if (head.has_roster()) return absl::OkStatus();
+  head.set_recording(request.recording());
+  *head.mutable_roster() = request.roster();
+  head.set_place(request.place());
+  held.recording->SaveBy(now());
+  lock.unlock();
+  Save(*held.recording).IgnoreError();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartRequest& request,
@@ -221,10 +289,12 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   return result;
 }
 
-absl::StatusOr<pb::HostStop> Host::Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns) {
+absl::StatusOr<pb::HostStop> Host::Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns,
+                                        uint64_t id) {
   Lock lock(mutex_);
-  NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, selector, Purpose::kStop));
-  const std::shared_ptr<Recording> recording = job->recordings.back();
+  NDT_ASSIGN_OR_RETURN(const Held held, SelectRecording(caller, selector, Purpose::kStop, id));
+  const std::shared_ptr<Job>& job = held.job;
+  const std::shared_ptr<Recording>& recording = held.recording;
   recording->stop_asked = true;
   if (recording->Wanted(stop_ns)) {
     recording->head.set_stop_ns(stop_ns);
@@ -235,29 +305,16 @@ absl::StatusOr<pb::HostStop> Host::Stop(const Caller& caller, const pb::JobSelec
   pb::HostStop result;
   result.set_host(options_.name);
   *result.mutable_job() = job->Summary();
-  result.set_recording(recording->id);
+  result.set_recording(recording->head.recording());
   lock.unlock();
   Save(*recording).IgnoreError();  // Fetch sends the manifest from memory.
   return result;
 }
 
 absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchRequest& request) {
-  std::shared_ptr<Recording> recording;
   Lock lock(mutex_);
-  if (request.recording() == 0) {
-    NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kFetch));
-    recording = job->recordings.back();
-  }
-  for (const auto& job : jobs_) {
-    if (!MaySee(caller, *job) || (request.job().has_name() && request.job().name() != job->name)) continue;
-    for (const auto& each : job->recordings) {
-      if (each->id == request.recording()) recording = each;
-    }
-  }
-  if (!recording) {
-    return absl::NotFoundError(
-        absl::StrFormat("%s holds no recording %016x of that job", Printable(options_.name), request.recording()));
-  }
+  NDT_ASSIGN_OR_RETURN(const Held held, SelectRecording(caller, request.job(), Purpose::kFetch, request.recording()));
+  const std::shared_ptr<Recording>& recording = held.recording;
   // Taken before the files are listed, so that its totals never count records that the files lack yet.
   PartFiles result;
   *result.head.mutable_manifest() = recording->Manifest();
@@ -269,7 +326,7 @@ absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchReque
   if (!status.ok()) {
     result.head.set_digest_problem(status.message().empty() ? "no reason given" : absl::StrCat(status.message()));
   }
-  NDT_RETURN_IF_ERROR(ListFiles(recording->part, {request.ranks().begin(), request.ranks().end()}, result));
+  NDT_RETURN_IF_ERROR(ListFiles(recording->part, request, result));
   return result;
 }
 

@@ -109,7 +109,8 @@ void Host::TakeCount(const Job& job, Recording& recording, const StepCount& coun
   if (window.postponed && pace.period != 0 && member != recording.members.end() && member->second.answered) {
     window.unrecorded = OperationsSince(member->second, pace.repeated_at_mark) / window.Corrected(pace).period;
   }
-  const bool enough = window.IsEnough(count, pace, recording.members.size());
+  const bool enough =
+      window.IsEnough(count, pace, std::max<size_t>(recording.members.size(), recording.head.roster().entries_size()));
   if (std::exchange(window.counted, count.steps) < count.steps) ExtendLimit(recording);
   recording.SaveBy(now());
   if (!enough) return;

@@ -97,6 +97,7 @@ Member& Recording::Enrol(const TracedProcess& process) {
   Member& member = members[process.instance];
   member.entry.set_instance(process.instance);
   if (process.rank) member.entry.set_rank(*process.rank);
+  member.entry.set_world_size(process.world_size);
   member.entry.set_to_host_ns(process.to_host_ns);
   member.entry.set_pid(process.pid);
   member.entry.set_start_ticks(process.start_ticks);
@@ -132,6 +133,7 @@ pb::JobSummary Job::Summary() const {
   summary.set_processes(processes.size());
   for (const auto& [instance, process] : processes) {
     if (process->rank) summary.add_ranks(*process->rank);
+    summary.set_world_size(std::max<uint32_t>(summary.world_size(), process->world_size));
   }
   std::sort(summary.mutable_ranks()->begin(), summary.mutable_ranks()->end());
   return summary;

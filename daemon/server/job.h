@@ -51,6 +51,8 @@ struct TracedProcess {
   uint64_t start_ticks = 0;  // 0 if the pid tells nothing about it.
   int64_t to_host_ns = 0;
   std::optional<int> rank;
+  int world_size = 0;
+  std::string scheduler_hosts;  // SLURM_JOB_NODELIST.
   std::string gpu;
   pb::AgentStatus status;
   std::string refusal;  // Why the daemon last closed its stream.
@@ -85,7 +87,7 @@ struct Member {
 
 // This host's part of a recording.
 struct Recording {
-  uint64_t id = 0;             // Constant.
+  uint64_t id = 0;             // Constant. Agents know it by this, and users by head.recording().
   std::filesystem::path part;  // Constant.
   pb::Manifest head;           // The manifest without its processes and steps.
   StepWindow window;

@@ -1,5 +1,4 @@
 #include <grp.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <CLI/CLI.hpp>
@@ -8,10 +7,12 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
+#include "daemon/server/certificates.h"
 #include "daemon/server/duration.h"
 #include "daemon/server/host.h"
 #include "daemon/server/server.h"
@@ -27,6 +28,7 @@ struct Flags {
   std::optional<gid_t> admin_group;
   int64_t default_duration_ns = HostOptions().default_duration_ns;
   uint64_t digest_memory_mib = kDefaultWorkerMemoryMib;
+  PeerOptions peers;
 };
 
 // Some editors begin a file with a byte order mark, which CLI11 would take for part of the first name.
@@ -49,6 +51,66 @@ gid_t GroupId(const std::string& name) {
   return id;
 }
 
+template <typename Value>
+Value Checked(const char* flag, absl::StatusOr<Value> value) {
+  if (!value.ok()) throw CLI::ValidationError(flag, absl::StrCat(value.status().message()));
+  return *std::move(value);
+}
+
+absl::StatusOr<HostPort> ParseListenAddress(const std::string& text) {
+  NDT_ASSIGN_OR_RETURN(HostPort address, ParseHostPort(text));
+  const bool low_port = address.port == 0 && text != address.host && !text.ends_with(']');
+  if (!Subnet::Parse(address.host).ok() || low_port) {
+    return absl::InvalidArgumentError("give a numeric address and perhaps a port from 1024, such as 0.0.0.0:7437");
+  }
+  if (address.port == 0) address.port = kDefaultPeerPort;
+  return address;
+}
+
+void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
+  using Words = std::vector<std::string>;
+  app.add_option_function<std::string>(
+      "--peer-listen",
+      [&](const std::string& text) { peers.listen = Checked("--peer-listen", ParseListenAddress(text)); },
+      "Serve other daemons at this address, such as 0.0.0.0 or 10.1.0.5:7437 (default: nowhere)");
+  // A file of options gives a list as several words.
+  app.add_option_function<Words>(
+      "--peers", [&](const Words& words) { peers.hosts = Checked("--peers", ReadHosts(absl::StrJoin(words, ","))); },
+      "The cluster's hosts, as a list such as gpu[01-64] or a host file. No others are contacted");
+  app.add_option_function<Words>(
+         "--peer-subnets",
+         [&](const Words& words) {
+           for (const std::string& word : words)
+             peers.subnets.push_back(Checked("--peer-subnets", Subnet::Parse(word)));
+         },
+         "Also allow the hosts in these, such as 10.1.0.0/16, when --hosts or Slurm names them")
+      ->delimiter(',');
+  app.add_option_function<std::string>(
+      "--certificates",
+      [&](const std::string& folder) { peers.certificates = Checked("--certificates", LoadCertificates(folder)); },
+      "The folder with ca.crt, node.crt and node.key");
+  app.add_flag("--peer-plain-text", peers.plain_text,
+               "Do without certificates. Whoever can reach the peer port can then act as any user");
+  app.add_flag("--peer-admins", peers.admins, "Let other hosts' administrators see and control every job here");
+  app.add_option_function<std::string>(
+      "--peer-timeout",
+      [&](const std::string& text) {
+        peers.timeout_ns = Checked("--peer-timeout", ParseDurationNs(text));
+        if (peers.timeout_ns < 100 * kMillisecond || peers.timeout_ns > 30 * kSecond) {
+          throw CLI::ValidationError("--peer-timeout", "give a time from 100ms to 30s");
+        }
+      },
+      "How long a silent host is waited for (default 3s)");
+  app.final_callback([&] {
+    if (peers.certificates && peers.plain_text) {
+      throw CLI::ValidationError("give --certificates or --peer-plain-text, but not both");
+    }
+    if (peers.listen && !peers.certificates && !peers.plain_text && !IsLoopback(peers.listen->host)) {
+      throw CLI::ValidationError("--peer-listen", "beyond loopback it needs --certificates, or else --peer-plain-text");
+    }
+  });
+}
+
 absl::Status Serve(const Flags& flags) {
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -58,10 +120,7 @@ absl::Status Serve(const Flags& flags) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   std::signal(SIGCHLD, SIG_DFL);
-  rlimit files{};
-  getrlimit(RLIMIT_NOFILE, &files);
-  files.rlim_cur = files.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &files);
+  RaiseOpenFileLimit();
 
   const auto claim = [](const std::string& folder, mode_t mode, const char* flag) -> absl::StatusOr<Fd> {
     absl::StatusOr<Fd> lock = ClaimFolder(folder, mode);
@@ -81,8 +140,12 @@ absl::Status Serve(const Flags& flags) {
              .count_steps = [&](const auto& part) { return CountStepsInChild(part, flags.digest_memory_mib); },
              .log = Log});
   host.Restore();
-  NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server,
-                       Server::Start(host, {.runtime_dir = flags.runtime_dir, .admin_group = flags.admin_group}));
+  NDT_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Server> server,
+      Server::Start(host, {.runtime_dir = flags.runtime_dir, .admin_group = flags.admin_group, .peers = flags.peers}));
+  if (flags.peers.listen && !flags.peers.certificates) {
+    Log("the peer port has no certificates, so whoever can reach it can act as any user");
+  }
   Log("listening in " + flags.runtime_dir);
   int received = 0;
   sigwait(&stop_signals, &received);
@@ -110,14 +173,13 @@ int Main(int argc, char** argv) {
   app.add_option_function<std::string>(
       "--default-duration",
       [&](const std::string& text) {
-        const absl::StatusOr<int64_t> ns = ParseDurationNs(text);
-        if (!ns.ok()) throw CLI::ValidationError("--default-duration", absl::StrCat(ns.status().message()));
-        flags.default_duration_ns = *ns;
+        flags.default_duration_ns = Checked("--default-duration", ParseDurationNs(text));
       },
       "When a recording without --duration ends by itself (default 10m)");
   app.add_option("--digest-memory-mib", flags.digest_memory_mib, "The memory for making one recording's digests")
       ->check(CLI::Range(1, 1 << 30))
       ->capture_default_str();
+  AddPeerOptions(app, flags.peers);
 
   try {
     app.parse(argc, argv);

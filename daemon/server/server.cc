@@ -2,8 +2,9 @@
 
 #include "daemon/server/server.h"
 
-#include <fcntl.h>
 #include <grpc/grpc.h>
+#include <grpc/grpc_security_constants.h>
+#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
@@ -22,6 +23,8 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/unix_socket.h"
+#include "daemon/server/coordinator.h"
+#include "daemon/server/grpc_links.h"
 #include "daemon/server/host.h"
 #include "daemon/server/listener.h"
 #include "proto/control.grpc.pb.h"
@@ -31,37 +34,40 @@ namespace ndtrace {
 namespace {
 
 constexpr int kTickMs = 100;
-constexpr uint64_t kChunkBytes = uint64_t{1} << 20;
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), absl::StrCat(status.message())};
+}
 
 // Learns who makes each call, and bounds the calls that one user has in progress.
 class Gate {
  public:
   explicit Gate(size_t limit) : limit_(limit) {}
 
+  // For a call over a Unix socket.
   grpc::Status Serve(grpc::ServerContext* context, const std::function<absl::Status(const PeerCredentials&)>& handle) {
-    const absl::Status status = Admit(context->peer(), handle);
-    return {static_cast<grpc::StatusCode>(status.code()), absl::StrCat(status.message())};
-  }
-
- private:
-  absl::Status Admit(const std::string& address, const std::function<absl::Status(const PeerCredentials&)>& handle) {
     // gRPC 1.51 names such a peer "fd:N", and keeps N open while any call on it lives.
     int socket = -1;
-    if (!absl::SimpleAtoi(absl::StripPrefix(address, "fd:"), &socket)) {
-      return absl::UnauthenticatedError("cannot tell who is calling");
+    if (!absl::SimpleAtoi(absl::StripPrefix(context->peer(), "fd:"), &socket)) {
+      return {grpc::UNAUTHENTICATED, "cannot tell who is calling"};
     }
-    NDT_ASSIGN_OR_RETURN(const PeerCredentials peer, ReadPeerCredentials(socket));
+    const absl::StatusOr<PeerCredentials> peer = ReadPeerCredentials(socket);
+    return ToGrpc(peer.ok() ? Admit(peer->uid, [&] { return handle(*peer); }) : peer.status());
+  }
+
+  absl::Status Admit(uid_t uid, const std::function<absl::Status()>& handle) {
     std::unique_lock lock(mutex_);
-    size_t& calls = calls_[peer.uid];
+    size_t& calls = calls_[uid];
     if (calls == limit_) return absl::ResourceExhaustedError("you have too many calls in progress; try again later");
     ++calls;
     lock.unlock();
-    absl::Status status = handle(peer);
+    absl::Status status = handle();
     lock.lock();
     --calls;
     return status;
   }
 
+ private:
   const size_t limit_;
   std::mutex mutex_;
   std::map<uid_t, size_t> calls_;
@@ -89,88 +95,96 @@ class IngestService final : public pb::Ingest::Service {
   Gate gate_;
 };
 
-absl::Status SendFile(PartFiles::File file, grpc::ServerWriter<pb::FetchChunk>& wire) {
-  const Fd fd(open(file.path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat found {};
-  if (!fd.valid() || fstat(fd.get(), &found) != 0) return absl::ErrnoToStatus(errno, file.path.string());
-  if (!file.head.has_segment()) file.head.set_bytes(found.st_size);
-  pb::FetchChunk chunk;
-  *chunk.mutable_file() = file.head;
-  for (uint64_t left = file.head.bytes(); wire.Write(chunk);) {
-    if (left == 0) return absl::OkStatus();
-    std::string& data = *chunk.mutable_data();
-    data.resize(std::min(left, kChunkBytes));
-    if (read(fd.get(), data.data(), data.size()) != static_cast<ssize_t>(data.size())) {
-      return absl::DataLossError("the daemon cannot read " + file.path.string());
-    }
-    left -= data.size();
-  }
-  return absl::CancelledError("the caller has gone");
+ChunkSink SinkInto(grpc::ServerWriter<pb::FetchChunk>* wire) {
+  return [wire](pb::FetchChunk& chunk) { return wire->Write(chunk); };
 }
 
-// Coordinates each request, so far over this host alone.
 class ControlService final : public pb::Control::Service {
  public:
-  ControlService(Host& host, const ServerOptions& options)
-      : host_(host), admin_group_(options.admin_group), gate_(options.max_clients) {}
+  ControlService(const Responder& local, const ServerOptions& options)
+      : local_(local), options_(options), gate_(options.max_clients) {}
 
-  grpc::Status Jobs(grpc::ServerContext* context, const pb::JobsRequest* /*request*/, pb::JobsReply* reply) override {
-    return Serve(context, [&](const Caller& caller) {
-      *reply->add_hosts() = host_.Jobs(caller);
-      return absl::OkStatus();
-    });
+  grpc::Status Jobs(grpc::ServerContext* context, const pb::JobsRequest* request, pb::JobsReply* reply) override {
+    return Serve(context, &Coordinator::Jobs, *request, *reply);
   }
 
   grpc::Status Status(grpc::ServerContext* context, const pb::JobSelector* job, pb::StatusReply* reply) override {
-    return Serve(context, [&](const Caller& caller) -> absl::Status {
-      NDT_ASSIGN_OR_RETURN(*reply->add_hosts(), host_.Status(caller, *job));
-      return absl::OkStatus();
-    });
+    return Serve(context, &Coordinator::Status, *job, *reply);
   }
 
   grpc::Status Start(grpc::ServerContext* context, const pb::StartRequest* request, pb::StartReply* reply) override {
-    return Serve(context, [&](const Caller& caller) -> absl::Status {
-      const RecordingPlan plan{RandomId(), host_.now() + kLeadNs};
-      reply->set_recording(plan.id);
-      NDT_ASSIGN_OR_RETURN(*reply->add_hosts(), host_.Start(caller, *request, plan));
-      return absl::OkStatus();
-    });
+    return Serve(context, &Coordinator::Start, *request, *reply);
   }
 
   grpc::Status Stop(grpc::ServerContext* context, const pb::JobSelector* job, pb::StopReply* reply) override {
-    return Serve(context, [&](const Caller& caller) -> absl::Status {
-      NDT_ASSIGN_OR_RETURN(*reply->add_hosts(), host_.Stop(caller, *job, host_.now() + kLeadNs));
-      return absl::OkStatus();
-    });
+    return Serve(context, &Coordinator::Stop, *job, *reply);
   }
 
   grpc::Status Fetch(grpc::ServerContext* context, const pb::FetchRequest* request,
                      grpc::ServerWriter<pb::FetchChunk>* wire) override {
-    return Serve(context, [&](const Caller& caller) -> absl::Status {
-      NDT_ASSIGN_OR_RETURN(PartFiles part, host_.Fetch(caller, *request));
-      pb::FetchChunk chunk;
-      *chunk.mutable_part() = std::move(part.head);
-      wire->Write(chunk);
-      for (PartFiles::File& file : part.files) NDT_RETURN_IF_ERROR(SendFile(std::move(file), *wire));
+    return gate_.Serve(
+        context, [&](const PeerCredentials& peer) { return CoordinatorFor(peer).Fetch(*request, SinkInto(wire)); });
+  }
+
+ private:
+  Coordinator CoordinatorFor(const PeerCredentials& peer) const {
+    const bool in_group = options_.admin_group && std::ranges::count(peer.groups, *options_.admin_group) > 0;
+    return {
+        local_, options_.peers, MakeGrpcLinks(options_.peers), {.uid = peer.uid, .admin = peer.uid == 0 || in_group}};
+  }
+
+  template <typename Request, typename Reply>
+  grpc::Status Serve(grpc::ServerContext* context, absl::StatusOr<Reply> (Coordinator::*method)(const Request&),
+                     const Request& request, Reply& reply) {
+    return gate_.Serve(context, [&](const PeerCredentials& peer) -> absl::Status {
+      NDT_ASSIGN_OR_RETURN(reply, (CoordinatorFor(peer).*method)(request));
       return absl::OkStatus();
     });
   }
 
- private:
-  grpc::Status Serve(grpc::ServerContext* context, const std::function<absl::Status(const Caller&)>& handle) {
-    return gate_.Serve(context, [&](const PeerCredentials& peer) {
-      const bool in_group = admin_group_ && std::count(peer.groups.begin(), peer.groups.end(), *admin_group_) > 0;
-      return handle({.uid = peer.uid, .admin = peer.uid == 0 || in_group});
-    });
-  }
-
-  Host& host_;
-  const std::optional<gid_t> admin_group_;
+  const Responder& local_;
+  const ServerOptions& options_;
   Gate gate_;
 };
 
-// One a socket, so that agents cannot reach the control service.
-std::unique_ptr<grpc::Server> BuildGrpcServer(grpc::Service& service) {
+class PeerService final : public pb::Peer::Service {
+ public:
+  PeerService(const Responder& local, const ServerOptions& options)
+      : local_(local), options_(options.peers), gate_(options.max_clients) {}
+
+  grpc::Status Ask(grpc::ServerContext* context, const pb::PeerRequest* request, pb::PeerReply* reply) override {
+    return Serve(*context, *request, [&](const Caller& caller) {
+      *reply = local_.Answer(caller, *request);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Fetch(grpc::ServerContext* context, const pb::PeerRequest* request,
+                     grpc::ServerWriter<pb::FetchChunk>* wire) override {
+    return Serve(*context, *request,
+                 [&](const Caller& caller) { return local_.SendPart(caller, request->fetch(), SinkInto(wire)); });
+  }
+
+ private:
+  grpc::Status Serve(const grpc::ServerContext& context, const pb::PeerRequest& request,
+                     const std::function<absl::Status(const Caller&)>& handle) {
+    // A site's authority signs other certificates too.
+    if (options_.certificates &&
+        std::ranges::count(context.auth_context()->FindPropertyValues(GRPC_X509_SAN_PROPERTY_NAME),
+                           grpc::string_ref(kPeerCertificateName)) == 0) {
+      return {grpc::UNAUTHENTICATED, absl::StrCat("the certificate lacks the name ", kPeerCertificateName)};
+    }
+    const Caller caller{.uid = request.uid(), .admin = request.admin() && options_.admins};
+    return ToGrpc(gate_.Admit(caller.uid, [&] { return handle(caller); }));
+  }
+
+  const Responder& local_;
+  const PeerOptions& options_;
+  Gate gate_;
+};
+
+// One a socket, so that agents cannot reach the control service. Null if `port` is given and cannot be listened on.
+std::unique_ptr<grpc::Server> BuildGrpcServer(grpc::Service& service, const PeerOptions& port = {}) {
   grpc::ServerBuilder builder;
   builder.RegisterService(&service);
   builder.SetMaxReceiveMessageSize(kMaxAgentMessageBytes);
@@ -179,16 +193,36 @@ std::unique_ptr<grpc::Server> BuildGrpcServer(grpc::Service& service) {
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
+  // Callers ping while they wait.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  if (!port.listen) return builder.BuildAndStart();
+
+  // A coordinator that is cut off would hold its connection, and the thread of a fetch, for hours.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 120'000);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  std::shared_ptr<grpc::ServerCredentials> credentials = grpc::InsecureServerCredentials();
+  if (port.certificates) {
+    grpc::SslServerCredentialsOptions tls(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+    tls.pem_root_certs = port.certificates->authority;
+    tls.pem_key_cert_pairs = {{port.certificates->key, port.certificates->certificate}};
+    credentials = grpc::SslServerCredentials(tls);
+  }
+  builder.AddListeningPort(port.listen->ToString(), credentials);
   return builder.BuildAndStart();
 }
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Host& host, const ServerOptions& options, Listener agents, Listener clients)
+  GrpcServer(Host& host, ServerOptions options, Listener agents, Listener clients)
       : host_(host),
-        runtime_dir_(options.runtime_dir),
-        ingest_(host, options),
-        control_(host, options),
+        options_(std::move(options)),
+        responder_(host),
+        ingest_(host, options_),
+        control_(responder_, options_),
+        peer_(responder_, options_),
+        port_(options_.peers.listen ? BuildGrpcServer(peer_, options_.peers) : nullptr),
         doors_{{{std::move(agents), BuildGrpcServer(ingest_)}, {std::move(clients), BuildGrpcServer(control_)}}},
         acceptor_([this] { AcceptAll(); }),
         ticker_([this] {
@@ -199,16 +233,19 @@ class GrpcServer final : public Server {
         }) {}
 
   ~GrpcServer() override {
-    unlink(ControlSocket(runtime_dir_).c_str());
-    unlink(AgentSocket(runtime_dir_).c_str());
+    unlink(ControlSocket(options_.runtime_dir).c_str());
+    unlink(AgentSocket(options_.runtime_dir).c_str());
     eventfd_write(stop_.get(), 1);
     acceptor_.join();
     ticker_.join();
     host_.Interrupt();
     counter_.join();
+    if (port_) port_->Shutdown(std::chrono::system_clock::now());
     for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
     host_.Flush();
   }
+
+  bool has_port() const { return port_ != nullptr; }
 
  private:
   struct Door {
@@ -238,9 +275,12 @@ class GrpcServer final : public Server {
   }
 
   Host& host_;
-  const std::filesystem::path runtime_dir_;
+  const ServerOptions options_;
+  const Responder responder_;
   IngestService ingest_;
   ControlService control_;
+  PeerService peer_;
+  std::unique_ptr<grpc::Server> port_;
   std::array<Door, 2> doors_;
   const Fd stop_{eventfd(0, EFD_CLOEXEC)};
   std::thread acceptor_;
@@ -259,7 +299,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(Host& host, const ServerOp
   if (chmod(agent_folder.c_str(), 0755) != 0) return absl::ErrnoToStatus(errno, agent_folder.string());
   NDT_ASSIGN_OR_RETURN(Listener agents, Listener::Create(AgentSocket(options.runtime_dir), options.max_agents));
   NDT_ASSIGN_OR_RETURN(Listener clients, Listener::Create(ControlSocket(options.runtime_dir), options.max_clients));
-  return std::make_unique<GrpcServer>(host, options, std::move(agents), std::move(clients));
+  auto server = std::make_unique<GrpcServer>(host, options, std::move(agents), std::move(clients));
+  if (options.peers.listen && !server->has_port()) {
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", options.peers.listen->ToString(),
+                                               "; give --peer-listen an address of this host and a free port"));
+  }
+  return server;
 }
 
 }  // namespace ndtrace

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
+#include "daemon/peer/options.h"
 
 namespace ndtrace {
 
@@ -18,9 +19,10 @@ struct ServerOptions {
   // For each uid, of connections and of calls alike: each call takes a thread.
   size_t max_agents = 1024;
   size_t max_clients = 32;
+  PeerOptions peers;
 };
 
-// Serves a Host on the two Unix sockets, and keeps it ticking, until destroyed.
+// Serves a Host on the two Unix sockets and any peer port, and keeps it ticking, until destroyed.
 class Server {
  public:
   // The host must outlive the server.

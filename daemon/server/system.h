@@ -21,6 +21,8 @@ std::string HostClockId();
 
 std::string HostName();
 
+void RaiseOpenFileLimit();
+
 // Never 0 or 1, which have meanings as recording ids.
 uint64_t RandomId();
 

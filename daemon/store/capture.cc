@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "daemon/store/block_file.h"
+#include "daemon/store/membership.h"
 
 namespace ndtrace {
 namespace {
@@ -117,11 +118,15 @@ absl::StatusOr<Capture> OpenCapture(const fs::path& folder) {
     if (absl::IsUnimplemented(manifest.status())) return manifest.status();
     if (manifest.ok()) {
       part.manifest = *std::move(manifest);
+      if (capture.roster.entries().empty()) capture.roster = part.manifest.roster();
+      if (part.manifest.has_roster()) pb::Roster().Swap(part.manifest.mutable_roster());
     } else {
       part.manifest.set_host(path.filename().string());
       capture.warnings.push_back(absl::StrCat(manifest.status().message(), "; that part's host and clock are unknown"));
     }
   }
+  KeepLatestRun(capture);
+  NameMissingHosts(capture);
   std::stable_sort(capture.parts.begin(), capture.parts.end(),
                    [](const Part& a, const Part& b) { return a.manifest.host() < b.manifest.host(); });
   return capture;

@@ -42,9 +42,13 @@ struct Part {
 struct Capture {
   std::vector<Part> parts;  // By host.
   std::vector<std::string> warnings;
+  std::vector<std::string> missing_hosts;  // Of the recording; their daemons may still have their parts.
+  // The first recording's. The parts' manifests lack it, since a thousand of them would hold a million entries.
+  pb::Roster roster;
 };
 
 // Opens a folder of parts, or one part. A part whose manifest is damaged still opens, with a warning.
+// Where `ndtrace-cli run` has used the folder for several jobs, only the latest is opened, with a warning too.
 absl::StatusOr<Capture> OpenCapture(const std::filesystem::path& folder);
 
 }  // namespace ndtrace

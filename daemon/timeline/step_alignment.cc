@@ -101,7 +101,10 @@ void AlignSteps(std::span<const StepVotes> votes, std::span<StepBounds> bounds, 
   }
   if (!few.empty()) timeline.warnings.push_back("Few or no whole steps were found on " + NameRanks(few) + ".");
   const pb::Manifest& manifest = timeline.capture.parts.front().manifest;
-  first += std::min<int64_t>(manifest.skip_steps(), std::max(end - first, 0));
+  // The host that began last has the fewest left to skip, and the steps that all ranks have begin with its own.
+  uint32_t skip_steps = manifest.skip_steps();
+  for (const Part& part : timeline.capture.parts) skip_steps = std::min(skip_steps, part.manifest.skip_steps());
+  first += std::min<int64_t>(skip_steps, std::max(end - first, 0));
   if (manifest.steps() > 0) end = std::min<int64_t>(end, int64_t{first} + manifest.steps());
 
   for (int number = first; number < end; ++number) {

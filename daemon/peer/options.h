@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "daemon/peer/addresses.h"
+#include "daemon/peer/host_list.h"
+
+namespace ndtrace {
+
+inline constexpr uint16_t kDefaultPeerPort = 7437;
+// Every node's certificate bears this name, whatever its address.
+inline constexpr char kPeerCertificateName[] = "ndtrace-peer";
+
+// In PEM.
+struct Certificates {
+  std::string authority;
+  std::string certificate;
+  std::string key;
+};
+
+// A daemon's dealings with others. By default it has none.
+struct PeerOptions {
+  std::optional<HostPort> listen;  // A numeric address, with its port.
+  // The cluster: where a job is looked for, and, with `subnets`, all that may be contacted.
+  std::vector<std::string> hosts;
+  std::vector<Subnet> subnets;
+  std::optional<Certificates> certificates;
+  bool plain_text = false;  // Without certificates, go beyond loopback all the same.
+  bool admins = false;      // Another host's administrators are administrators here.
+  int64_t timeout_ns = 3 * kSecond;
+
+  // For hosts that are given without one.
+  uint16_t port() const { return listen ? listen->port : kDefaultPeerPort; }
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,206 @@
+#include "daemon/server/coordinator.h"
+
+#include <algorithm>
+#include <future>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/server/job_search.h"
+
+namespace ndtrace {
+namespace {
+
+// Longer than the lead and a host's own waits for its agents.
+constexpr int64_t kAgentsWorkNs = 15 * kSecond;
+constexpr int64_t kDefaultFetchTimeoutNs = 300 * kSecond;
+
+pb::PeerRequest IdentityOf(const Caller& caller) {
+  pb::PeerRequest request;
+  request.set_uid(caller.uid);
+  request.set_admin(caller.admin);
+  return request;
+}
+
+Contacts InGoodState(Contacts contacts) {
+  std::erase_if(contacts, [](const Contact* contact) { return !contact->status.ok(); });
+  return contacts;
+}
+
+absl::Status FailureOf(const Contact& contact) {
+  if (contact.local) return contact.status;
+  // The CLI takes these two codes for its own connection's.
+  const bool lost = absl::IsUnavailable(contact.status) || absl::IsDeadlineExceeded(contact.status);
+  return {lost ? absl::StatusCode::kAborted : contact.status.code(),
+          absl::StrCat("host ", contact.target.name, ": ", contact.status.message())};
+}
+
+// One result for each host, taken from its latest reply. Fails if no host has one.
+template <typename Reply, typename Pick>
+absl::StatusOr<Reply> GatherResults(const JobHosts& found, Pick pick) {
+  if (InGoodState(found.hosts).empty()) return FailureOf(*found.hosts.front());
+  Reply reply;
+  for (const Contacts& contacts : {found.hosts, found.failed}) {
+    for (const Contact* contact : contacts) {
+      auto& result = *reply.add_hosts();
+      if (contact->status.ok()) result = pick(contact->reply);
+      result.set_host(contact->target.name);
+      result.set_problem(absl::StrCat(contact->status.message()));
+    }
+  }
+  return reply;
+}
+
+bool IsRecording(const Contact* contact) { return contact->reply.found().running(); }
+
+uint64_t CountRanks(const Contacts& hosts) {
+  uint64_t members = 0, world_size = 0;
+  for (const Contact* contact : hosts) {
+    members += contact->reply.found().members();
+    world_size = std::max<uint64_t>(world_size, contact->reply.found().status().job().world_size());
+  }
+  return std::max(members, world_size);
+}
+
+}  // namespace
+
+Coordinator::Coordinator(const Responder& local, const PeerOptions& options, std::unique_ptr<PeerLinks> links,
+                         const Caller& caller)
+    : local_(local),
+      caller_(caller),
+      fan_out_(options,
+               {.name = local.host().name(),
+                .now = [&local] { return local.host().now(); },
+                .answer = [&local, caller](const pb::PeerRequest& request) { return local.Answer(caller, request); }},
+               std::move(links), IdentityOf(caller)) {}
+
+absl::StatusOr<pb::JobsReply> Coordinator::Jobs(const pb::JobsRequest& request) {
+  std::vector<std::string> names(request.hosts().begin(), request.hosts().end());
+  if (request.all_hosts()) names.insert(names.end(), fan_out_.options().hosts.begin(), fan_out_.options().hosts.end());
+  if (request.all_hosts() && names.empty()) {
+    return absl::FailedPreconditionError("this daemon knows no other hosts; start it with --peers, or give --hosts");
+  }
+  JobHosts all{.hosts = fan_out_.AddWithSelf(names)};
+  fan_out_.Ask(all.hosts, [](const Contact& /*contact*/, pb::PeerRequest& each) { each.mutable_jobs(); });
+  std::erase_if(all.hosts, [](const Contact* contact) { return contact->duplicate; });
+  return GatherResults<pb::JobsReply>(all, [](const pb::PeerReply& reply) { return reply.jobs(); });
+}
+
+absl::StatusOr<pb::StatusReply> Coordinator::Status(const pb::JobSelector& job) {
+  NDT_ASSIGN_OR_RETURN(const JobHosts found, FindJob(fan_out_, job));
+  return GatherResults<pb::StatusReply>(found, [](const pb::PeerReply& reply) { return reply.found().status(); });
+}
+
+absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& request) {
+  NDT_ASSIGN_OR_RETURN(JobHosts found, FindJob(fan_out_, request.job()));
+  if (StopStragglers(found.hosts)) {
+    NDT_ASSIGN_OR_RETURN(found, FindJob(fan_out_, request.job()));
+  }
+  if (const auto busy = std::ranges::find_if(found.hosts, IsRecording); busy != found.hosts.end()) {
+    return absl::AlreadyExistsError(absl::StrCat("job '", found.job.name().substr(0, 100),
+                                                 "' is already being recorded on ", (*busy)->target.name,
+                                                 "; end that with `ndtrace-cli stop`"));
+  }
+  pb::PeerStart start;
+  *start.mutable_request() = request;
+  *start.mutable_request()->mutable_job() = found.job;
+  start.set_recording(RandomId());
+  *start.mutable_roster() = RosterOf(found);
+  std::map<const Contact*, uint32_t> places;
+  for (const Contact* contact : found.hosts) places.emplace(contact, places.size());
+
+  const int64_t begin_ns = fan_out_.AgreeOnTime(found.hosts, kLeadNs);
+  for (const Contact* contact : found.hosts) {
+    start.mutable_roster()->mutable_entries(places[contact])->set_absence(absl::StrCat(contact->status.message()));
+  }
+  const auto fill = [&](const Contact& contact, pb::PeerRequest& each) {
+    *each.mutable_start() = start;
+    each.mutable_start()->set_begin_ns(begin_ns + contact.offset_ns);
+    each.mutable_start()->set_place(places[&contact]);
+  };
+  fan_out_.Ask(InGoodState(found.hosts), fill, kAgentsWorkNs);
+  NDT_ASSIGN_OR_RETURN(pb::StartReply reply,
+                       GatherResults<pb::StartReply>(found, [](const pb::PeerReply& each) { return each.started(); }));
+  reply.set_recording(start.recording());
+  return reply;
+}
+
+void Coordinator::StopFound(const Contacts& hosts) {
+  std::map<const Contact*, uint64_t> recordings;
+  for (const Contact* contact : hosts) recordings[contact] = contact->reply.found().recording();
+  const int64_t stop_ns = fan_out_.AgreeOnTime(hosts, kLeadNs);
+  const auto fill = [&](const Contact& contact, pb::PeerRequest& request) {
+    request.mutable_stop()->set_recording(recordings[&contact]);
+    request.mutable_stop()->set_stop_ns(stop_ns + contact.offset_ns);
+  };
+  fan_out_.Ask(InGoodState(hosts), fill, kAgentsWorkNs);
+}
+
+bool Coordinator::StopStragglers(const Contacts& hosts) {
+  std::set<uint64_t> stopped;
+  for (const Contact* contact : hosts) {
+    if (contact->reply.found().stop_asked()) stopped.insert(contact->reply.found().recording());
+  }
+  Contacts stragglers = hosts;
+  std::erase_if(stragglers, [&](const Contact* contact) {
+    return !IsRecording(contact) || !stopped.contains(contact->reply.found().recording());
+  });
+  if (!stragglers.empty()) StopFound(stragglers);
+  return !stragglers.empty();
+}
+
+absl::StatusOr<pb::StopReply> Coordinator::Stop(const pb::JobSelector& job) {
+  NDT_ASSIGN_OR_RETURN(const JobHosts found, FindRecording(fan_out_, job, pb::PeerFind::STOP, 0));
+  StopFound(found.hosts);
+  return GatherResults<pb::StopReply>(found, [](const pb::PeerReply& reply) { return reply.stopped(); });
+}
+
+absl::Status Coordinator::Fetch(const pb::FetchRequest& request, const ChunkSink& send) {
+  NDT_ASSIGN_OR_RETURN(const JobHosts found,
+                       FindRecording(fan_out_, request.job(), pb::PeerFind::FETCH, request.recording()));
+  pb::FetchRequest each = request;
+  *each.mutable_job() = found.job;
+  each.set_recording(found.recording);
+  if (request.ranks().empty() && request.small_job() != 0 && CountRanks(found.hosts) > request.small_job()) {
+    each.set_digests_only(true);
+  }
+  StopStragglers(found.hosts);
+
+  std::mutex sending;
+  const auto send_from = [&](size_t source, pb::FetchChunk& chunk) {
+    chunk.set_source(source);
+    const std::lock_guard lock(sending);
+    return send(chunk);
+  };
+  // A source is a position in this list.
+  Contacts sources = InGoodState(found.hosts);
+  const bool with_own = std::erase(sources, &fan_out_.self()) > 0;
+  std::future<absl::Status> own;
+  if (with_own) {
+    own = std::async(std::launch::async, [&, source = sources.size()] {
+      return local_.SendPart(caller_, each, [&](pb::FetchChunk& chunk) { return send_from(source, chunk); });
+    });
+  }
+  const int64_t timeout_ns = std::min(request.timeout_ns(), kMaxDuration);
+  fan_out_.Fetch(sources, each, timeout_ns > 0 ? timeout_ns : kDefaultFetchTimeoutNs, send_from);
+  if (with_own) sources.emplace_back(&fan_out_.self())->status = own.get();
+  if (InGoodState(found.hosts).empty()) return FailureOf(*found.hosts.front());
+
+  const std::set<Contact*> tried(sources.begin(), sources.end());
+  for (const Contacts& contacts : {found.hosts, found.failed}) {
+    std::ranges::copy_if(contacts, std::back_inserter(sources), [&](Contact* one) { return !tried.contains(one); });
+  }
+  for (size_t source = 0; source < sources.size(); ++source) {
+    if (sources[source]->status.ok()) continue;
+    pb::FetchChunk chunk;
+    chunk.mutable_end()->set_host(sources[source]->target.name);
+    chunk.mutable_end()->set_problem(absl::StrCat(sources[source]->status.message()));
+    send_from(source, chunk);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "daemon/peer/fan_out.h"
+#include "daemon/server/responder.h"
+
+namespace ndtrace {
+
+// Carries one user's request out on all the hosts that it concerns. It keeps nothing afterwards, so any daemon can take
+// the next one. See control.proto for what a reply holds.
+class Coordinator {
+ public:
+  Coordinator(const Responder& local, const PeerOptions& options, std::unique_ptr<PeerLinks> links,
+              const Caller& caller);
+
+  absl::StatusOr<pb::JobsReply> Jobs(const pb::JobsRequest& request);
+  absl::StatusOr<pb::StatusReply> Status(const pb::JobSelector& job);
+  absl::StatusOr<pb::StartReply> Start(const pb::StartRequest& request);
+  absl::StatusOr<pb::StopReply> Stop(const pb::JobSelector& job);
+  // `send` is called by one thread at a time.
+  absl::Status Fetch(const pb::FetchRequest& request, const ChunkSink& send);
+
+ private:
+  // Each host stops the recording that it was found to have.
+  void StopFound(const Contacts& hosts);
+  // Ends the parts of a stopped recording on hosts that missed its `stop`. Gives whether there were any.
+  bool StopStragglers(const Contacts& hosts);
+
+  const Responder& local_;
+  const Caller caller_;
+  FanOut fan_out_;
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,90 @@
+#include "daemon/server/responder.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr uint64_t kChunkBytes = uint64_t{128} << 10;
+
+absl::Status CallerGone() { return absl::CancelledError("the caller has gone"); }
+
+absl::Status SendFile(PartFiles::File file, const ChunkSink& send) {
+  const Fd fd(open(file.path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat found {};
+  if (!fd.valid() || fstat(fd.get(), &found) != 0) return absl::ErrnoToStatus(errno, file.path.string());
+  if (!file.head.has_segment()) file.head.set_bytes(found.st_size);
+  pb::FetchChunk chunk;
+  *chunk.mutable_file() = file.head;
+  for (uint64_t left = file.head.bytes(); send(chunk);) {
+    if (left == 0) return absl::OkStatus();
+    std::string& data = *chunk.mutable_data();
+    data.resize(std::min(left, kChunkBytes));
+    if (read(fd.get(), data.data(), data.size()) != static_cast<ssize_t>(data.size())) {
+      return absl::DataLossError("the daemon cannot read " + file.path.string());
+    }
+    left -= data.size();
+  }
+  return CallerGone();
+}
+
+absl::Status CheckAgreedTime(int64_t time_ns) {
+  return time_ns > 0 && time_ns <= kMaxTime ? absl::OkStatus() : absl::InvalidArgumentError("the time is out of range");
+}
+
+}  // namespace
+
+absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& request, pb::PeerReply& reply) const {
+  if (request.has_jobs()) {
+    *reply.mutable_jobs() = host_.Jobs(caller);
+  } else if (request.has_find()) {
+    const pb::JobSelector& job = request.find().job();
+    if (request.admin() && !caller.admin && job.has_uid() && job.uid() != caller.uid) {
+      return absl::PermissionDeniedError("it shows other users' jobs only if its ndtraced has --peer-admins");
+    }
+    NDT_ASSIGN_OR_RETURN(*reply.mutable_found(), host_.Find(caller, request.find()));
+  } else if (request.has_start()) {
+    const pb::PeerStart& start = request.start();
+    NDT_RETURN_IF_ERROR(CheckAgreedTime(start.begin_ns()));
+    const RecordingPlan plan{start.recording(), start.begin_ns(), start.roster(), start.place()};
+    NDT_ASSIGN_OR_RETURN(*reply.mutable_started(), host_.Start(caller, start.request(), plan));
+  } else if (request.has_join()) {
+    NDT_RETURN_IF_ERROR(host_.Join(caller, request.join()));
+  } else if (request.has_stop()) {
+    const pb::PeerStop& stop = request.stop();
+    NDT_RETURN_IF_ERROR(CheckAgreedTime(stop.stop_ns()));
+    // A request that was held up on its way must not cut off what has been recorded since.
+    const int64_t stop_ns = std::max(stop.stop_ns(), host_.now());
+    NDT_ASSIGN_OR_RETURN(*reply.mutable_stopped(), host_.Stop(caller, {}, stop_ns, stop.recording()));
+  }
+  return absl::OkStatus();
+}
+
+pb::PeerReply Responder::Answer(const Caller& caller, const pb::PeerRequest& request) const {
+  pb::PeerReply reply;
+  const absl::Status status = Dispatch(caller, request, reply);
+  reply.set_code(static_cast<uint32_t>(status.code()));
+  reply.set_problem(absl::StrCat(status.message()));
+  reply.set_daemon(id_);
+  reply.set_host(host_.name());
+  reply.set_now_ns(host_.now());
+  return reply;
+}
+
+absl::Status Responder::SendPart(const Caller& caller, const pb::FetchRequest& request, const ChunkSink& send) const {
+  NDT_ASSIGN_OR_RETURN(PartFiles part, host_.Fetch(caller, request));
+  pb::FetchChunk chunk;
+  *chunk.mutable_part() = std::move(part.head);
+  if (!send(chunk)) return CallerGone();
+  for (PartFiles::File& file : part.files) NDT_RETURN_IF_ERROR(SendFile(std::move(file), send));
+  chunk.mutable_end()->set_host(host_.name());
+  return send(chunk) ? absl::OkStatus() : CallerGone();
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+
+#include "daemon/server/host.h"
+
+namespace ndtrace {
+
+// Gives false if nobody is listening any more.
+using ChunkSink = std::function<bool(pb::FetchChunk&)>;
+
+// Serves what a coordinator asks of this host, be that another daemon or this one. Thread-safe.
+class Responder {
+ public:
+  explicit Responder(Host& host) : host_(host) {}
+
+  Host& host() const { return host_; }
+
+  // `caller` is what this host grants to the user that the request names.
+  pb::PeerReply Answer(const Caller& caller, const pb::PeerRequest& request) const;
+  absl::Status SendPart(const Caller& caller, const pb::FetchRequest& request, const ChunkSink& send) const;
+
+ private:
+  absl::Status Dispatch(const Caller& caller, const pb::PeerRequest& request, pb::PeerReply& reply) const;
+
+  Host& host_;
+  const uint64_t id_ = RandomId();
+};
+
+}  // namespace ndtrace

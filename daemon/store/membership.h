@@ -1,0 +1,26 @@
+#pragma once
+
+// Which parts belong in a capture: those that are there and should not be, and those that should be and are not.
+
+#include <cstdint>
+#include <set>
+
+#include "daemon/store/capture.h"
+
+namespace ndtrace {
+
+struct ClaimedRanks {
+  uint32_t world_size = 0;
+  std::set<int> ranks;
+};
+
+// Those of the widest launcher. Under `srun torchrun`, the launcher's own process has a rank too, which counts nodes.
+ClaimedRanks ClaimedRanksOf(const pb::Manifest& manifest);
+
+// If `ndtrace-cli run` wrote any of the parts, leaves out those of other jobs than the latest, with a warning.
+void KeepLatestRun(Capture& capture);
+
+// Fills capture.missing_hosts from the roster, with warnings.
+void NameMissingHosts(Capture& capture);
+
+}  // namespace ndtrace
