@@ -96,6 +96,15 @@ void DropEarlierJobs(Contacts& hosts) {
   }
 }
 
+// So that a host which does not answer goes by its name, and not by its address.
+void NameFromRoster(const Contacts& contacts, const pb::Roster& roster) {
+  std::map<std::string, std::string> names;
+  for (const pb::Roster::Entry& entry : roster.entries()) names[entry.address()] = entry.host();
+  for (Contact* contact : contacts) {
+    if (names.contains(contact->target.address)) contact->target.name = names[contact->target.address];
+  }
+}
+
 // Asks this host, then all that may have the job. `guessed` tells whether those were simply the whole cluster.
 absl::StatusOr<JobHosts> SearchHosts(FanOut& fan_out, pb::PeerFind& find, bool& guessed) {
   const std::vector<std::string> given(find.job().hosts().begin(), find.job().hosts().end());
@@ -113,6 +122,7 @@ absl::StatusOr<JobHosts> SearchHosts(FanOut& fan_out, pb::PeerFind& find, bool& 
   }
   guessed = !names;
   const Contacts all = fan_out.AddWithSelf(names.value_or(fan_out.options().hosts));
+  NameFromRoster(all, FoundOn(&self).roster());
   AskToFind(fan_out, {all.begin() + 1, all.end()}, find);
   JobHosts found{.job = find.job()};
   for (Contact* contact : all) {

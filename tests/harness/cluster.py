@@ -22,6 +22,24 @@ def require_namespaces(*kinds):
         pytest.skip(f"namespaces cannot be made here: {attempt.stderr.strip()}")
 
 
+def launch_kernels(job):
+    """Each rank launches ten more than its number."""
+    for rank, process in enumerate(job):
+        process.do(f"eager {10 + rank}")
+
+
+def kernels_of(report):
+    return {rank["rank"]: rank["kernels"] for rank in report["ranks"]}
+
+
+def hosts_of(report):
+    return [rank["host"] for rank in report["ranks"]]
+
+
+def warnings_of(report):
+    return "\n".join(report["quality"]["warnings"])
+
+
 class Node(Product):
     """One host. Whatever it spawns runs in its namespaces, under `wrapper`."""
 

@@ -1,0 +1,1 @@
+ndtrace_test(daemon/peer ndtrace_peer)
