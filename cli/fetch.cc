@@ -16,6 +16,8 @@ namespace ndtrace {
 namespace {
 
 constexpr size_t kSampledRanks = 8;
+constexpr size_t kSuspectRanks = 24;
+constexpr size_t kRanksOfAFinding = 8;
 
 // Gives the capture's folder.
 absl::StatusOr<std::filesystem::path> FetchParts(const Client& client, const pb::FetchRequest& request,
@@ -32,9 +34,16 @@ absl::StatusOr<std::filesystem::path> FetchParts(const Client& client, const pb:
 }
 
 // Ranks spread evenly over the job, and so over its slowest-varying axis, and then the suspects.
-std::set<int> RanksWorthSeeing(const Timeline& timeline, const Report& /*report*/, size_t count) {
+std::set<int> RanksWorthSeeing(const Timeline& timeline, const Report& report, size_t count) {
   std::set<int> ranks;
   for (size_t i = 0; i < count; ++i) ranks.insert(timeline.ranks[i * timeline.ranks.size() / count].rank);
+  const size_t most = ranks.size() + kSuspectRanks;
+  for (const Finding& finding : report.findings) {
+    // A finding may name a whole pipeline stage, and must leave room for the next.
+    for (size_t i = 0; i < std::min(finding.ranks.size(), kRanksOfAFinding) && ranks.size() < most; ++i) {
+      ranks.insert(finding.ranks[i]);
+    }
+  }
   return ranks;
 }
 

@@ -243,6 +243,7 @@ std::string RenderJson(const Timeline& timeline, const Report& report, const std
   warnings.insert(warnings.end(), report.caveats.begin(), report.caveats.end());
   document["quality"] = {{"lost_records", lost},
                          {"missing_ranks", timeline.missing_ranks},
+                         {"missing_hosts", Texts(timeline.capture.missing_hosts)},
                          {"matched_operations", timeline.matched_operations},
                          {"impossible_operations", timeline.impossible_operations},
                          {"warnings", Texts(warnings)}};

@@ -90,6 +90,7 @@ def test_a_host_fails_in_the_middle_of_a_command(cluster, command, fault):
         assert "Host node2 failed" in pending.stderr
     report = capture.report()
     assert kernels_of(report) == {0: 10, 1: 11} and report["quality"]["missing_ranks"] == [2]
+    assert report["quality"]["missing_hosts"] == ["node2"]
     assert "records of host node2 have not arrived" in warnings_of(report)
 
 
