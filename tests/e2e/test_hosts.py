@@ -1,9 +1,12 @@
 """One job on several hosts: finding them, and recording them as one."""
 
+import os
+
+import pytest
 from harness.cluster import hosts_of, kernels_of, launch_kernels
 from harness.fakes import FAKE_ENV, FAKE_JOB
 from harness.processes import wait_until
-from harness.product import Capture, assert_complete
+from harness.product import BUILD, Capture, assert_complete
 
 
 def test_a_job_is_started_on_one_host_and_stopped_on_another(cluster):
@@ -109,6 +112,14 @@ def test_a_large_job_brings_the_kernels_of_a_few_ranks(cluster):
     assert "the kernels of ranks 0,3,5." in more.stderr and "No host sent the kernels of rank 9" in more.stderr
     nodes[2].cli("fetch", "--ranks", "all", "-o", capture.path).succeed()
     assert len(list(capture.path.rglob("*.seg"))) == 6
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a simulated job belongs to root")
+def test_the_suspects_kernels_come_with_the_sample(product):
+    job = ["--pp=1", "--dp=4", "--tp=2", "--fault=slow_gpu", "--fault_rank=5", "--segments"]
+    product.spawn([BUILD / "tests/bin/ndtrace-sim", *job, product.state / "simulated"]).succeed()
+    product.daemon()
+    assert "the kernels of ranks 0,4-5." in product.cli("fetch", "--small-job", "2").succeed().stderr
 
 
 def test_recordings_that_agents_began_by_themselves_are_stopped_as_one(cluster):
