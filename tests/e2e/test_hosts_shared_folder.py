@@ -1,5 +1,6 @@
 """Several `run`s, as under srun, that write into one folder."""
 
+import json
 import os
 import signal
 
@@ -31,7 +32,7 @@ def test_the_folder_is_one_job_while_it_runs_and_only_one_run_reports(product):
     wait_for_kernels(product, folder, {0: 10, 1: 11, 2: 12})
     finish(runs)
     assert_complete(Capture(product, folder).report(), ranks=3)
-    assert runs[0].stderr.count('"overlap_ratio"') == 3
+    assert_complete(json.loads(runs[0].stderr.partition("\n")[2]), ranks=3)
     for run in runs[1:]:
         assert len(run.stderr.splitlines()) == 1 and f"report {folder}" in run.stderr
 
