@@ -14,7 +14,7 @@
 namespace ndtrace {
 namespace {
 
-constexpr int64_t kProbeIntervalNs = 50 * kMillisecond;
+constexpr int64_t kProbeIntervalNs = 100 * kMillisecond;
 // A flood must not keep the thread from probing or stopping.
 constexpr int kMostPacketsAtOnce = 256;
 
@@ -32,6 +32,7 @@ absl::StatusOr<std::unique_ptr<ProbeService>> ProbeService::Start(const std::str
   reference.set_clock_id(clock_id);
   reference.set_port(socket.port());
   reference.set_key(key);
+  if (host.find_first_not_of("0.:") != std::string::npos) reference.set_address(host);
   return std::unique_ptr<ProbeService>(new ProbeService(std::move(socket), std::move(wake), std::move(reference)));
 }
 
@@ -50,11 +51,11 @@ ProbeService::~ProbeService() {
   thread_.join();
 }
 
-absl::Status ProbeService::Follow(const std::string& host, const pb::ClockReference& reference, Follower follower) {
+absl::Status ProbeService::Follow(const pb::ClockReference& reference, Follower follower) {
   if (reference.port() == 0 || reference.port() > UINT16_MAX) {
     return absl::FailedPreconditionError("the coordinating daemon has no UDP port open");
   }
-  NDT_ASSIGN_OR_RETURN(const SocketAddress address, socket_.Resolve(host, reference.port()));
+  NDT_ASSIGN_OR_RETURN(const SocketAddress address, socket_.Resolve(reference.address(), reference.port()));
   std::random_device source;
   const std::lock_guard lock(mutex_);
   added_.push_back(
@@ -80,7 +81,10 @@ void ProbeService::Run() {
       due_ns = MonotonicNs() + interval_ns(random);
       targets_.remove_if([](const Target& target) { return !target.follower.wanted(); });
       for (Target& target : targets_) {
-        target.prober.Ask([&](std::string_view bytes) { return socket_.Send(bytes, target.address); });
+        const auto send = [&](std::string_view bytes) { return socket_.Send(bytes, target.address); };
+        // The first query finds the caches on its way cold and its answer finds them warm, which biases the offset.
+        target.prober.Ask(send);
+        target.prober.Ask(send);
       }
     }
     std::array<pollfd, 2> sources{{{socket_.fd(), POLLIN, 0}, {wake_.get(), POLLIN, 0}}};

@@ -28,8 +28,7 @@ class ProbeService {
   // What another daemon needs to probe this one. It holds a secret.
   const pb::ClockReference& reference() const { return reference_; }
 
-  // Begins to probe the daemon at `host`, a numeric address.
-  absl::Status Follow(const std::string& host, const pb::ClockReference& reference, Follower follower);
+  absl::Status Follow(const pb::ClockReference& reference, Follower follower);
 
  private:
   struct Target {

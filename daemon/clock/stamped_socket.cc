@@ -63,7 +63,9 @@ ClockReading ReadClocks() {
     return ClockReading{before_ns, wall.tv_sec * kSecond + wall.tv_nsec, MonotonicNs()};
   };
   // The first read after a sleep is slow.
-  return std::ranges::min({read(), read(), read()}, {}, [](const ClockReading& r) { return r.after_ns - r.before_ns; });
+  return std::min({read(), read(), read()}, [](const ClockReading& a, const ClockReading& b) {
+    return a.after_ns - a.before_ns < b.after_ns - b.before_ns;
+  });
 }
 
 int64_t EarliestTime(std::optional<int64_t> stamp_ns, const ClockReading& first, const ClockReading& second) {

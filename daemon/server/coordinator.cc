@@ -108,6 +108,7 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
   *start.mutable_request() = request;
   *start.mutable_request()->mutable_job() = found.job;
   start.set_recording(RandomId());
+  if (local_.probes() != nullptr) *start.mutable_clock() = local_.probes()->reference();
   *start.mutable_roster() = RosterOf(found);
   std::map<const Contact*, uint32_t> places;
   for (const Contact* contact : found.hosts) places.emplace(contact, places.size());

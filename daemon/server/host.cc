@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "daemon/clock/probe_log.h"
 #include "daemon/store/capture.h"
 
 namespace ndtrace {
@@ -19,6 +20,7 @@ namespace {
 constexpr int64_t kSocketDrainNs = kSecond;
 // For a process whose pid tells nothing, this long without a stream stands for death.
 constexpr int64_t kPresumedDeadNs = 10 * kSecond;
+constexpr int64_t kProbeSaveNs = 2 * kSecond;
 constexpr int64_t kSaveRetryNs = 5 * kSecond;
 constexpr char kRestartNote[] = "The daemon was restarted during the recording; records from that time may be missing.";
 
@@ -79,6 +81,26 @@ void Host::ForgetOldJobs() {
   std::erase_if(jobs_, [](const auto& job) { return job->processes.empty() && job->recordings.empty(); });
 }
 
+std::shared_ptr<Recording> Host::Running(uint64_t recording) const {
+  for (const auto& job : jobs_) {
+    if (auto running = job->running(); running && running->id == recording) return running;
+  }
+  return nullptr;
+}
+
+bool Host::IsRecording(uint64_t recording) {
+  const Lock lock(mutex_);
+  return Running(recording) != nullptr;
+}
+
+void Host::KeepProbe(uint64_t recording, const pb::ClockExchange& exchange) {
+  const Lock lock(mutex_);
+  const std::shared_ptr<Recording> running = Running(recording);
+  if (!running || !running->head.has_probes()) return;
+  KeepFastest(exchange, *running->head.mutable_probes());
+  running->SaveBy(now() + kProbeSaveNs);
+}
+
 void Host::Interrupt() {
   const Lock lock(mutex_);
   interrupted_ = true;
@@ -111,6 +133,9 @@ std::shared_ptr<Recording> Host::Open(Job& job, const RecordingPlan& plan, pb::L
   head.set_level(level);
   head.set_source("agent");
   head.set_clock_id(options_.clock_id);
+  if (!plan.clock_reference.empty() && plan.clock_reference != options_.clock_id) {
+    head.mutable_probes()->set_reference(plan.clock_reference);
+  }
   head.set_begin_ns(plan.begin_ns);
   head.set_host_to_wall_ns(absl::GetCurrentTimeNanos() - now());
   recording->window = {.asked = length, .counting = length.in_steps(), .count_at_ns = plan.begin_ns};

@@ -71,6 +71,7 @@ struct RecordingPlan {
   int64_t begin_ns = 0;  // Host time.
   pb::Roster roster;
   uint32_t place = 0;
+  std::string clock_reference;  // The clock_id of the daemon to be probed, if any.
 };
 
 struct PartFiles {
@@ -118,6 +119,10 @@ class Host {
   // Brings the manifest and digests up to date, and lists what to send.
   absl::StatusOr<PartFiles> Fetch(const Caller& caller, const pb::FetchRequest& request);
 
+  bool IsRecording(uint64_t recording);
+  // Does nothing unless that recording is running.
+  void KeepProbe(uint64_t recording, const pb::ClockExchange& exchange);
+
  private:
   using Lock = std::unique_lock<std::mutex>;
   enum class Purpose { kInspect, kStop, kFetch };
@@ -138,6 +143,7 @@ class Host {
   absl::Status MakeRoomForProcess(uid_t uid);
   void Forget(Job& job);
   void ForgetOldJobs();
+  std::shared_ptr<Recording> Running(uint64_t recording) const;
   void CheckLife(TracedProcess& process, uint64_t start_ticks);
   void Adopt(Job& job, TracedProcess& process, const pb::Batch& batch);
   std::shared_ptr<Recording> Open(Job& job, const RecordingPlan& plan, pb::Level level, const RecordingLength& length);

@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
+#include "daemon/clock/probe_service.h"
 #include "daemon/server/certificates.h"
 #include "daemon/server/duration.h"
 #include "daemon/server/host.h"
@@ -111,6 +112,13 @@ void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
   });
 }
 
+std::unique_ptr<ProbeService> StartProbes(const PeerOptions& peers) {
+  if (!peers.listen) return nullptr;
+  auto probes = ProbeService::Start(peers.listen->host, peers.listen->port, HostClockId());
+  if (!probes.ok()) Log(absl::StrCat(probes.status().message(), "; clocks will rest on matched operations"));
+  return std::move(probes).value_or(nullptr);
+}
+
 absl::Status Serve(const Flags& flags) {
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -140,9 +148,11 @@ absl::Status Serve(const Flags& flags) {
              .count_steps = [&](const auto& part) { return CountStepsInChild(part, flags.digest_memory_mib); },
              .log = Log});
   host.Restore();
-  NDT_ASSIGN_OR_RETURN(
-      const std::unique_ptr<Server> server,
-      Server::Start(host, {.runtime_dir = flags.runtime_dir, .admin_group = flags.admin_group, .peers = flags.peers}));
+  const std::unique_ptr<ProbeService> probes = StartProbes(flags.peers);
+  NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(host, {.runtime_dir = flags.runtime_dir,
+                                                                                  .admin_group = flags.admin_group,
+                                                                                  .peers = flags.peers,
+                                                                                  .probes = probes.get()}));
   if (flags.peers.listen && !flags.peers.certificates) {
     Log("the peer port has no certificates, so whoever can reach it can act as any user");
   }

@@ -38,6 +38,20 @@ absl::Status CheckAgreedTime(int64_t time_ns) {
   return time_ns > 0 && time_ns <= kMaxTime ? absl::OkStatus() : absl::InvalidArgumentError("the time is out of range");
 }
 
+// Probes the coordinator's clock while the result lives, and from then on while the recording runs. Where that cannot
+// be done, the part has no exchanges, and its report says so.
+std::shared_ptr<void> FollowClock(ProbeService* probes, Host& host, const pb::PeerStart& start) {
+  if (probes == nullptr || !start.has_clock() || start.clock().clock_id() == probes->reference().clock_id()) {
+    return nullptr;
+  }
+  const auto starting = std::make_shared<bool>();
+  const uint64_t id = start.recording();
+  const auto wanted = [&host, id, early = std::weak_ptr(starting)] { return !early.expired() || host.IsRecording(id); };
+  const auto take = [&host, id](const pb::ClockExchange& exchange) { host.KeepProbe(id, exchange); };
+  probes->Follow(start.clock(), {wanted, take}).IgnoreError();
+  return starting;
+}
+
 }  // namespace
 
 absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& request, pb::PeerReply& reply) const {
@@ -52,7 +66,9 @@ absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& re
   } else if (request.has_start()) {
     const pb::PeerStart& start = request.start();
     NDT_RETURN_IF_ERROR(CheckAgreedTime(start.begin_ns()));
-    const RecordingPlan plan{start.recording(), start.begin_ns(), start.roster(), start.place()};
+    const RecordingPlan plan{start.recording(), start.begin_ns(), start.roster(), start.place(),
+                             start.clock().clock_id()};
+    const std::shared_ptr<void> probing = FollowClock(probes_, host_, start);
     NDT_ASSIGN_OR_RETURN(*reply.mutable_started(), host_.Start(caller, start.request(), plan));
   } else if (request.has_join()) {
     NDT_RETURN_IF_ERROR(host_.Join(caller, request.join()));

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "daemon/clock/probe_service.h"
 #include "daemon/server/host.h"
 
 namespace ndtrace {
@@ -12,9 +13,11 @@ using ChunkSink = std::function<bool(pb::FetchChunk&)>;
 // Serves what a coordinator asks of this host, be that another daemon or this one. Thread-safe.
 class Responder {
  public:
-  explicit Responder(Host& host) : host_(host) {}
+  explicit Responder(Host& host, ProbeService* probes = nullptr) : host_(host), probes_(probes) {}
 
   Host& host() const { return host_; }
+  // Null if this daemon neither sends nor answers clock probes.
+  const ProbeService* probes() const { return probes_; }
 
   // `caller` is what this host grants to the user that the request names.
   pb::PeerReply Answer(const Caller& caller, const pb::PeerRequest& request) const;
@@ -24,6 +27,7 @@ class Responder {
   absl::Status Dispatch(const Caller& caller, const pb::PeerRequest& request, pb::PeerReply& reply) const;
 
   Host& host_;
+  ProbeService* const probes_;
   const uint64_t id_ = RandomId();
 };
 

@@ -19,6 +19,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "base/limits.h"
 #include "base/status.h"
@@ -147,6 +148,13 @@ class ControlService final : public pb::Control::Service {
   Gate gate_;
 };
 
+// gRPC names a caller "ipv4:10.1.0.5:4000" or "ipv6:%5Bfd00::5%5D:4000".
+std::string AddressOf(const grpc::ServerContext& context) {
+  const std::string name = context.peer();
+  const size_t begin = name.find(':') + 1;
+  return absl::StrReplaceAll(name.substr(begin, name.rfind(':') - begin), {{"%5B", ""}, {"%5D", ""}, {"%25", "%"}});
+}
+
 class PeerService final : public pb::Peer::Service {
  public:
   PeerService(const Responder& local, const ServerOptions& options)
@@ -154,7 +162,11 @@ class PeerService final : public pb::Peer::Service {
 
   grpc::Status Ask(grpc::ServerContext* context, const pb::PeerRequest* request, pb::PeerReply* reply) override {
     return Serve(*context, *request, [&](const Caller& caller) {
-      *reply = local_.Answer(caller, *request);
+      pb::PeerRequest own = *request;
+      if (own.start().has_clock() && own.start().clock().address().empty()) {
+        own.mutable_start()->mutable_clock()->set_address(AddressOf(*context));
+      }
+      *reply = local_.Answer(caller, own);
       return absl::OkStatus();
     });
   }
@@ -218,7 +230,7 @@ class GrpcServer final : public Server {
   GrpcServer(Host& host, ServerOptions options, Listener agents, Listener clients)
       : host_(host),
         options_(std::move(options)),
-        responder_(host),
+        responder_(host, options.probes),
         ingest_(host, options_),
         control_(responder_, options_),
         peer_(responder_, options_),

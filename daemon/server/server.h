@@ -12,6 +12,7 @@
 namespace ndtrace {
 
 class Host;
+class ProbeService;
 
 struct ServerOptions {
   std::filesystem::path runtime_dir;  // The caller has claimed it.
@@ -20,6 +21,7 @@ struct ServerOptions {
   size_t max_agents = 1024;
   size_t max_clients = 32;
   PeerOptions peers;
+  ProbeService* probes = nullptr;  // It must outlive the server.
 };
 
 // Serves a Host on the two Unix sockets and any peer port, and keeps it ticking, until destroyed.

@@ -12,9 +12,9 @@ from harness.product import DAEMON, ROOT, Product
 MAKE_CERTIFICATES = ROOT / "deploy/make-certificates.sh"
 
 
-def require_namespaces(*kinds):
+def require_namespaces(*kinds, tools=("unshare", "nsenter", "ip")):
     """Skips the test unless `unshare` can make namespaces of these kinds, such as "--net"."""
-    for tool in ("unshare", "nsenter", "ip"):
+    for tool in tools:
         if not shutil.which(tool):
             pytest.skip(f"{tool} is not installed")
     attempt = subprocess.run(["unshare", *kinds, "--fork", "true"], capture_output=True, text=True)

@@ -168,7 +168,7 @@ TEST(ProbeService, FindsNoOffsetOnLoopback) {
   ASSERT_OK_AND_ASSIGN(const auto host, ProbeService::Start("127.0.0.1", 0, "b"));
   EXPECT_FALSE(ProbeService::Start("127.0.0.1", reference->reference().port(), "c").ok());
   const auto take = [&](const pb::ClockExchange& each) { std::call_once(once, [&] { first.set_value(each); }); };
-  ASSERT_OK(host->Follow("127.0.0.1", reference->reference(), {[] { return true; }, take}));
+  ASSERT_OK(host->Follow(reference->reference(), {[] { return true; }, take}));
   std::future<pb::ClockExchange> future = first.get_future();
   ASSERT_EQ(future.wait_for(std::chrono::seconds(60)), std::future_status::ready);
   const pb::ClockExchange exchange = future.get();
