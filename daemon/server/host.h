@@ -140,6 +140,7 @@ class Host {
   pb::HostStatus StatusOf(const Job& job) const;
   absl::Status Attach(AgentStream& stream, const pb::Process& hello);
   absl::StatusOr<std::shared_ptr<Job>> JobFor(uid_t uid, const pb::Process& hello);
+  void MarkLaunchers(TracedProcess& process);
   absl::Status MakeRoomForProcess(uid_t uid);
   void Forget(Job& job);
   void ForgetOldJobs();

@@ -16,6 +16,7 @@ struct Host::Stored {
   std::optional<int> rank;
   std::string gpu;
   uint64_t operations = 0;
+  bool communicates = false;
   Pace pace;
   RecordCounts lost{};
   absl::Status problem;
@@ -150,10 +151,20 @@ absl::Status Host::Attach(AgentStream& stream, const pb::Process& hello) {
   }
   process->pid = stream.pid;
   process->start_ticks = start_ticks;
+  process->ancestors = ProcessAncestors(stream.pid);
+  process->has_local_rank = std::ranges::count(hello.settings(), "LOCAL_RANK", &pb::Setting::name) > 0;
+  MarkLaunchers(*process);
   process->to_host_ns = options_.time_namespace_offset_ns - hello.time_namespace_offset_ns();
   process->stream = stream.number = ++streams_;
   stream.process = std::move(process);
   return absl::OkStatus();
+}
+
+void Host::MarkLaunchers(TracedProcess& process) {
+  for (const auto& [instance, other] : processes_) {
+    other->has_workers |= other->Launched(process);
+    process.has_workers |= process.Launched(*other);
+  }
 }
 
 absl::Status Host::MakeRoomForProcess(uid_t uid) {
@@ -284,6 +295,7 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
     intake.spool->CloseSegment();
   }
   stored.rank = RankOf(intake.definitions.process());
+  stored.communicates = !intake.definitions.communicators().empty();
   stored.operations = intake.ledger.total();
   stored.pace = intake.ledger.steps().pace();
   if (!meta.devices().empty() || !meta.communicators().empty()) stored.gpu = GpusOf(intake.definitions);
@@ -292,6 +304,7 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
 
 void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Recording* target, const Stored& stored) {
   const pb::Meta& meta = batch.records().meta();
+  if (std::exchange(process.communicates, stored.communicates) != stored.communicates) MarkLaunchers(process);
   process.heard_ns = now();
   process.rank = stored.rank;
   process.operations = stored.operations;

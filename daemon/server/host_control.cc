@@ -102,6 +102,7 @@ absl::StatusOr<std::shared_ptr<Job>> Host::Select(const Caller& caller, const pb
         "libagent.so"));
   }
   Prefer(jobs, [&](const Job& job) { return job.uid == caller.uid; });
+  Prefer(jobs, [](const Job& job) { return !job.is_launcher(); });
   if (purpose != Purpose::kInspect) Prefer(jobs, [](const Job& job) { return !job.recordings.empty(); });
   if (purpose == Purpose::kStop) Prefer(jobs, [](const Job& job) { return job.running() != nullptr; });
   if (!selector.has_name() || purpose == Purpose::kInspect) Prefer(jobs, [](const Job& job) { return job.alive(); });
@@ -132,7 +133,7 @@ pb::HostJobs Host::Jobs(const Caller& caller) {
   result.set_host(options_.name);
   const Lock lock(mutex_);
   for (const auto& job : jobs_) {
-    if (MaySee(caller, *job)) *result.add_jobs() = job->Summary();
+    if (MaySee(caller, *job) && !job->is_launcher()) *result.add_jobs() = job->Summary();
   }
   return result;
 }
@@ -156,7 +157,9 @@ pb::HostStatus Host::StatusOf(const Job& job) const {
   pb::HostStatus result;
   result.set_host(options_.name);
   *result.mutable_job() = job.Summary();
-  for (const auto& [instance, process] : job.processes) *result.add_processes() = job.Describe(*process, now());
+  for (const auto& [instance, process] : job.processes) {
+    if (!process->is_launcher()) *result.add_processes() = job.Describe(*process, now());
+  }
   SortByRank(*result.mutable_processes());
   return result;
 }
@@ -268,6 +271,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
     if (member.entry.has_rank()) recorded.insert(member.entry.rank());
   }
   for (const auto& [instance, process] : job->processes) {
+    if (process->is_launcher()) continue;
     const auto found = recording->members.find(instance);
     pb::ProcessStatus status = job->Describe(*process, now());
     if (found == recording->members.end()) {

@@ -115,6 +115,16 @@ pb::Manifest Recording::Manifest() const {
   return manifest;
 }
 
+bool TracedProcess::Launched(const TracedProcess& other) const {
+  return !ended() && uid == other.uid && (other.rank || other.communicates) &&
+         (!rank || (other.has_local_rank && !has_local_rank)) && std::ranges::count(other.ancestors, pid) > 0;
+}
+
+bool Job::is_launcher() const {
+  return !processes.empty() &&
+         std::all_of(processes.begin(), processes.end(), [](const auto& each) { return each.second->is_launcher(); });
+}
+
 bool Job::alive() const {
   return std::any_of(processes.begin(), processes.end(), [](const auto& each) { return !each.second->ended(); });
 }
@@ -130,8 +140,9 @@ pb::JobSummary Job::Summary() const {
   summary.set_attempt(attempt);
   summary.set_alive(alive());
   summary.set_recording(running() != nullptr);
-  summary.set_processes(processes.size());
   for (const auto& [instance, process] : processes) {
+    if (process->is_launcher()) continue;
+    summary.set_processes(summary.processes() + 1);
     if (process->rank) summary.add_ranks(*process->rank);
     summary.set_world_size(std::max<uint32_t>(summary.world_size(), process->world_size));
   }

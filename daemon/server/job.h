@@ -62,8 +62,16 @@ struct TracedProcess {
   uint64_t stream = 0;   // The number of its open stream, or 0.
   bool adopted = false;  // What it began by itself has been given to a recording.
   bool dead = false;
+  std::vector<pid_t> ancestors;
+  bool has_local_rank = false;
+  bool communicates = false;
+  bool has_workers = false;
   Intake intake;
 
+  // torchrun initialises CUDA to count the GPUs, so it has an agent, but it is no rank and no job.
+  bool is_launcher() const { return has_workers && !communicates; }
+  // Whether `other` is a rank that this process started. A rank's own helpers inherit its variables instead.
+  bool Launched(const TracedProcess& other) const;
   bool ended() const { return dead || status.exiting(); }
   pb::ProcessState State(int64_t now_ns) const;
 };
@@ -117,6 +125,7 @@ struct Job {
   std::vector<std::shared_ptr<Recording>> recordings;            // Oldest first; all but the last have ended.
 
   bool alive() const;
+  bool is_launcher() const;
   // The recording that has not ended, or null.
   std::shared_ptr<Recording> running() const;
   pb::JobSummary Summary() const;

@@ -17,7 +17,10 @@
 
 namespace ndtrace {
 
-uint64_t ProcessStartTicks(pid_t pid) {
+namespace {
+
+// A numeric field of /proc/PID/stat, counted from 1 as in proc(5). 0 if the process has ended or cannot be seen.
+uint64_t StatField(pid_t pid, int wanted) {
   const Fd file(open(absl::StrCat("/proc/", pid, "/stat").c_str(), O_RDONLY | O_CLOEXEC));
   std::string line(1024, '\0');
   if (read(file.get(), line.data(), line.size()) <= 0) return 0;
@@ -25,11 +28,21 @@ uint64_t ProcessStartTicks(pid_t pid) {
   std::istringstream fields(line.substr(line.rfind(')') + 1));
   std::string field;
   if (!(fields >> field) || field == "Z" || field == "X") return 0;
-  constexpr int kStartTimeField = 22;
-  for (int number = 4; number < kStartTimeField; ++number) fields >> field;
-  uint64_t ticks = 0;
-  fields >> ticks;
-  return ticks;
+  for (int number = 4; number < wanted; ++number) fields >> field;
+  uint64_t value = 0;
+  fields >> value;
+  return value;
+}
+
+}  // namespace
+
+uint64_t ProcessStartTicks(pid_t pid) { return StatField(pid, 22); }
+
+std::vector<pid_t> ProcessAncestors(pid_t pid) {
+  constexpr size_t kMostAncestors = 8;
+  std::vector<pid_t> ancestors;
+  while (ancestors.size() < kMostAncestors && (pid = StatField(pid, 4)) != 0) ancestors.push_back(pid);
+  return ancestors;
 }
 
 std::string HostClockId() {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/fd.h"
@@ -15,6 +16,9 @@ namespace ndtrace {
 
 // With the pid, this names a process for as long as the machine is up. 0 if it has ended or cannot be seen.
 uint64_t ProcessStartTicks(pid_t pid);
+
+// Its parent, then that one's, and so on for a few generations.
+std::vector<pid_t> ProcessAncestors(pid_t pid);
 
 // See Manifest.clock_id.
 std::string HostClockId();

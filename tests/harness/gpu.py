@@ -36,11 +36,12 @@ def training(pp=1, dp=1, tp=1, **options):
 class Training:
     """A running jobs/train.py, steered through its control folder."""
 
-    def __init__(self, product, traced=True, env=None, **options):
+    def __init__(self, product, traced=True, env=None, wrapper=(), **options):
         self.ranks = options.get("pp", 1) * options.get("dp", 1) * options.get("tp", 1)
         self._control = product.new_path("control")
         self._control.mkdir()
-        self.process = (product.inject if traced else product.spawn)(training(control=self._control, **options), env)
+        command = [*wrapper, *training(control=self._control, **options)]
+        self.process = (product.inject if traced else product.spawn)(command, env)
 
     def steps_done(self):
         files = [self._control / f"progress.{rank}" for rank in range(self.ranks)]
@@ -54,6 +55,11 @@ class Training:
 
     def resume(self, step):
         (self._control / f"resume.{step}").touch()
+
+    def plant(self, kind="", rank=""):
+        """Plants a fault from the next step on. With no arguments, it ends one."""
+        (self._control / "fault.new").write_text(f"{kind} {rank}")
+        (self._control / "fault.new").rename(self._control / "fault")
 
     def finish(self):
         (self._control / "stop").touch()

@@ -6,6 +6,7 @@ Rank 0 prints each step's loss. Steps count from 0.
 Files in the --control folder:
   progress.RANK  grows by a byte when the rank finishes a step
   stop           once it exists, all ranks end after the same step
+  fault          "KIND RANK" plants a fault, as the flags do, from the step at which it is read; empty, it ends one
   resume.STEP    lets the job go on from a step named in --pause-at
 """
 
@@ -57,12 +58,18 @@ class Fault:
         self._kind = args.fault if rank == args.fault_rank else None
         self._first_step, self._ms = args.fault_step, args.fault_ms
         self._step = -1
+        self._rank, self._file = rank, args.control and args.control / "fault"
 
     def _now(self, kind):
         return self._kind == kind and self._step == self._first_step
 
     def begin_step(self, step):
         self._step = step
+        if self._file and self._file.exists():
+            kind, _, rank = self._file.read_text().partition(" ")
+            planted = kind if rank == str(self._rank) else None
+            if planted != self._kind:
+                self._kind, self._first_step = planted, step
         if self._now("sleep"):
             time.sleep(self._ms / 1000)
         elif self._now("sigstop"):
