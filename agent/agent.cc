@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <csignal>
 #include <thread>
 
@@ -103,7 +104,10 @@ void OnExit(void* argument) {
 
 }  // namespace
 
-bool AgentDisabled() { return FlagVariable("NDTRACE_DISABLE"); }
+bool AgentDisabled() {
+  // The driver's own programs, such as the MPS server, inherit the job's variables but are no part of it.
+  return FlagVariable("NDTRACE_DISABLE") || std::string_view(program_invocation_short_name).starts_with("nvidia-");
+}
 
 void StartAgent() {
   if (AgentDisabled() || journal.injected.exchange(true)) return;

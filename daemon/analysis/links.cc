@@ -15,6 +15,9 @@ namespace {
 
 constexpr double kSlowLinkRatio = 2;
 constexpr double kErraticRatio = 5;
+// A link that lacks bandwidth takes about the same time each time. Delays that come and go have other causes, such as
+// NCCL's proxy threads sharing a core.
+constexpr double kSteadyRatio = 1.3;
 constexpr int kFewestSamples = 3;
 // Below this, an operation's time is latency and says little of the link.
 constexpr double kFewestBytes = 64 << 10;
@@ -24,7 +27,8 @@ struct ComparedLink {
   std::vector<int> ranks;  // Indices.
   bool crosses_hosts;
   double ratio = 1;  // Its best against the usual best of its like.
-  double median_ratio = 1;
+  enum Verdict { kSound, kUnclear, kSlow } verdict = kSound;
+  bool erratic = false;
 };
 
 std::vector<int> IndicesOf(const Timeline& timeline, const LinkKey& key) {
@@ -51,25 +55,31 @@ std::vector<ComparedLink> CompareLinks(std::span<const Link> links, const Timeli
   }
   std::vector<ComparedLink> compared;
   for (auto& [kind, members] : classes) {
-    std::vector<double> bests, medians;
-    for (const ComparedLink& member : members) {
-      bests.push_back(member.link->best_ns_per_byte);
-      medians.push_back(member.link->median_ns_per_byte);
-    }
     if (std::ranges::count(members, members.front().ranks, &ComparedLink::ranks) == members.size()) continue;
+    std::vector<double> bests, sound_medians;
+    bests.reserve(members.size());
+    for (const ComparedLink& member : members) bests.push_back(member.link->best_ns_per_byte);
     // One rank may be in most of a small job's links.
-    const double best = Quantile(bests, 0.25), median = Quantile(medians, 0.25);
+    const double best = Quantile(bests, 0.25);
+    for (const ComparedLink& member : members) {
+      if (member.link->best_ns_per_byte < kSlowLinkRatio * best)
+        sound_medians.push_back(member.link->median_ns_per_byte);
+    }
+    // Where sound links are often as slow as that, one that always was has merely been unlucky.
+    const double unlucky = sound_medians.size() < 10 ? std::ranges::max(sound_medians) : Quantile(sound_medians, 0.9);
     for (ComparedLink& member : members) {
-      const double excess_ns = (member.link->best_ns_per_byte - best) * member.link->bytes;
+      const Link& link = *member.link;
       double doubt_ns = 0;
-      for (const int index : member.link->key.sender < 0 ? std::vector<int>() : member.ranks) {
+      for (const int index : link.key.sender < 0 ? std::vector<int>() : member.ranks) {
         doubt_ns += static_cast<double>(timeline.ranks[index].clock.bound_ns.value_or(kMaxDuration));
       }
-      if (excess_ns > doubt_ns) member.ratio = Share(member.link->best_ns_per_byte, best);
-      member.median_ratio = Share(member.link->median_ns_per_byte, median);
-      // Slow, but by less than the clocks could explain: it speaks neither for its ranks nor against them.
-      if (member.ratio > 1 || member.link->best_ns_per_byte < kSlowLinkRatio * best)
-        compared.push_back(std::move(member));
+      member.ratio = Share(link.best_ns_per_byte, best);
+      const bool steady = link.median_ns_per_byte <= kSteadyRatio * link.best_ns_per_byte;
+      const bool beyond_doubt = (link.best_ns_per_byte - kSteadyRatio * unlucky) * link.bytes > doubt_ns;
+      if (member.ratio >= kSlowLinkRatio)
+        member.verdict = steady && beyond_doubt ? ComparedLink::kSlow : ComparedLink::kUnclear;
+      member.erratic = member.verdict != ComparedLink::kSlow && link.median_ns_per_byte >= kErraticRatio * best;
+      compared.push_back(std::move(member));
     }
   }
   return compared;
@@ -130,22 +140,20 @@ std::vector<Link> MeasureLinks(std::span<RankProfile> profiles) {
 void FindSlowLinks(std::span<const Link> links, Inquiry& inquiry) {
   std::vector<ComparedLink> compared = CompareLinks(links, inquiry.timeline), slow, sound;
   // Ranks that are quick together at any size are not slow together.
-  std::map<std::vector<int>, double> least_ratio;
+  std::set<std::vector<int>> quick;
   for (const ComparedLink& link : compared) {
-    double& least = least_ratio.try_emplace(link.ranks, link.ratio).first->second;
-    least = std::min(least, link.ratio);
+    if (link.verdict == ComparedLink::kSound) quick.insert(link.ranks);
   }
   std::vector<int> erratic;
-  for (ComparedLink& link : compared) {
-    const bool is_slow = least_ratio[link.ranks] >= kSlowLinkRatio;
-    if (!is_slow && link.median_ratio >= kErraticRatio)
-      erratic.insert(erratic.end(), link.ranks.begin(), link.ranks.end());
-    (is_slow ? slow : sound).push_back(std::move(link));
+  for (const ComparedLink& link : compared) {
+    if (link.erratic) erratic.insert(erratic.end(), link.ranks.begin(), link.ranks.end());
+    if (link.verdict == ComparedLink::kSound) sound.push_back(link);
+    if (link.verdict == ComparedLink::kSlow && !quick.contains(link.ranks)) slow.push_back(link);
   }
   if (!erratic.empty()) {
     inquiry.caveats.push_back(
         "Transfers among " + NameRanks(inquiry.GlobalRanks(erratic)) +
-        " are erratic: often far slower than their like, but not at their best. No link is blamed.");
+        " are erratic: often far slower than their like, but not steadily so. No link is blamed.");
   }
   if (compared.empty() && !links.empty()) {
     inquiry.caveats.emplace_back("No communicator has a like to be compared with, so a slow link would not show.");

@@ -63,8 +63,10 @@ def test_a_job_finds_a_daemon_that_starts_later_or_again(product):
         daemon.kill()
 
 
-def test_a_disabled_agent_is_inert(product):
-    job = product.inject([FAKE_JOB], {**FAKE_ENV, "NDTRACE_DISABLE": 1, "NDTRACE_START": 1})
+@pytest.mark.parametrize("name, disable", [("job", 1), ("nvidia-cuda-mps-server", None)])
+def test_a_disabled_agent_is_inert(product, name, disable):
+    (product.folder / name).symlink_to(FAKE_JOB)
+    job = product.inject([product.folder / name], {**FAKE_ENV, "NDTRACE_DISABLE": disable, "NDTRACE_START": 1})
     assert job.do(*BEFORE, "cupti") == "absent"
     with open(f"/proc/{job.pid}/status") as status:
         assert "Threads:\t1\n" in status.read()

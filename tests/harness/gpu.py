@@ -1,7 +1,7 @@
 """Command lines of the jobs in tests/gpu/jobs."""
 
 import os
-import socket
+import random
 import sys
 from pathlib import Path
 
@@ -17,8 +17,8 @@ def kernels_program():
 
 
 def torchrun(ranks, script, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    # Below the ephemeral ports, one of which NCCL could take before torchrun listens.
+    port = random.SystemRandom().randrange(20_000, 32_000)
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     return [sys.executable, *launcher, *rendezvous, "--", JOBS / script, *arguments]

@@ -1,7 +1,7 @@
 #include <iostream>
 
-#include "tests/daemon/timeline/simulated.h"
 #include "tests/sim/random.h"
+#include "tests/support/simulated.h"
 
 namespace ndtrace {
 namespace {

@@ -1,6 +1,6 @@
 #include <map>
 
-#include "tests/daemon/timeline/simulated.h"
+#include "tests/support/simulated.h"
 
 namespace ndtrace {
 namespace {

@@ -6,8 +6,8 @@
 #include "daemon/timeline/digest_file.h"
 #include "daemon/timeline/kernel_kinds.h"
 #include "daemon/timeline/repeats.h"
-#include "tests/daemon/timeline/simulated.h"
 #include "tests/sim/random.h"
+#include "tests/support/simulated.h"
 
 namespace ndtrace {
 namespace {

@@ -1,4 +1,4 @@
-#include "tests/daemon/timeline/simulated.h"
+#include "tests/support/simulated.h"
 
 namespace ndtrace {
 namespace {
