@@ -199,6 +199,7 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
       AddCommand<ReportOptions>(app, command, "report", "Say where a capture's time goes", RunReport);
   AddTimelineOptions(report, report_options.capture, report_options.timeline);
   report.add_flag("--json", report_options.json, "Print JSON");
+  report.add_option("--html", report_options.html, "Also write the report as one offline page")->type_name("FILE");
 
   auto [diff, diff_options] = AddCommand<DiffOptions>(app, command, "diff", "Compare two captures", RunDiff);
   diff.add_option("BEFORE", diff_options.before, "The first capture's folder")->required();

@@ -2,6 +2,8 @@
 
 #include "base/status.h"
 #include "daemon/analysis/report.h"
+#include "daemon/output/export/trace_file.h"
+#include "daemon/output/html.h"
 #include "daemon/output/render.h"
 
 namespace ndtrace {
@@ -13,8 +15,15 @@ void PrintReport(const Timeline& timeline, const Report& report, const ReportOpt
 }
 
 absl::Status RunReport(const ReportOptions& options) {
+  TraceFile page;  // Opened first, so that a bad path fails before the long analysis.
+  if (!options.html.empty()) NDT_RETURN_IF_ERROR(page.Open(options.html));
   NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(options.capture, options.timeline));
   NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
+  if (!options.html.empty()) {
+    NDT_ASSIGN_OR_RETURN(const std::string html, RenderHtml(timeline, report));
+    page.Append(html);
+    NDT_RETURN_IF_ERROR(page.Commit());
+  }
   PrintReport(timeline, report, options);
   return absl::OkStatus();
 }

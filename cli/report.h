@@ -11,6 +11,7 @@ namespace ndtrace {
 
 struct ReportOptions {
   std::filesystem::path capture;
+  std::filesystem::path html;  // If not empty, the page is written there too.
   bool json = false;
   bool name_capture = false;  // Adds the capture's path to the JSON.
   std::FILE* out = stdout;

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what is missing, builds ndtrace, records the example job and prints the report. Without a GPU it reports on
-# a capture of that job that is kept in the repository.
+# a capture of that job that is kept in the repository. It also writes ndtrace-report.html in the current folder.
 # Usage: deploy/quickstart.sh [CAPTURE [EXAMPLE_FLAG...]]
 # With NDTRACE_BUILD set to a folder of built binaries, it installs and builds nothing of ndtrace.
 set -euo pipefail
@@ -32,7 +32,8 @@ else
 fi
 
 echo
-"$cli" report "$capture"
+"$cli" report "$capture" --html ndtrace-report.html
 echo
+echo "The same as a page for a browser: $PWD/ndtrace-report.html"
 echo "For a timeline that opens in Perfetto:"
 printf '  %q export %q -o timeline.pftrace\n' "$cli" "$capture"

@@ -6,21 +6,14 @@ docs/export.md has the commands that make docs/images/pp-view.png.
 """
 
 import argparse
-import base64
 import functools
 import http.server
-import itertools
 import json
-import os
-import subprocess
-import sys
-import tempfile
 import threading
 from pathlib import Path
 
 from harness import perfetto
-
-TIMEOUT_S = 300
+from harness.browser import Browser
 
 # Runs in the page. The UI keeps its state and actions in the globals `globals` and `Actions`.
 SHOW_TRACE = """async (pattern) => {
@@ -60,46 +53,6 @@ class Files(http.server.SimpleHTTPRequestHandler):
         pass
 
 
-class Browser:
-    """Headless Chromium, steered by the DevTools protocol over its descriptors 3 and 4."""
-
-    def __init__(self, profile, address):
-        flags = ["--headless", "--remote-debugging-pipe", "--disable-gpu", "--disable-dev-shm-usage"]
-        flags += ["--disable-background-networking", f"--user-data-dir={profile}"]
-        flags += [f"--proxy-server=http://{address}", f"--proxy-bypass-list=<-loopback>;{address}"]
-        flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-        shell = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh"]
-        self.process = subprocess.Popen(shell + flags, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._numbers = itertools.count(1)
-        self._unread = b""
-        self._session = {}
-
-    def call(self, method, **parameters):
-        request = {"id": next(self._numbers), "method": method, "params": parameters, **self._session}
-        self.process.stdin.write(json.dumps(request).encode() + b"\0")
-        self.process.stdin.flush()
-        while True:
-            while b"\0" not in self._unread:
-                self._unread += self.process.stdout.read1() or sys.exit("chromium is missing, ended or timed out")
-            message, _, self._unread = self._unread.partition(b"\0")
-            reply = json.loads(message)
-            if reply.get("id") == request["id"]:
-                if "error" in reply or "exceptionDetails" in reply["result"]:
-                    sys.exit(f"{method} failed: {reply}")
-                return reply["result"]
-
-    def open(self, url, width, height):
-        target = self.call("Target.createTarget", url="about:blank")["targetId"]
-        self._session = self.call("Target.attachToTarget", targetId=target, flatten=True)
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
-        self.call("Page.enable")
-        self.call("Page.addScriptToEvaluateOnNewDocument", source="localStorage.cookieAck = 'true'")
-        self.call("Page.navigate", url=url)
-
-    def evaluate(self, script):
-        return self.call("Runtime.evaluate", expression=script, awaitPromise=True, returnByValue=True)["result"]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
@@ -111,23 +64,15 @@ def main():
         parser.error(f"{options.trace} is not a file")
 
     handler = functools.partial(Files, directory=perfetto.ui_folder().parent)
-    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # The browser's children may still be writing.
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, folder as profile:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.trace = options.trace.resolve()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
-        browser = Browser(profile, address)
-        deadline = threading.Timer(TIMEOUT_S, browser.process.terminate)
-        deadline.start()
-        try:
-            browser.open(f"http://{address}/", *options.size)
+        with Browser(address) as browser:
+            browser.open(f"http://{address}/", *options.size, prelude="localStorage.cookieAck = 'true'")
             browser.evaluate(READY)
-            print(*browser.evaluate(f"({SHOW_TRACE})({json.dumps(options.expand)})")["value"], sep="\n")
-            options.picture.write_bytes(base64.b64decode(browser.call("Page.captureScreenshot")["data"]))
-        finally:
-            deadline.cancel()
-            browser.process.terminate()
-            browser.process.communicate()
+            print(*browser.evaluate(f"({SHOW_TRACE})({json.dumps(options.expand)})"), sep="\n")
+            options.picture.write_bytes(browser.screenshot())
 
 
 if __name__ == "__main__":

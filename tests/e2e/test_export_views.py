@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness import perfetto
-from harness.product import BUILD, Capture
+from harness.fakes import simulate
 
 FORMATS = ["perfetto", "json"]
 # Each slice with the name of its rank's section.
@@ -15,13 +15,6 @@ SLICES = {
     "json": """create view s as select slice.*, process.name as section, thread.name as row from slice
                join thread_track on thread_track.id = track_id join thread using (utid) join process using (upid)""",
 }
-
-
-def simulate(product, **options):
-    capture = Capture(product, product.new_path("capture"))
-    flags = (f"--{name}={value}" for name, value in options.items())
-    product.spawn([BUILD / "tests/bin/ndtrace-sim", *flags, capture.path]).succeed()
-    return capture
 
 
 def query(trace, *statements):

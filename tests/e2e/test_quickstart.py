@@ -10,4 +10,5 @@ from harness.product import BUILD, ROOT, Capture, assert_complete
 def test_quickstart_reports_on_the_kept_capture(product):
     output = product.spawn([ROOT / "deploy/quickstart.sh"], {"NDTRACE_BUILD": BUILD}).succeed().stdout
     assert "no GPU" in output and "adam_update" in output
+    assert "adam_update" in (product.folder / "ndtrace-report.html").read_text()
     assert_complete(Capture(product, ROOT / "deploy/example/capture").report(), ranks=8)

@@ -1,6 +1,6 @@
 """Jobs on the fake CUDA libraries of tests/fakes. Their commands are listed in tests/fakes/job.cc."""
 
-from harness.product import BUILD
+from harness.product import BUILD, Capture
 
 FAKES = BUILD / "tests/fakes"
 FAKE_JOB = FAKES / "fake_job"
@@ -18,3 +18,11 @@ def start_job(product, ranks=1, name="job", env=None):
 def record(product, *script, flags=(), env=None, exit_code=0):
     """Records one process from start to end, and returns the capture."""
     return product.run([FAKE_JOB, *script], *flags, env={**FAKE_ENV, **(env or {})}, exit_code=exit_code)[0]
+
+
+def simulate(product, **options):
+    """A capture of a simulated job. The options are flags of ndtrace-sim."""
+    capture = Capture(product, product.new_path("capture"))
+    flags = (f"--{name}={value}" for name, value in options.items())
+    product.spawn([BUILD / "tests/bin/ndtrace-sim", *flags, capture.path]).succeed()
+    return capture

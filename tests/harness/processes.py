@@ -52,6 +52,10 @@ class Process:
         return self._out.read_text(errors="replace")
 
     @property
+    def stdout_bytes(self):
+        return self._out.read_bytes()
+
+    @property
     def stderr(self):
         return self._err.read_text(errors="replace")
 

@@ -25,7 +25,7 @@ TraceFile::~TraceFile() {
 
 absl::Status TraceFile::Failure() const {
   return absl::UnknownError(
-      absl::StrCat("cannot write ", path_.string(), ": ", std::strerror(errno), "; choose another place with -o"));
+      absl::StrCat("cannot write ", path_.string(), ": ", std::strerror(errno), "; choose another place"));
 }
 
 absl::Status TraceFile::Open(const std::filesystem::path& path) {
@@ -36,7 +36,7 @@ absl::Status TraceFile::Open(const std::filesystem::path& path) {
   const bool exists = stat(path_.c_str(), &old) == 0;
   if (!path_.has_filename() || (exists && !S_ISREG(old.st_mode))) {
     return absl::FailedPreconditionError(
-        absl::StrCat("'", path.string(), "' is not a regular file; give -o a file's name, such as timeline.pftrace"));
+        absl::StrCat("'", path.string(), "' is not a regular file; give the name of a file to write"));
   }
   if (exists ? access(path_.c_str(), W_OK) != 0 : errno != ENOENT) return Failure();
 

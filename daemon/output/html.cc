@@ -1,0 +1,155 @@
+#include "daemon/output/html.h"
+
+#include <algorithm>
+#include <bit>
+#include <nlohmann/json.hpp>
+
+#include "base/parallel.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/output/html_page.h"
+#include "daemon/output/html_scope.h"
+#include "daemon/output/render.h"
+
+namespace ndtrace {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr size_t kPageSteps = 200;
+constexpr size_t kPageRanges = 50;
+constexpr size_t kPageCalls = 8;  // Of one kernel.
+
+// One entry for each axis, function and size: the slowest link, with the number of links and the median one's speed.
+Json SlowestLinks(const Json& links) {
+  std::map<std::tuple<std::string, std::string, int>, std::vector<const Json*>> alike;
+  for (const Json& link : links) {
+    alike[{link["axis"], link["function"], std::bit_width(link["bytes"].get<uint64_t>())}].push_back(&link);
+  }
+  const auto speed = [](const Json* link) { return (*link)["bus_bytes_per_s"].get<int64_t>(); };
+  Json list = Json::array();
+  for (auto& [key, each] : alike) {
+    std::ranges::sort(each, std::less(), speed);
+    list.push_back(*each.front());
+    list.back()["links"] = each.size();
+    list.back()["median_bus_bytes_per_s"] = speed(each[each.size() / 2]);
+  }
+  return list;
+}
+
+// The JSON report, less what grows with the job and is not shown.
+Json BoundedReport(const Timeline& timeline, const Report& report) {
+  Json document = Json::parse(RenderJson(timeline, report, ""));
+  for (Json& rank : document["ranks"]) {
+    Json kept;
+    for (const char* key : {"rank", "host", "coords", "clock", "step", "complete", "losses"}) kept[key] = rank[key];
+    rank = std::move(kept);
+  }
+  document["bandwidth"] = SlowestLinks(document["bandwidth"]);
+
+  auto& steps = document["steps"]["list"].get_ref<Json::array_t&>();
+  steps.erase(steps.begin(), steps.end() - std::min(steps.size(), kPageSteps));
+  auto& ranges = document["ranges"].get_ref<Json::array_t&>();
+  std::ranges::sort(ranges, std::greater(), [](const Json& range) { return range["gpu_span_ns"].get<int64_t>(); });
+  ranges.resize(std::min(ranges.size(), kPageRanges));
+  return document;
+}
+
+// The arrays' fields are named in page/rows.js.
+Json RankSlices(const RankTimeline& rank, const PageScope& scope, bool full, int64_t origin_ns) {
+  Json passes = Json::array(), compute = Json::array(), operations = Json::array(), cut_ns;
+  const auto fits = [&](size_t used, int64_t start_ns) {
+    if (used >= scope.slices_per_rank) cut_ns = start_ns - origin_ns;
+    return used < scope.slices_per_rank;
+  };
+  for (const Pass& pass : rank.passes) {
+    if (!scope.Holds(pass.step)) continue;
+    if (!fits(passes.size(), pass.start_ns)) break;
+    passes.push_back(
+        {pass.start_ns - origin_ns, pass.end_ns - pass.start_ns, pass.phase, pass.microbatch, pass.source});
+  }
+  for (size_t index = 0; full && index < rank.labels.size(); ++index) {
+    const Span& span = rank.digest.spans[index];
+    const SpanLabel& label = rank.labels[index];
+    if (!scope.Holds(label.step) || span.has(Span::kUnfinished)) continue;
+    if (!fits(compute.size() + operations.size(), span.start_ns)) break;
+    Json slice = {span.start_ns - origin_ns, span.duration_ns, label.phase};
+    if (!span.communicates()) {
+      compute.push_back(std::move(slice));
+      continue;
+    }
+    Json calls = Json::array();
+    for (size_t call = 0; call < std::min<size_t>(label.operation_count, kPageCalls); ++call) {
+      const SpanOperation& operation = rank.OperationsOf(index)[call];
+      const Match& match = rank.MatchesOf(index)[call];
+      calls.push_back({operation.function, operation.bytes, match.group, match.peer, match.state, match.id});
+    }
+    slice.insert(slice.end(), {label.axis, label.matched ? label.wait_ns : -1, label.waited_for, label.operation_count,
+                               std::move(calls)});
+    operations.push_back(std::move(slice));
+  }
+  return {{"full", full},
+          {"cut_ns", cut_ns},
+          {"passes", std::move(passes)},
+          {"compute", std::move(compute)},
+          {"operations", std::move(operations)}};
+}
+
+// Gives the matches small numbers, which JavaScript holds exactly. Returns the members of the groups that are used.
+Json RenumberMatches(const Timeline& timeline, std::vector<Json>& ranks) {
+  constexpr size_t kGroup = 2, kMatch = 5;
+  absl::flat_hash_map<uint64_t, size_t> numbers = {{0, 0}};
+  std::vector<Json> groups(timeline.groups.size());
+  for (Json& rank : ranks) {
+    if (rank.is_null()) continue;
+    for (Json& operation : rank["operations"]) {
+      for (Json& call : operation.back()) {
+        call[kMatch] = numbers.try_emplace(call[kMatch].get<uint64_t>(), numbers.size()).first->second;
+        const int group = call[kGroup];
+        if (group < 0 || !groups[group].is_null()) continue;
+        std::vector<int> members = timeline.groups[group].members;
+        const bool whole = std::erase(members, -1) == 0 && timeline.groups[group].size_known;
+        groups[group] = {{"ranks", FormatNumberList(members)}, {"size", members.size()}, {"whole", whole}};
+      }
+    }
+  }
+  return groups;
+}
+
+absl::StatusOr<Json> PhaseTimeline(const Timeline& timeline, const Report& report) {
+  NDT_ASSIGN_OR_RETURN(const PageScope scope, ChoosePageScope(timeline, report));
+  // Times count from here, since JavaScript cannot hold nanoseconds since the epoch.
+  const Rank& first = timeline.ranks.front();
+  const int64_t origin_ns = scope.steps > 0 ? timeline.steps[scope.first_step].start_ns
+                                            : first.head().first_start_ns() + first.clock.middle_offset_ns;
+  std::vector<Json> ranks(timeline.ranks.size());
+  NDT_RETURN_IF_ERROR(ParallelFor(ranks.size(), [&](size_t index) -> absl::Status {
+    if (scope.detail[index] == PageScope::kLeftOut) return absl::OkStatus();
+    NDT_ASSIGN_OR_RETURN(const RankTimeline rank, timeline.Load(index));
+    ranks[index] = RankSlices(rank, scope, scope.detail[index] == PageScope::kFull, origin_ns);
+    return absl::OkStatus();
+  }));
+
+  Json object = {{"steps", Json::array()}, {"functions", kFunctions}, {"groups", RenumberMatches(timeline, ranks)}};
+  for (int step = scope.first_step; step < scope.first_step + scope.steps; ++step) {
+    const JobStep& own = timeline.steps[step];
+    object["steps"].push_back({{"step", step}, {"start", own.start_ns - origin_ns}, {"end", own.end_ns - origin_ns}});
+  }
+  for (int phase = 0; phase < kPhaseCount; ++phase) object["phases"].push_back(PhaseName(static_cast<Phase>(phase)));
+  for (int axis = 0; axis <= kAxisCount; ++axis) object["axes"].push_back(AxisName(static_cast<Axis>(axis)));
+  for (const Source source : {Source::kInferred, Source::kObserved, Source::kDeclared}) {
+    object["sources"].push_back(SourceName(source));
+  }
+  object["ranks"] = std::move(ranks);
+  return object;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> RenderHtml(const Timeline& timeline, const Report& report) {
+  Json document = BoundedReport(timeline, report);
+  NDT_ASSIGN_OR_RETURN(document["timeline"], PhaseTimeline(timeline, report));
+  return PageWithData(document.dump());
+}
+
+}  // namespace ndtrace
