@@ -23,6 +23,7 @@ check '*.py :!tests' mypy
 check '*.sh .ci/run' shellcheck
 # A Node that is not Debian's does not look for Debian's modules by itself.
 NODE_PATH=/usr/share/nodejs check '*.js' eslint --format unix --max-warnings 0
+check 'daemon/output/page/*.js' tsc --allowJs --checkJs --noEmit --skipLibCheck --target es2020
 
 # One unit a library, as it was compiled, which parses the heavy headers once.
 jq -r '.[].file | select(endswith(".pb.cc") | not)' "$build/compile_commands.json" | sort -u |

@@ -83,7 +83,7 @@ def test_a_slow_gpu_is_followed_from_the_verdict_to_an_operation(browser, produc
     browser.drag((x, y), (x, y))
     assert page.text("#selection h3").startswith("tp-allreduce on rank 4")
     assert "among ranks 4-5" in page.text("#selection")
-    assert page.texts("#selection td:nth-child(-n+2)") == ["rank 4", "", "▲ rank 5", "last"]
+    assert page.texts("#selection td:nth-child(-n+2)") == ["▲ rank 5", "last", "rank 4", ""]
     start = page("timeline.start")
     browser.drag((x, y), (x + 200, y))
     assert page("timeline.start") < start and page.texts("#selection h3")
@@ -145,8 +145,9 @@ def test_a_large_job_keeps_its_suspect_and_says_what_is_left_out(browser, produc
     options = {"pp": 4, "dp": 16, "tp": 4, "microbatches": 16, "layers": 4, "kernels_per_layer": 2, "steps": 4}
     page = Page(browser, product, simulate(product, **options, fault="slow_gpu", fault_rank=201))
     assert page.path.stat().st_size < 8 << 20
-    assert "only the last 1 step of 4" in page.text("#timeline") and "passes alone" in page.text("#timeline")
+    assert "only the last 1 of 4 steps" in page.text("#timeline") and "passes alone" in page.text("#timeline")
     assert {200, 201, 202, 203, 9, 73, 137} <= set(page.rows()) and not set(range(256)) <= set(page.rows())
+    assert page("timeline.rows.find((row) => row.track?.rank.rank === 201).top - timeline.scroll") in range(700)
     page.click("timeline", "all")
     assert set(range(256)) <= set(page.rows())
 

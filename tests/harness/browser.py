@@ -31,6 +31,7 @@ class Browser:
         self._numbers = itertools.count(1)
         self._unread = b""
         self._session = {}
+        self._metrics = {}
         self._events = []
 
     def __enter__(self):
@@ -71,8 +72,8 @@ class Browser:
         """Returns once the page has loaded. `prelude` runs before its scripts."""
         target = self.call("Target.createTarget", url="about:blank")["targetId"]
         self._session = self.call("Target.attachToTarget", targetId=target, flatten=True)
-        metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
-        self.call("Emulation.setDeviceMetricsOverride", **metrics)
+        self._metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
+        self.call("Emulation.setDeviceMetricsOverride", **self._metrics)
         for domain in ("Page", "Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
         self.call("Page.addScriptToEvaluateOnNewDocument", source=prelude)
@@ -103,9 +104,8 @@ class Browser:
 
     def screenshot(self, whole=False):
         """A PNG of what is in sight, or of the whole page."""
-        self.evaluate(PAINTED)
-        options = {}
         if whole:
-            size = self.call("Page.getLayoutMetrics")["cssContentSize"]
-            options = {"captureBeyondViewport": True, "clip": {**size, "scale": 1}}
-        return base64.b64decode(self.call("Page.captureScreenshot", **options)["data"])
+            self._metrics["height"] = self.evaluate("document.documentElement.scrollHeight")
+            self.call("Emulation.setDeviceMetricsOverride", **self._metrics)
+        self.evaluate(PAINTED)
+        return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -61,10 +61,10 @@ class Painter {
     this.pen.fillText(text, x, y);
   }
 
-  // What is narrower than a pixel is drawn at its true width, and so paler: a dense lane then shows how busy it is.
+  // What is narrower than a pixel is drawn paler, not wider, so that a dense lane shows how busy it is.
   interval(colour, start, end, y, height) {
     const extent = end > start && this.extent(start, end);
-    if (extent) this.box(colour, extent[0], y, Math.max(extent[1], 0.2), height);
+    if (extent) this.box(colour, extent[0], y, Math.max(extent[1], 0.4), height);
   }
 
   passes(track, y) {
@@ -141,14 +141,17 @@ class Painter {
     this.setFont(11);
     const least = ((end - start) * 90) / (width - GUTTER), power = 10 ** Math.floor(Math.log10(least));
     const tick = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= least);
-    const digits = Math.max(0, 6 - Math.floor(Math.log10(tick)));
+    const [exponent, unit] = end > 1e10 ? [9, "s"] : [6, "ms"];
+    const digits = Math.max(0, exponent - Math.floor(Math.log10(tick)));
     for (let time = Math.ceil(start / tick) * tick; time < end; time += tick) {
       this.box("idle", this.x(time), RULER - 16, 1, 16);
-      this.text("muted", `${(time / 1e6).toFixed(digits)} ms`, this.x(time) + 5, RULER - 10);
+      this.text("muted", `${(time / 10 ** exponent).toFixed(digits)} ${unit}`, this.x(time) + 5, RULER - 10);
     }
     this.setFont(11, 600);
-    for (const step of report.timeline.steps) {
-      const extent = this.extent(step.start, step.end);
+    const { steps } = report.timeline;
+    for (const [index, step] of steps.entries()) {
+      // In a pipeline one step begins before the one before it has ended everywhere.
+      const extent = this.extent(step.start, steps[index + 1]?.start ?? step.end);
       if (!extent) continue;
       if (step.start >= start) this.box("muted", extent[0], 3, 1, 16);
       if (extent[1] > 60) this.text("ink", `step ${step.step}`, extent[0] + 5, 12);

@@ -8,7 +8,9 @@ const VIEW_HEIGHT = 740, SHORTEST_VIEW_NS = 1000;
 function describeCall(call) {
   const { name, size, group, peer } = call;
   const towards = { Send: "to", Recv: "from" }[name];
-  const members = group ? ` among ranks ${group.ranks}${group.whole ? "" : " and unknown others"}` : "";
+  // A long list keeps its two ends.
+  const list = group && group.ranks.replace(/^((?:[^,]+,){6}).+,.+(,[^,]+)$/, `$1…$2 (${group.size} in all)`);
+  const members = group ? ` among ranks ${list}${group.whole ? "" : " and unknown others"}` : "";
   const peers = peer < 0 ? members : towards ? ` ${towards} rank ${peer}` : `${members}, root ${peer}`;
   return `${name || "An operation"}${size > 0 ? ` of ${bytes(size)}` : ""}${peers}`;
 }
@@ -45,7 +47,7 @@ function describeSlice(slice, others, select) {
     ]),
     slice.calls.map((call) => element("p", {}, describeCall(call))),
     unlisted > 0 && note(`And ${unlisted} more in the same kernel.`),
-    others.length > 1 && table(["<rank", "<", "=", "starts after", "wait", "transfer"], others.map(row)),
+    others.length > 1 && table(["<rank", "<", "=", "starts after", "wait", "transfer"], [...others].sort((a, b) => b.start - a.start).map(row)),
     tracks.filter((track) => track.full).length < report.ranks.length && note("Only peers in full detail are listed."),
   ];
 }
@@ -54,7 +56,7 @@ function scopeNote() {
   const { steps } = report.timeline, full = tracks.filter((track) => track.full).length;
   const absent = report.ranks.length - tracks.length, cut = tracks.filter((track) => track.cut !== null).length;
   const limits = [
-    steps.length < report.steps.count && `only the last ${plural(steps.length, "step")} of ${report.steps.count}`,
+    steps.length < report.steps.count && `only the last ${steps.length} of ${report.steps.count} steps`,
     full < report.ranks.length && `operations for only ${plural(full, "rank")} (any suspects, their neighbours and a sample)`,
     full < tracks.length && `passes alone for ${plural(tracks.length - full, "rank")}`,
     absent > 0 && `nothing for ${plural(absent, "rank")}`,
@@ -106,7 +108,7 @@ class TimelineView {
       this.axes.length > 0 && choice("Group along", [...this.axes, "none"], 0, regroup),
       this.breadth,
       element("div.choice", {}, element("span", {}, "Zoom"), button("+", "Zoom in", () => this.zoom(0.5)),
-        button("−", "Zoom out", () => this.zoom(2)), button("all", "Show all", () => this.show(this.first, this.last))),
+        button("−", "Zoom out", () => this.zoom(2)), button("fit", "Show all steps", () => this.show(this.first, this.last))),
       tracks.length > 16 && element("input", { type: "number", min: 0, placeholder: "Go to rank", "aria-label": "Go to rank", onchange }),
     ];
     const looks = [["forward", "F forward"], ["backward", "B backward"], ["optimizer", "O optimizer"], ["pause", "no compute within a pass"],
