@@ -75,6 +75,7 @@ Json RankSlices(const RankTimeline& rank, const PageScope& scope, bool full, int
     if (!fits(compute.size() + operations.size(), span.start_ns)) break;
     Json slice = {span.start_ns - origin_ns, span.duration_ns, label.phase};
     if (!span.communicates()) {
+      slice.insert(slice.end(), {span.busy_ns, span.idle_host_ns});
       compute.push_back(std::move(slice));
       continue;
     }

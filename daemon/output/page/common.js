@@ -52,7 +52,11 @@ function bar(parts, whole) {
   const piece = ([look, size]) => element(`i.${look}`, { style: `flex: 0 1 ${(100 * size) / whole}%` });
   return element("div.bar", { "aria-hidden": true }, parts.filter(([, size]) => size > 0).map(piece));
 }
-const costBar = (time, whole) => bar(COSTS.map((cost) => [cost.look, time[cost.key]]), whole);
+const costBar = (time, whole) =>
+  bar(
+    COSTS.map((cost) => [cost.look, time[cost.key]]),
+    whole,
+  );
 const costCells = (time) => COSTS.map((cost) => duration(time[cost.key]));
 
 function legend(entries, ...more) {
@@ -62,10 +66,22 @@ function legend(entries, ...more) {
 
 /** A heading that begins with "<" is aligned left, and one that begins with "=" takes the spare width. */
 function table(headings, rows) {
-  const looks = headings.map((heading) => ({ "<": "left", "=": "wide" }[heading[0]] || ""));
-  const row = (tag, cells) => element("tr", {}, cells.map((cell, i) => element(`${tag}.${looks[i]}`, {}, cell)));
-  const head = row("th", headings.map((heading) => heading.replace(/^[<=]/, "")));
-  const body = element("tbody", {}, rows.map((cells) => row("td", cells)));
+  const looks = headings.map((heading) => ({ "<": "left", "=": "wide" })[heading[0]] || "");
+  const row = (tag, cells) =>
+    element(
+      "tr",
+      {},
+      cells.map((cell, i) => element(`${tag}.${looks[i]}`, {}, cell)),
+    );
+  const head = row(
+    "th",
+    headings.map((heading) => heading.replace(/^[<=]/, "")),
+  );
+  const body = element(
+    "tbody",
+    {},
+    rows.map((cells) => row("td", cells)),
+  );
   return element("div.scroll", {}, element("table", {}, element("thead", {}, head), body));
 }
 

@@ -12,10 +12,13 @@ function heatGrid() {
   const [rows, width] = meshed ? [pp, dp] : [1, report.ranks.length];
   const columns = Math.min(width, meshed || width > 64 ? MAP_COLUMNS : 8);
   const cells = Array.from({ length: rows * width }, (_, index) => {
-    const row = Math.floor(index / width), column = index % width;
+    const row = Math.floor(index / width),
+      column = index % width;
     return { column, row, ranks: [], name: meshed ? `pp=${row} dp=${column}` : `rank ${report.ranks[index].rank}` };
   });
-  report.ranks.forEach((rank, index) => cells[meshed ? rank.coords.pp * width + rank.coords.dp : index]?.ranks.push(rank));
+  report.ranks.forEach((rank, index) =>
+    cells[meshed ? rank.coords.pp * width + rank.coords.dp : index]?.ranks.push(rank),
+  );
   return { meshed, width, columns, cells, dense: columns > 12 || cells.length > 12 * columns };
 }
 
@@ -38,7 +41,8 @@ function heatMap(grid, buttons) {
   const label = (text, span = 1) => element("span", { style: `grid-column: span ${span}` }, text);
   const map = element(dense ? "div.map.dense" : "div.map", { role: "group", "aria-label": "Heat map" });
   map.style.gridTemplateColumns = `max-content repeat(${columns}, minmax(${dense ? "8px, 40px" : "64px, 170px"}))`;
-  const wrapped = width > columns, every = columns > 16 ? 8 : dense ? 2 : 1;
+  const wrapped = width > columns,
+    every = columns > 16 ? 8 : dense ? 2 : 1;
   if (meshed) {
     map.append(label(""));
     for (let column = 0; column < columns; column += every) {
@@ -57,9 +61,11 @@ function heatMap(grid, buttons) {
 }
 
 function heatSection(showRank) {
-  const grid = heatGrid(), { cells, dense } = grid;
+  const grid = heatGrid(),
+    { cells, dense } = grid;
   const buttons = cells.map(() => element("button"));
-  const scale = element("div"), detail = element("div", { id: "cell", "aria-live": "polite" });
+  const scale = element("div"),
+    detail = element("div", { id: "cell", "aria-live": "polite" });
   let measure = MEASURES[report.findings[0]?.kind === "slow_host" ? 1 : 0];
   const worst = (cell) => cell.ranks.reduce((most, rank) => Math.max(most, rank.step[measure.key]), 0);
   const blamed = (cell) => cell.ranks.filter((rank) => suspects.has(rank.rank));
@@ -67,18 +73,29 @@ function heatSection(showRank) {
   const paint = () => {
     const values = cells.filter((cell) => cell.ranks.length > 0).map(worst);
     // The scale spans at least a tenth of the step, so that noise stays pale.
-    const low = Math.min(...values), high = Math.max(...values, low + report.breakdown.duration_ns / 10, low + 1);
+    const low = Math.min(...values),
+      high = Math.max(...values, low + report.breakdown.duration_ns / 10, low + 1);
     const style = getComputedStyle(document.documentElement);
     const [cool, hot] = ["--cool", "--hot"].map((name) => style.getPropertyValue(name).split(",").map(Number));
     cells.forEach((cell, index) => {
-      const button = buttons[index], marked = blamed(cell).length > 0, empty = cell.ranks.length === 0;
-      const text = empty ? "missing" : duration(worst(cell)), heat = (worst(cell) - low) / (high - low);
+      const button = buttons[index],
+        marked = blamed(cell).length > 0,
+        empty = cell.ranks.length === 0;
+      const text = empty ? "missing" : duration(worst(cell)),
+        heat = (worst(cell) - low) / (high - low);
       const colour = cool.map((channel, i) => Math.round(channel + heat * (hot[i] - channel)));
       if (empty) button.className = "absent";
       else button.style.cssText = `background: rgb(${colour}); color: ${colour[1] > 135 ? "#0b1220" : "#fff"}`;
       button.title = `${cell.name}: ${measure.name} ${text}${marked ? ", named by a finding" : ""}`;
       button.setAttribute("aria-label", button.title);
-      const caption = blamed(cell).length > 1 ? `▲ ${blamed(cell).length} ranks` : marked ? rankName(blamed(cell)[0]) : grid.meshed ? "" : cell.name;
+      const caption =
+        blamed(cell).length > 1
+          ? `▲ ${blamed(cell).length} ranks`
+          : marked
+            ? rankName(blamed(cell)[0])
+            : grid.meshed
+              ? ""
+              : cell.name;
       if (dense) button.textContent = marked ? "▲" : empty ? "×" : "";
       else button.replaceChildren(text, element("small", {}, caption));
     });
@@ -92,12 +109,22 @@ function heatSection(showRank) {
   const hottest = cells.reduce((best, cell, index) => (worst(cell) > worst(cells[best]) ? index : best), 0);
   const open = (index) => detail.replaceChildren(...cellDetail(cells[index], showRank));
   roam(buttons, grid.columns, culprit >= 0 ? culprit : hottest, open);
-  const measures = choice("Measure", MEASURES.map((each) => each.name), MEASURES.indexOf(measure), (index) => {
-    measure = MEASURES[index];
-    paint();
-  });
+  const measures = choice(
+    "Measure",
+    MEASURES.map((each) => each.name),
+    MEASURES.indexOf(measure),
+    (index) => {
+      measure = MEASURES[index];
+      paint();
+    },
+  );
   const period = report.steps.count > 0 ? "in the mean step" : "over the recording";
-  const meaning = grid.meshed ? `A cell shows its highest rank ${period}. Choose one to open it.` : `The mesh is unknown, so each cell is one rank, ${period}.`;
+  const meaning = grid.meshed
+    ? `A cell shows its highest rank ${period}. Choose one to open it.`
+    : `The mesh is unknown, so each cell is one rank, ${period}.`;
   const map = element("div", {}, heatMap(grid, buttons), scale);
-  return [element("div.tools", {}, measures, note(meaning)), element(grid.columns <= 4 ? "div.heat.beside" : "div.heat", {}, map, detail)];
+  return [
+    element("div.tools", {}, measures, note(meaning)),
+    element(grid.columns <= 4 ? "div.heat.beside" : "div.heat", {}, map, detail),
+  ];
 }

@@ -2,7 +2,8 @@
 /* global report, rankName, suspects, PASS_HEIGHT, LANE_HEIGHT, ROW_PADDING */
 /* exported Painter, GUTTER, RULER */
 
-const GUTTER = 128, RULER = 40;
+const GUTTER = 128,
+  RULER = 40;
 const PASS_LOOKS = new Map([
   ["forward-compute", { colour: "forward", letter: "F" }],
   ["backward-compute", { colour: "backward", letter: "B" }],
@@ -68,13 +69,19 @@ class Painter {
   }
 
   passes(track, y) {
-    const fill = (slice) => this.interval(PASS_LOOKS.get(slice.phase)?.colour || "idle", slice.start, slice.end, y, PASS_HEIGHT);
+    const fill = (slice) =>
+      this.interval(PASS_LOOKS.get(slice.phase)?.colour || "idle", slice.start, slice.end, y, PASS_HEIGHT);
     this.pen.globalAlpha = track.full ? 0.35 : 0.75;
     track.lanes[0].slices.forEach(fill);
+    // A run of kernels is as solid as it is busy.
+    for (const run of track.compute.filter(({ start, end }) => this.extent(start, end))) {
+      this.pen.globalAlpha = Math.min(run.busy / (run.end - run.start || 1), 1);
+      fill(run);
+    }
     this.pen.globalAlpha = 1;
-    track.compute.forEach(fill);
     for (const pass of track.lanes[0].slices) {
-      const extent = this.extent(pass.start, pass.end), look = PASS_LOOKS.get(pass.phase);
+      const extent = this.extent(pass.start, pass.end),
+        look = PASS_LOOKS.get(pass.phase);
       if (!extent || !look || extent[1] < 9) continue;
       const label = look.letter + (pass.microbatch >= 0 && extent[1] > 24 ? pass.microbatch : "");
       this.box("card", extent[0], y, 1, PASS_HEIGHT);
@@ -93,7 +100,8 @@ class Painter {
   }
 
   outline(slice, y, height) {
-    const extent = this.extent(slice.start, slice.end), { selected } = this.view;
+    const extent = this.extent(slice.start, slice.end),
+      { selected } = this.view;
     if (!extent) return;
     this.pen.strokeStyle = this.colour("ink");
     this.pen.lineWidth = slice === selected ? 2 : 1;
@@ -112,7 +120,8 @@ class Painter {
       return this.text("muted", heading, 10, top + height / 2 + 1);
     }
     this.box("line", 0, top + height - 1, width, 1);
-    const blamed = suspects.has(track.rank.rank), y = top + ROW_PADDING;
+    const blamed = suspects.has(track.rank.rank),
+      y = top + ROW_PADDING;
     if (track === this.view.track) this.box("accent", 0, top, 3, height);
     this.setFont(12, blamed ? 700 : 400);
     this.text(blamed ? "alarm" : "ink", rankName(track.rank), 10, y + PASS_HEIGHT / 2 + 1);
@@ -139,7 +148,8 @@ class Painter {
     this.box("card", 0, 0, width, RULER);
     this.box("line", 0, RULER - 1, width, 1);
     this.setFont(11);
-    const least = ((end - start) * 90) / (width - GUTTER), power = 10 ** Math.floor(Math.log10(least));
+    const least = ((end - start) * 90) / (width - GUTTER),
+      power = 10 ** Math.floor(Math.log10(least));
     const tick = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= least);
     const [exponent, unit] = end > 1e10 ? [9, "s"] : [6, "ms"];
     const digits = Math.max(0, exponent - Math.floor(Math.log10(tick)));

@@ -4,23 +4,41 @@
 
 // The timeline's model. A track is one rank's slices, in lanes: passes first, then each axis's operations.
 
-const PASS_HEIGHT = 18, LANE_HEIGHT = 11, ROW_PADDING = 5, HEADING_HEIGHT = 26, LANES_PER_AXIS = 3;
+const PASS_HEIGHT = 18,
+  LANE_HEIGHT = 11,
+  ROW_PADDING = 5,
+  HEADING_HEIGHT = 26,
+  LANES_PER_AXIS = 3;
 
 const byStart = (a, b) => a.start - b.start;
 const tracks = report.timeline.ranks.flatMap((data, index) => {
   if (data === null) return [];
-  const track = { rank: report.ranks[index], index, full: data.full, cut: data.cut_ns, compute: [], lanes: [], height: 0 };
+  const track = {
+    rank: report.ranks[index],
+    index,
+    full: data.full,
+    cut: data.cut_ns,
+    compute: [],
+    lanes: [],
+    height: 0,
+  };
   const { phases, axes, sources, functions, groups } = report.timeline;
   const slice = ([start, length, phase]) => ({ track, start, end: start + length, phase: phases[phase] });
   const pass = (fields) => Object.assign(slice(fields), { microbatch: fields[3], source: sources[fields[4]] });
   const call = ([name, size, group, peer, state, match]) => ({
-    name: functions[name], size, group: groups[group], peer, partial: state === 1, match,
+    name: functions[name],
+    size,
+    group: groups[group],
+    peer,
+    partial: state === 1,
+    match,
   });
   const operation = (fields) => {
     const [axis, wait, waitedFor, callCount, calls] = fields.slice(3);
     return Object.assign(slice(fields), { axis: axes[axis], wait, waitedFor, callCount, calls: calls.map(call) });
   };
-  track.compute = data.compute.map(slice).sort(byStart);
+  const run = (fields) => Object.assign(slice(fields), { busy: fields[3], hostLate: fields[4] });
+  track.compute = data.compute.map(run).sort(byStart);
   // With no passes, the runs of compute are what there is to choose.
   track.lanes.push({ name: "", slices: data.passes.length > 0 ? data.passes.map(pass).sort(byStart) : track.compute });
   const operations = data.operations.map(operation).sort(byStart);
@@ -41,7 +59,12 @@ const tracks = report.timeline.ranks.flatMap((data, index) => {
 function arrangeRows(axis, onlyFull) {
   const groups = new Map();
   for (const track of tracks.filter((each) => each.full || !onlyFull)) {
-    const name = axis ? place(track.rank, ["pp", "dp", "cp", "tp"].filter((other) => other !== axis)) : "";
+    const name = axis
+      ? place(
+          track.rank,
+          ["pp", "dp", "cp", "tp"].filter((other) => other !== axis),
+        )
+      : "";
     if (!groups.has(name)) groups.set(name, []);
     groups.get(name).push(track);
   }

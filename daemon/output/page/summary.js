@@ -2,7 +2,13 @@
 /* global report, element, duration, plural, COSTS, costBar, costCells, legend, table, note, facts, roam */
 /* exported verdictSection, qualitySection, stepsSection */
 
-const bullets = (lines) => lines.length > 0 && element("ul", {}, lines.map((line) => element("li", {}, line)));
+const bullets = (lines) =>
+  lines.length > 0 &&
+  element(
+    "ul",
+    {},
+    lines.map((line) => element("li", {}, line)),
+  );
 const alarmIf = (bad, text) => (bad ? element("span.alarm", {}, `! ${text}`) : text);
 
 function verdictSection() {
@@ -18,7 +24,9 @@ function verdictSection() {
     rest.map((sentence) => element("p", {}, sentence)),
     report.findings.map(finding),
     facts([
-      steps.count > 0 ? ["Median step", duration(steps.median_ns)] : ["Recording", duration(report.breakdown.duration_ns)],
+      steps.count > 0
+        ? ["Median step", duration(steps.median_ns)]
+        : ["Recording", duration(report.breakdown.duration_ns)],
       whatIf.replayed_steps > 0 && report.ranks.length > 1 && ["With even work", duration(whatIf.ideal_ns)],
       ["Ranks", report.ranks.length.toLocaleString("en")],
       [mesh.source === "unknown" ? "Mesh" : `Mesh, ${mesh.source}`, mesh.order.replace(/,/g, " ") || "unknown"],
@@ -35,16 +43,21 @@ function firstFew(ranks) {
 
 function qualitySection() {
   const { quality, ranks, mesh } = report;
-  const lost = quality.lost_records, missing = quality.missing_ranks, impossible = quality.impossible_operations;
+  const lost = quality.lost_records,
+    missing = quality.missing_ranks,
+    impossible = quality.impossible_operations;
   const unfinished = ranks.filter((rank) => !rank.complete);
   const unbounded = ranks.filter((rank) => rank.clock.bound_ns === null).length;
   const bound = ranks.reduce((worst, rank) => Math.max(worst, rank.clock.bound_ns), 0);
-  const clock = unbounded > 0 ? `unknown on ${plural(unbounded, "rank")}` : bound > 0 ? `within ${duration(bound)}` : "none";
+  const clock =
+    unbounded > 0 ? `unknown on ${plural(unbounded, "rank")}` : bound > 0 ? `within ${duration(bound)}` : "none";
   const losers = ranks.filter((rank) => !rank.complete || Object.keys(rank.losses).length > 0);
   const losses = (rank) => [
     rank.rank,
     rank.host,
-    Object.entries(rank.losses).map(([cause, count]) => `${count} ${cause}`).join(", ") || "unknown",
+    Object.entries(rank.losses)
+      .map(([cause, count]) => `${count} ${cause}`)
+      .join(", ") || "unknown",
     rank.complete ? "yes" : "no",
   ];
   const folded = (title, content) => element("details", {}, element("summary", {}, title), content);
@@ -59,7 +72,10 @@ function qualitySection() {
     ]),
     bullets(quality.warnings),
     losers.length > 0 &&
-      folded(`Losses on ${plural(losers.length, "rank")}`, table(["<rank", "<host", "<lost", "ended in order"], losers.map(losses))),
+      folded(
+        `Losses on ${plural(losers.length, "rank")}`,
+        table(["<rank", "<host", "<lost", "ended in order"], losers.map(losses)),
+      ),
     mesh.evidence.length > 0 && folded("What the mesh rests on", bullets(mesh.evidence)),
   ];
 }
@@ -67,8 +83,10 @@ function qualitySection() {
 function stepsSection() {
   const { list, count, outliers, source } = report.steps;
   if (count === 0) return [note("No whole steps were found, so the times on this page are for the whole recording.")];
-  const BAR_PIXELS = 130, ROOMY_STEPS = 18;
-  const first = count - list.length, roomy = list.length <= ROOMY_STEPS;
+  const BAR_PIXELS = 130,
+    ROOMY_STEPS = 18;
+  const first = count - list.length,
+    roomy = list.length <= ROOMY_STEPS;
   const odd = new Map(outliers.map((outlier) => [outlier.step, outlier]));
   const cause = (outlier) => (outlier.rank === null ? "" : `: ${outlier.cause} grew most, on rank ${outlier.rank}`);
   // A long warm-up would flatten the other steps, so it is cut off.
@@ -77,13 +95,17 @@ function stepsSection() {
   const top = Math.min(longest(list), 1.5 * longest(steady.length > 0 ? steady : list));
 
   const describe = (index) => {
-    const step = list[index], outlier = odd.get(first + index);
+    const step = list[index],
+      outlier = odd.get(first + index);
     const kind = step.warm_up ? ", warm-up" : outlier ? `, an outlier${cause(outlier)}` : "";
     const costs = costCells(step.time).map((text, i) => (text === "–" ? "" : ` · ${COSTS[i].name} ${text}`));
     return `Step ${first + index} took ${duration(step.duration_ns)}${kind}${costs.join("")}`;
   };
   const columns = list.map((step, index) => {
-    const stack = costBar(step.time, COSTS.reduce((sum, cost) => sum + step.time[cost.key], 0));
+    const stack = costBar(
+      step.time,
+      COSTS.reduce((sum, cost) => sum + step.time[cost.key], 0),
+    );
     stack.style.height = `${(BAR_PIXELS * Math.min(step.duration_ns, top)) / top}px`;
     const mark = (step.duration_ns > top ? "↑" : "") + (step.warm_up ? "W" : odd.has(first + index) ? "▲" : "");
     const above = element("span", {}, roomy ? `${mark} ${duration(step.duration_ns)}` : mark);
@@ -93,12 +115,20 @@ function stepsSection() {
   });
   const chosen = element("p", { "aria-live": "polite" });
   roam(columns, list.length, list.length - 1, (index) => (chosen.textContent = describe(index)));
-  const origin = { ranges: "declared by ranges", optimizer: "inferred from the optimizer", period: "inferred from repetition" };
+  const origin = {
+    ranges: "declared by ranges",
+    optimizer: "inferred from the optimizer",
+    period: "inferred from repetition",
+  };
   return [
     element("div.chart", {}, columns),
     legend(COSTS, element("span", {}, "W warm-up"), element("span", {}, "▲ outlier")),
     chosen,
-    outliers.length > 0 && element("div.scroll", {}, bullets(outliers.map((each) => `Step ${each.step} is an outlier${cause(each)}`))),
-    note(`Steps are ${origin[source] || source}. Warm-up is left out of all means.`, first > 0 && ` The chart has the last ${list.length} of ${count}.`),
+    outliers.length > 0 &&
+      element("div.scroll", {}, bullets(outliers.map((each) => `Step ${each.step} is an outlier${cause(each)}`))),
+    note(
+      `Steps are ${origin[source] || source}. Warm-up is left out of all means.`,
+      first > 0 && ` The chart has the last ${list.length} of ${count}.`,
+    ),
   ];
 }

@@ -3,7 +3,8 @@
    arrangeRows, partners, sliceAt, Painter, GUTTER, RULER, PASS_HEIGHT, LANE_HEIGHT, ROW_PADDING */
 /* exported TimelineView */
 
-const VIEW_HEIGHT = 740, SHORTEST_VIEW_NS = 1000;
+const VIEW_HEIGHT = 740,
+  SHORTEST_VIEW_NS = 1000;
 
 function describeCall(call) {
   const { name, size, group, peer } = call;
@@ -18,21 +19,41 @@ function describeCall(call) {
 /** What is known of a slice. `select` is called with a partner that the user chooses. */
 function describeSlice(slice, others, select) {
   const { rank } = slice.track;
-  const title = element("h3", {}, `${slice.phase} on ${[rankName(rank), place(rank), rank.host].filter(Boolean).join(" · ")}`);
+  const title = element(
+    "h3",
+    {},
+    `${slice.phase} on ${[rankName(rank), place(rank), rank.host].filter(Boolean).join(" · ")}`,
+  );
   const length = ["Duration", duration(slice.end - slice.start)];
   if (!slice.calls) {
-    return [title, facts([length, slice.microbatch >= 0 && ["Microbatch", slice.microbatch], slice.source && ["Label", slice.source]])];
+    const runs = slice.track.compute.filter(
+      (run) => run.start >= slice.start && run.end <= slice.end && run.phase === slice.phase,
+    );
+    const total = (name, key) => runs.length > 0 && [name, duration(runs.reduce((sum, run) => sum + run[key], 0))];
+    const labels = [slice.microbatch >= 0 && ["Microbatch", slice.microbatch], slice.source && ["Label", slice.source]];
+    return [title, facts([length, total("Compute", "busy"), total("Host late", "hostLate"), ...labels])];
   }
-  const matched = slice.wait >= 0, last = report.ranks[slice.waitedFor];
+  const matched = slice.wait >= 0,
+    last = report.ranks[slice.waitedFor];
   const bound = slice.calls.some((call) => call.partial) ? "at least " : "";
-  const doubt = last && last !== rank && [rank, last].some(({ clock }) => clock.bound_ns === null || clock.bound_ns > slice.wait);
-  const first = Math.min(...others.map((other) => other.start)), whole = Math.max(...others.map((other) => other.end)) - first;
+  const doubt =
+    last && last !== rank && [rank, last].some(({ clock }) => clock.bound_ns === null || clock.bound_ns > slice.wait);
+  const first = Math.min(...others.map((other) => other.start)),
+    whole = Math.max(...others.map((other) => other.end)) - first;
   const row = (other) => {
-    const wait = Math.max(other.wait, 0), transfer = other.end - other.start - wait;
+    const wait = Math.max(other.wait, 0),
+      transfer = other.end - other.start - wait;
     return [
       element("button.link", { onclick: () => select(other) }, rankName(other.track.rank)),
       other.track.index === slice.waitedFor ? element("b", {}, "last") : "",
-      bar([["", other.start - first], ["wait", wait], ["transfer", transfer]], whole),
+      bar(
+        [
+          ["", other.start - first],
+          ["wait", wait],
+          ["transfer", transfer],
+        ],
+        whole,
+      ),
       ...[other.start - first, wait, transfer].map(duration),
     ];
   };
@@ -47,22 +68,32 @@ function describeSlice(slice, others, select) {
     ]),
     slice.calls.map((call) => element("p", {}, describeCall(call))),
     unlisted > 0 && note(`And ${unlisted} more in the same kernel.`),
-    others.length > 1 && table(["<rank", "<", "=", "starts after", "wait", "transfer"], [...others].sort((a, b) => b.start - a.start).map(row)),
+    others.length > 1 &&
+      table(
+        ["<rank", "<", "=", "starts after", "wait", "transfer"],
+        [...others].sort((a, b) => b.start - a.start).map(row),
+      ),
     tracks.filter((track) => track.full).length < report.ranks.length && note("Only peers in full detail are listed."),
   ];
 }
 
 function scopeNote() {
-  const { steps } = report.timeline, full = tracks.filter((track) => track.full).length;
-  const absent = report.ranks.length - tracks.length, cut = tracks.filter((track) => track.cut !== null).length;
+  const { steps } = report.timeline,
+    full = tracks.filter((track) => track.full).length;
+  const absent = report.ranks.length - tracks.length,
+    cut = tracks.filter((track) => track.cut !== null).length;
   const limits = [
     steps.length < report.steps.count && `only the last ${steps.length} of ${report.steps.count} steps`,
-    full < report.ranks.length && `operations for only ${plural(full, "rank")} (any suspects, their neighbours and a sample)`,
+    full < report.ranks.length &&
+      `operations for only ${plural(full, "rank")} (any suspects, their neighbours and a sample)`,
     full < tracks.length && `passes alone for ${plural(tracks.length - full, "rank")}`,
     absent > 0 && `nothing for ${plural(absent, "rank")}`,
     cut > 0 && `only the beginning for ${plural(cut, "rank")}`,
   ].filter(Boolean);
-  return limits.length > 0 && note(`To stay quick, this timeline has ${limits.join("; ")}. "ndtrace-cli export" writes the rest.`);
+  return (
+    limits.length > 0 &&
+    note(`To stay quick, this timeline has ${limits.join("; ")}. "ndtrace-cli export" writes the rest.`)
+  );
 }
 
 /** The timeline's state and controls. Times are nanoseconds, and places CSS pixels. */
@@ -71,7 +102,12 @@ class TimelineView {
     this.canvas = element("canvas");
     this.spacer = element("div");
     const label = "Phase timeline. Arrows choose slices; W and S zoom, A and D pan.";
-    this.viewport = element("div.viewport", { tabindex: 0, role: "application", "aria-label": label }, this.canvas, this.spacer);
+    this.viewport = element(
+      "div.viewport",
+      { tabindex: 0, role: "application", "aria-label": label },
+      this.canvas,
+      this.spacer,
+    );
     this.detail = element("div", { id: "selection", "aria-live": "polite" });
     this.axes = ["pp", "dp", "cp", "tp"].filter((axis) => report.mesh.axes[axis] > 1);
     this.axis = this.axes[0];
@@ -107,16 +143,37 @@ class TimelineView {
     const tools = [
       this.axes.length > 0 && choice("Group along", [...this.axes, "none"], 0, regroup),
       this.breadth,
-      element("div.choice", {}, element("span", {}, "Zoom"), button("+", "Zoom in", () => this.zoom(0.5)),
-        button("−", "Zoom out", () => this.zoom(2)), button("fit", "Show all steps", () => this.show(this.first, this.last))),
-      tracks.length > 16 && element("input", { type: "number", min: 0, placeholder: "Go to rank", "aria-label": "Go to rank", onchange }),
+      element(
+        "div.choice",
+        {},
+        element("span", {}, "Zoom"),
+        button("+", "Zoom in", () => this.zoom(0.5)),
+        button("−", "Zoom out", () => this.zoom(2)),
+        button("fit", "Show all steps", () => this.show(this.first, this.last)),
+      ),
+      tracks.length > 16 &&
+        element("input", { type: "number", min: 0, placeholder: "Go to rank", "aria-label": "Go to rank", onchange }),
     ];
-    const looks = [["forward", "F forward"], ["backward", "B backward"], ["optimizer", "O optimizer"], ["pause", "no compute within a pass"],
-      ["wait", "wait"], ["transfer", "transfer"], ["unmatched", "unmatched"]];
-    const { steps } = report.timeline, step = steps[steps.length - 1];
+    const looks = [
+      ["forward", "F forward"],
+      ["backward", "B backward"],
+      ["optimizer", "O optimizer"],
+      ["pause", "paler: less compute"],
+      ["wait", "wait"],
+      ["transfer", "transfer"],
+      ["unmatched", "unmatched"],
+    ];
+    const { steps } = report.timeline,
+      step = steps[steps.length - 1];
     this.show(step ? step.start : this.first, step ? step.end : this.last);
     this.track = tracks.find((track) => track.rank.rank === report.findings[0]?.ranks[0]) || null;
-    return [element("div.tools", {}, tools), this.viewport, legend(looks.map(([look, name]) => ({ look, name }))), scopeNote(), this.detail];
+    return [
+      element("div.tools", {}, tools),
+      this.viewport,
+      legend(looks.map(([look, name]) => ({ look, name }))),
+      scopeNote(),
+      this.detail,
+    ];
   }
 
   arrange() {
@@ -131,7 +188,8 @@ class TimelineView {
 
   /** Scrolls to the current track, if it is out of sight. */
   reveal() {
-    const row = this.rows.find(({ track }) => track === this.track), room = this.height - RULER;
+    const row = this.rows.find(({ track }) => track === this.track),
+      room = this.height - RULER;
     const top = row ? row.top - this.viewport.scrollTop : 0;
     if (row && (top < 0 || top + row.height > room)) this.viewport.scrollTop = row.top - room / 2;
     this.redraw();
@@ -180,19 +238,27 @@ class TimelineView {
   }
 
   hit({ offsetX, offsetY }) {
-    const REACH = 4, y = offsetY - RULER + this.scroll;
+    const REACH = 4,
+      y = offsetY - RULER + this.scroll;
     const row = this.rows.find(({ top, height }) => y >= top && y < top + height);
     if (!row?.track || offsetX < GUTTER || offsetY < RULER) return null;
-    const { lanes } = row.track, lane = 1 + Math.floor((y - row.top - ROW_PADDING - PASS_HEIGHT) / LANE_HEIGHT);
+    const { lanes } = row.track,
+      lane = 1 + Math.floor((y - row.top - ROW_PADDING - PASS_HEIGHT) / LANE_HEIGHT);
     const time = this.timeAt(offsetX);
-    return sliceAt(lanes[Math.max(0, Math.min(lane, lanes.length - 1))].slices, time, this.timeAt(offsetX + REACH) - time);
+    return sliceAt(
+      lanes[Math.max(0, Math.min(lane, lanes.length - 1))].slices,
+      time,
+      this.timeAt(offsetX + REACH) - time,
+    );
   }
 
   select(slice) {
     this.selected = slice;
     this.partners = slice ? partners(slice) : [];
-    const help = note("Click an operation to see its peers and who was last. Drag to pan; Ctrl and the wheel zoom. ",
-      "By keyboard, the arrows choose, W and S zoom, and A and D pan.");
+    const help = note(
+      "Click an operation to see its peers and who was last. Drag to pan; Ctrl and the wheel zoom. ",
+      "By keyboard, the arrows choose, W and S zoom, and A and D pan.",
+    );
     const follow = (other) => {
       this.select(other);
       this.viewport.focus({ preventScroll: true });
@@ -200,7 +266,8 @@ class TimelineView {
     this.detail.replaceChildren(slice ? element("div", {}, ...describeSlice(slice, this.partners, follow)) : help);
     if (!slice) return this.redraw();
     this.track = slice.track;
-    if (slice.end < this.start || slice.start > this.end) this.pan((slice.start - this.start) / (this.end - this.start) - 0.5);
+    if (slice.end < this.start || slice.start > this.end)
+      this.pan((slice.start - this.start) / (this.end - this.start) - 0.5);
     this.reveal();
   }
 
@@ -213,16 +280,24 @@ class TimelineView {
       return this.select(sliceAt(lane.slices, (this.start + this.end) / 2, Infinity));
     }
     const slices = lanes[lanes.findIndex((lane) => lane.slices.includes(selected)) + across]?.slices || [];
-    const next = across ? sliceAt(slices, (selected.start + selected.end) / 2, Infinity) : slices[slices.indexOf(selected) + along];
+    const next = across
+      ? sliceAt(slices, (selected.start + selected.end) / 2, Infinity)
+      : slices[slices.indexOf(selected) + along];
     if (next) this.select(next);
   }
 
   listen() {
-    const { canvas, viewport } = this, DRAG_PIXELS = 4;
+    const { canvas, viewport } = this,
+      DRAG_PIXELS = 4;
     const keys = {
-      arrowleft: () => this.move(-1, 0), arrowright: () => this.move(1, 0),
-      arrowup: () => this.move(0, -1), arrowdown: () => this.move(0, 1),
-      w: () => this.zoom(0.7), s: () => this.zoom(1 / 0.7), a: () => this.pan(-0.15), d: () => this.pan(0.15),
+      arrowleft: () => this.move(-1, 0),
+      arrowright: () => this.move(1, 0),
+      arrowup: () => this.move(0, -1),
+      arrowdown: () => this.move(0, 1),
+      w: () => this.zoom(0.7),
+      s: () => this.zoom(1 / 0.7),
+      a: () => this.pan(-0.15),
+      d: () => this.pan(0.15),
       escape: () => this.select(null),
     };
     viewport.onkeydown = (event) => {
@@ -239,7 +314,8 @@ class TimelineView {
       else this.pan(event.deltaX / this.width);
     };
     canvas.addEventListener("wheel", onwheel, { passive: false });
-    let held = null, dragged = false;
+    let held = null,
+      dragged = false;
     canvas.onpointerdown = (event) => {
       [held, dragged] = [event, false];
       canvas.setPointerCapture(event.pointerId);
