@@ -103,7 +103,8 @@ function whatIfBlock() {
     element(
       "p",
       {},
-      `With even work and usual transfers a step would take ${duration(whatIf.ideal_ns)}: the slowdown is ${whatIf.slowdown.toFixed(2)}×.`,
+      `With even work and usual transfers a step would take ${duration(whatIf.ideal_ns)}: `,
+      `the slowdown is ${whatIf.slowdown.toFixed(2)}×.`,
     ),
     table(
       ["<if only this stayed as it is", "=", "slowdown", "share"],
@@ -114,7 +115,8 @@ function whatIfBlock() {
       ],
     ),
     note(
-      `From a replay of ${plural(whatIf.replayed_steps, "step")}, which is ${share(whatIf.replay_error)} off the measurement. Shares overlap.`,
+      `From a replay of ${plural(whatIf.replayed_steps, "step")}, `,
+      `which is ${share(whatIf.replay_error)} off the measurement. Shares overlap.`,
     ),
   );
 }
@@ -135,7 +137,7 @@ function listBlocks() {
     each.links,
     rate(each.median_bus_bytes_per_s),
     rate(each.bus_bytes_per_s),
-    longName(each.ranks),
+    longName(each.ranks.replace(/,/g, ", ")),
   ];
   return [
     kernels.length > 0 && block("Top kernels, on all ranks", table(["=kernel", "calls", "total"], kernels.map(kernel))),
@@ -160,7 +162,8 @@ function breakdownSection() {
     costTable("phase", [[element("b", {}, period), time], ...phases]),
     legend(COSTS),
     note(
-      `For the mean GPU in ${period === "step" ? "the mean step" : "the recording"}. Transfer and wait count only where no compute hides them.`,
+      `For the mean GPU in ${period === "step" ? "the mean step" : "the recording"}.`,
+      " Transfer and wait count only where no compute hides them.",
       bubble.theoretical > 0 &&
         ` The bubble is ${share(bubble.measured)} of the step; in theory ${share(bubble.theoretical)}.`,
       delay > 0 && ` The mean kernel starts ${duration(delay)} after its launch.`,

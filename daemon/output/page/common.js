@@ -23,7 +23,7 @@ function scaled(value, base, units) {
   let unit = 0;
   for (; Math.abs(value) >= base && unit + 1 < units.length; ++unit) value /= base;
   const size = Math.abs(value);
-  return `${value.toFixed(unit === 0 || size >= 99.95 ? 0 : size >= 9.995 ? 1 : 2)} ${units[unit]}`;
+  return `${value.toFixed(unit === 0 || size >= 99.95 ? 0 : size >= 9.995 ? 1 : 2)}\u00a0${units[unit]}`;
 }
 const duration = (ns) => (ns === 0 ? "–" : scaled(ns, 1000, ["ns", "µs", "ms", "s"]));
 const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
