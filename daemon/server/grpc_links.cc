@@ -18,15 +18,16 @@ constexpr int kMaxPeerReplyBytes = 64 << 20;
 // What one host may send ahead of the reader. A thousand do so at once.
 constexpr int kStreamWindowBytes = 128 << 10;
 constexpr int kPingEveryMs = 1000;
+constexpr int kMostTimeouts = 3;
 
 // Without addresses in it, so that hosts which failed alike can be listed together.
 absl::Status PeerFailure(const grpc::Status& status, int64_t timeout_ns) {
   const std::string text = status.error_message();
   if (status.ok()) return absl::OkStatus();
-  if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
+  if (status.error_code() == grpc::DEADLINE_EXCEEDED || status.error_code() == grpc::CANCELLED) {
     return absl::DeadlineExceededError(absl::StrCat("no full answer within ", FormatDuration(timeout_ns)));
   }
-  if (status.error_code() != grpc::UNAVAILABLE && status.error_code() != grpc::CANCELLED) {
+  if (status.error_code() != grpc::UNAVAILABLE) {
     return {static_cast<absl::StatusCode>(status.error_code()), text};
   }
   constexpr std::pair<const char*, const char*> kCauses[] = {
@@ -48,12 +49,20 @@ gpr_timespec DeadlineAfter(int64_t ns) {
   return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(ns, GPR_TIMESPAN));
 }
 
-// Hands each event to `handle`, until that has said of `calls` calls that they are over.
+// Hands each event to `handle`, until that has said of every call that it is over. Those left at `give_up`, which
+// `handle` may move, are cancelled.
 template <typename Call, typename Handle>
-void Drain(grpc::CompletionQueue& queue, size_t calls, Handle handle) {
+void Drain(grpc::CompletionQueue& queue, std::vector<Call>& calls, gpr_timespec& give_up, Handle handle) {
   void* tag = nullptr;
   bool ok = false;
-  while (calls > 0 && queue.Next(&tag, &ok)) calls -= handle(*static_cast<Call*>(tag), ok) ? 1 : 0;
+  for (size_t left = calls.size(); left > 0;) {
+    if (queue.AsyncNext(&tag, &ok, give_up) == grpc::CompletionQueue::GOT_EVENT) {
+      left -= handle(*static_cast<Call*>(tag), ok) ? 1 : 0;
+      continue;
+    }
+    for (Call& call : calls) call.context.TryCancel();
+    give_up = gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  }
   queue.Shutdown();
   while (queue.Next(&tag, &ok)) {
   }
@@ -74,14 +83,17 @@ class GrpcLinks final : public PeerLinks {
     };
     grpc::CompletionQueue queue;
     std::vector<Call> calls(endpoints.size());
-    const gpr_timespec deadline = DeadlineAfter(timeout_ns);
+    const gpr_timespec deadline = DeadlineAfter(kMostTimeouts * timeout_ns);
+    gpr_timespec give_up = DeadlineAfter(timeout_ns);
     for (size_t i = 0; i < calls.size(); ++i) {
       pb::Peer::Stub& stub = StubFor(endpoints[i]);
       calls[i].context.set_deadline(deadline);
       calls[i].wire = stub.AsyncAsk(&calls[i].context, make(i), &queue);
       calls[i].wire->Finish(&calls[i].reply, &calls[i].status, &calls[i]);
     }
-    Drain<Call>(queue, calls.size(), [&](Call& call, bool /*ok*/) {
+    Drain(queue, calls, give_up, [&](Call& call, bool /*ok*/) {
+      // While answers keep coming, it may be this host that is slow: handshakes compete with the job for its cores.
+      if (call.status.ok()) give_up = gpr_time_max(give_up, DeadlineAfter(options_.timeout_ns));
       if (call.status.ok()) take(&call - calls.data(), std::move(call.reply));
       if (!call.status.ok()) take(&call - calls.data(), PeerFailure(call.status, timeout_ns));
       return true;
@@ -102,11 +114,11 @@ class GrpcLinks final : public PeerLinks {
     grpc::CompletionQueue queue;
     std::vector<Call> calls(endpoints.size());
     for (size_t i = 0; i < calls.size(); ++i) {
-      calls[i].context.set_deadline(DeadlineAfter(timeout_ns));
       calls[i].wire = StubFor(endpoints[i]).AsyncFetch(&calls[i].context, request, &queue, &calls[i]);
     }
     bool wanted = true;
-    Drain<Call>(queue, calls.size(), [&](Call& call, bool ok) {
+    gpr_timespec give_up = DeadlineAfter(timeout_ns);
+    Drain(queue, calls, give_up, [&](Call& call, bool ok) {
       const size_t index = &call - calls.data();
       if (call.stage == kFinishing) {
         end(index, PeerFailure(call.status, timeout_ns));

@@ -1,12 +1,13 @@
 """A host that dies, stops or is cut off is named, holds up nothing, and costs no other host's records."""
 
 import json
+import os
 import signal
 
 import pytest
 from harness.cluster import kernels_of, launch_kernels, warnings_of
 from harness.processes import wait_until
-from harness.product import CLI, Capture, assert_complete
+from harness.product import CLI, DAEMON, Capture, assert_complete
 
 SHORT_WAIT = "--peer-timeout=1500ms"
 FAULTS = ["killed", "stopped", "cut_off"]
@@ -158,3 +159,21 @@ def test_a_slow_host_is_left_for_later(cluster):
     second.spawn(["tc", "qdisc", "del", "dev", "eth0", "root"]).succeed()
     report = first.json("fetch", "-o", capture.path)
     assert kernels_of(report)[1] > 0 and "not arrived" not in warnings_of(report)
+
+
+def test_a_thousand_hosts_take_no_thread_each(cluster):
+    (node,) = cluster.make(1, net=True)
+    # In the node's own network, every loopback address leads to this second daemon.
+    apart = {"NDTRACE_RUNTIME_DIR": node.scratch / "run2", "NDTRACE_STATE_DIR": node.scratch / "state2"}
+    certificates = cluster.certificates / node.name
+    other = node.spawn([DAEMON, "--peer-listen=0.0.0.0:7000", "--certificates", certificates], apart)
+    other.wait_for(lambda: "listening" in other.stderr, "the second daemon")
+    daemon = node.launch(SHORT_WAIT, peers="127.0.[1-4].[1-250]:7000")
+    other.signal(signal.SIGSTOP)
+    before = len(os.listdir(f"/proc/{daemon.pid}/task"))
+    pending = node.spawn([CLI, "jobs", "--all-hosts", "--json"])
+    pending.wait_for(lambda: len(os.listdir(f"/proc/{daemon.pid}/fd")) >= 1000, "all the calls to be in progress")
+    assert len(os.listdir(f"/proc/{daemon.pid}/task")) < before + 100
+    assert len(json.loads(pending.succeed().stdout)["failed_hosts"]) == 1000
+    other.signal(signal.SIGCONT)
+    wait_until(lambda: not node.json("jobs", "--all-hosts")["failed_hosts"], "every address to answer")
