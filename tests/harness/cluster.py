@@ -88,7 +88,7 @@ class Node(Product):
 
 
 class Cluster:
-    """`nodes` are named node0, node1 and so on. With `net`, each has an eth0 on a bridge in the namespace of `switch`."""
+    """`nodes` are named node0, node1, ... With `net`, each has an eth0 on a bridge in the namespace of `switch`."""
 
     def __init__(self, product):
         self.product = product
