@@ -4,6 +4,7 @@
 #include <iostream>
 #include <set>
 
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/download.h"
@@ -110,7 +111,7 @@ absl::Status RunFetch(const FetchOptions& options) {
   std::fflush(stdout);
   if (!options.ranks) {
     const absl::Status status = FetchSample(client, request, folder, timeline, report);
-    if (!status.ok()) std::cerr << "No kernels were fetched: " << Printable(std::string(status.message())) << "\n";
+    if (!status.ok()) std::cerr << "No kernels were fetched: " << Printable(absl::StrCat(status.message())) << "\n";
   }
   TellOfKernels(timeline, Printable(folder.string()), asked);
   return absl::OkStatus();

@@ -39,7 +39,7 @@ std::string AlignRows(const TextRows& rows) {
 
 // Ends a reply in either form with the hosts that failed.
 template <typename Reply>
-std::string WithFailedHosts(const Reply& reply, bool json, ReplyJson document, std::string text) {
+std::string WithFailedHosts(const Reply& reply, bool json, ReplyJson document, const std::string& text) {
   ReplyJson& failed = document["failed_hosts"] = ReplyJson::array();
   FailedHosts by_problem;
   for (const auto& host : reply.hosts()) {
@@ -157,7 +157,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   return WithFailedHosts(
       reply, json,
       {{"job", Printable(job.name())}, {"attempt", job.attempt()}, {"recording", job.recording()}, {"ranks", ranks}},
-      std::move(text));
+      text);
 }
 
 std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json) {
@@ -194,7 +194,7 @@ std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& r
                           {"answered", answered},
                           {"hosts", hosts},
                           {"failed", failed}},
-                         std::move(text));
+                         text);
 }
 
 }  // namespace ndtrace

@@ -294,7 +294,7 @@ absl::StatusOr<JobHosts> FindRecording(FanOut& fan_out, const pb::JobSelector& j
     (contact->status.ok() ? found.hosts : found.failed).push_back(contact);
   }
   if (found.hosts.empty()) return WithSilentHosts(absl::UnavailableError("no host has the recording"), found.failed);
-  std::ranges::stable_partition(found.hosts, &Contact::local);
+  std::stable_partition(found.hosts.begin(), found.hosts.end(), [](const Contact* contact) { return contact->local; });
   return found;
 }
 
