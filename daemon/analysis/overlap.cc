@@ -26,7 +26,7 @@ void FindLostOverlap(Inquiry& inquiry) {
   const std::vector<Rank>& ranks = inquiry.timeline.ranks;
   std::vector<int> affected;
   double lost_ns = 0;
-  bool by_settings = false;
+  bool by_settings = false, one_queue = false;
   for (int index = 0; index < ranks.size(); ++index) {
     const RankProfile& profile = inquiry.profiles[index];
     const bool set = TimingEventsSerialise(ranks[index]) && ranks[index].head().communication_ns() > 0;
@@ -35,6 +35,7 @@ void FindLostOverlap(Inquiry& inquiry) {
     if (!set && !seen) continue;
     affected.push_back(index);
     by_settings |= set;
+    one_queue |= ranks[index].setting("CUDA_DEVICE_MAX_CONNECTIONS") == "1";
     const double backward_ns = profile.parts[static_cast<int>(Phase::kBackward)].compute;
     lost_ns +=
         Share(std::min(profile.overlappable_ns - profile.overlappable_hidden_ns, backward_ns), profile.duration_ns);
@@ -42,6 +43,11 @@ void FindLostOverlap(Inquiry& inquiry) {
   if (affected.empty()) return;
   // Stages differ in what they have to overlap, so most of the job stands for all of it.
   const bool everywhere = 2 * affected.size() >= ranks.size();
+  if (everywhere && !one_queue) {
+    inquiry.caveats.emplace_back(
+        "Backward work waits for each gradient reduction. Whether the job is set to overlap them cannot be told.");
+    return;
+  }
   Finding finding{.kind = "lost_overlap", .saving = lost_ns / static_cast<double>(affected.size())};
   if (!everywhere) finding.ranks = inquiry.GlobalRanks(affected);
   finding.summary = "communication does not run beside compute" + (everywhere ? "" : " on " + inquiry.Name(affected));
