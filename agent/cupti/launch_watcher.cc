@@ -34,6 +34,7 @@ LaunchKind KindOfCall(std::string_view function) {
 absl::Status LaunchWatcher::Subscribe() {
   for (std::atomic<uint64_t>& word : undelivered_) word.store(0, std::memory_order_relaxed);
   saw_graph_launch_ = false;
+  gate_.Reset();
   absl::Status status = api_.Check(api_.Subscribe(&subscriber_, OnCallback, this), "cuptiSubscribe");
   if (!status.ok()) subscriber_ = nullptr;
   return status;
@@ -69,7 +70,10 @@ uint64_t LaunchWatcher::CountUndelivered() const {
 void LaunchWatcher::OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
   auto& watcher = *static_cast<LaunchWatcher*>(self);
   if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kCallbackIds) {
-    watcher.OnLaunch(watcher.kinds_[id].load(std::memory_order_relaxed), *static_cast<const CUpti_CallbackData*>(data));
+    const auto& call = *static_cast<const CUpti_CallbackData*>(data);
+    if (call.callbackSite == CUPTI_API_ENTER) watcher.gate_.Enter();
+    watcher.OnLaunch(watcher.kinds_[id].load(std::memory_order_relaxed), call);
+    if (call.callbackSite == CUPTI_API_EXIT) watcher.gate_.Leave();
   } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
     const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
     if (graph != nullptr) watcher.OnGraphNode(id, *static_cast<const CUpti_GraphData*>(graph));

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "agent/cupti/api.h"
+#include "agent/cupti/launch_gate.h"
 
 namespace ndtrace::cupti {
 
@@ -26,6 +27,7 @@ class LaunchWatcher {
   absl::Status Subscribe();
   absl::Status EnableCallbacks();
   void Unsubscribe();
+  LaunchGate& gate() { return gate_; }
 
   // Set this only while kernel records are on: a kernel whose whole launch falls within then must have a record.
   void ExpectRecords(bool expect) { expecting_ = expect; }
@@ -48,6 +50,7 @@ class LaunchWatcher {
   void OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph);
 
   const Api& api_;
+  LaunchGate gate_;
   CUpti_SubscriberHandle subscriber_ = nullptr;
   std::atomic<LaunchKind> kinds_[kCallbackIds]{};
   std::atomic<bool> expecting_{false};

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kPumpPeriodNs = 10 * kMillisecond;
 constexpr int64_t kFlushPeriodNs = 500 * kMillisecond;
+constexpr int64_t kNotableHoldNs = 50 * kMillisecond;
 constexpr int64_t kDrainNs = 5 * kSecond;
 constexpr int64_t kNoDaemonLimitNs = 60 * kSecond;
 
@@ -114,6 +115,10 @@ void Recorder::Begin() {
   outbox_.Push(std::move(first));
   if (!tracer_->sees_launch_callbacks()) {
     Note("another profiler holds CUPTI's callbacks, so operations were joined to kernels by thread and time");
+  }
+  // Inside cuInit there is no launch to hold.
+  if (tracer_->held_ns() > kNotableHoldNs && recording_ != kSelfStarted) {
+    Note(absl::StrCat("starting CUPTI held the job's launches for ", tracer_->held_ns() / kMillisecond, " ms"));
   }
   next_flush_ns_ = MonotonicNs() + kFlushPeriodNs;
 }

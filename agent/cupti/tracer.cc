@@ -11,6 +11,8 @@ namespace {
 
 // Buffers whose pages stay with the process during a recording.
 constexpr size_t kWarmBuffers = 64;
+constexpr int64_t kEnablePatienceNs = 3 * kSecond;
+constexpr int64_t kDisablePatienceNs = 100 * kMillisecond;
 
 constinit std::atomic<Tracer*> the_tracer{nullptr};
 // CUPTI hands buffers back on the thread that flushes, which may as well decode them there and then.
@@ -51,6 +53,8 @@ absl::Status Tracer::Prepare(pb::Level level) {
   if (!pool_.Reserve()) return absl::ResourceExhaustedError("no address space for CUPTI's buffers; raise `ulimit -v`");
   full_ = level == pb::LEVEL_FULL;
   subscribed_ = watcher_.Subscribe().ok();
+  // Well ahead of Enable, so that launches which began unseen have returned by then.
+  if (subscribed_) NDT_RETURN_IF_ERROR(watcher_.EnableCallbacks());
   return api_.Check(api_.ActivityRegisterCallbacks(OnBufferRequested, OnBufferCompleted),
                     "cuptiActivityRegisterCallbacks");
 }
@@ -74,15 +78,21 @@ absl::Status Tracer::Enable() {
   kinds.insert(kinds.end(), {CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_MEMSET,
                              CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL});
 
-  // Launches are watched from before the first record to after the last, so that each kernel has its launch.
-  journal.epoch = ++epochs_;
-  if (subscribed_) NDT_RETURN_IF_ERROR(watcher_.EnableCallbacks());
-  for (const CUpti_ActivityKind kind : kinds) {
-    NDT_RETURN_IF_ERROR(api_.Check(api_.ActivityEnable(kind), "cuptiActivityEnable"));
-    enabled_.push_back(kind);
+  absl::Status outcome;
+  const std::optional<int64_t> held_ns = watcher_.gate().RunBetweenLaunches(kEnablePatienceNs, [&] {
+    journal.epoch = ++epochs_;
+    for (const CUpti_ActivityKind kind : kinds) {
+      outcome = api_.Check(api_.ActivityEnable(kind), "cuptiActivityEnable");
+      if (!outcome.ok()) return;
+      enabled_.push_back(kind);
+    }
+    watcher_.ExpectRecords(true);
+  });
+  if (!held_ns) {
+    return absl::UnavailableError("a thread is stuck in a launch, and CUPTI cannot safely start beside that");
   }
-  watcher_.ExpectRecords(true);
-  return absl::OkStatus();
+  held_ns_ = *held_ns;
+  return outcome;
 }
 
 void Tracer::Pump() {
@@ -111,8 +121,12 @@ void Tracer::Flush(bool forced) {
 }
 
 void Tracer::Disable() {
-  watcher_.ExpectRecords(false);
-  for (; !enabled_.empty(); enabled_.pop_back()) api_.ActivityDisable(enabled_.back());
+  const auto disable = [&] {
+    watcher_.ExpectRecords(false);
+    for (; !enabled_.empty(); enabled_.pop_back()) api_.ActivityDisable(enabled_.back());
+  };
+  // Beside a launch this has not been seen to do harm, and a stuck job's recording has to end.
+  if (!watcher_.gate().RunBetweenLaunches(kDisablePatienceNs, disable)) disable();
   last_progress_ns_ = MonotonicNs();
 }
 

@@ -41,6 +41,8 @@ class Tracer {
   // Whether CUPTI holds so many buffers that the recording must end before it is refused one.
   bool short_of_buffers() const { return pool_.in_use() > BufferPool::kBuffers * 3 / 4; }
   bool sees_launch_callbacks() const { return subscribed_; }
+  // How long Enable held back the job's launches.
+  int64_t held_ns() const { return held_ns_; }
 
  private:
   struct Filled {
@@ -70,6 +72,7 @@ class Tracer {
   std::optional<RecordDecoder> decoder_;
   uint64_t dropped_by_cupti_ = 0;
   int64_t last_progress_ns_ = 0;
+  int64_t held_ns_ = 0;
 };
 
 }  // namespace ndtrace::cupti

@@ -9,6 +9,7 @@ namespace ndtrace {
 namespace {
 
 constexpr double kNoOverlap = 0.02;
+constexpr double kSomeOverlap = 0.3;
 constexpr double kSmallestOverlapCost = 0.01;
 
 // PyTorch then records a timing event before each collective, which makes the one hardware queue run in turn.
@@ -43,7 +44,11 @@ void FindLostOverlap(Inquiry& inquiry) {
   if (affected.empty()) return;
   // Stages differ in what they have to overlap, so most of the job stands for all of it.
   const bool everywhere = 2 * affected.size() >= ranks.size();
-  if (everywhere && !one_queue) {
+  const auto overlaps = [](const RankProfile& rank) {
+    return rank.overlappable_hidden_ns > kSomeOverlap * rank.overlappable_ns;
+  };
+  const bool others_overlap = 2 * std::ranges::count_if(inquiry.profiles, overlaps) >= ranks.size();
+  if (!one_queue && !others_overlap) {
     inquiry.caveats.emplace_back(
         "Backward work waits for each gradient reduction. Whether the job is set to overlap them cannot be told.");
     return;

@@ -265,6 +265,8 @@ class Stragglers {
     for (const int index : ranks) {
       const Excess excess(Own(index, LatenessOf), usual);
       if (!Matters(excess, kLateRatio) || excess.own - excess.usual < kLateShareOfCompute * compute_ns) continue;
+      // Every host pauses now and then, so among many ranks some pause in a few steps running.
+      if (excess.steps_above < 2 + (judged_.size() > 64) + (judged_.size() > 1024)) continue;
       late.push_back(index);
       scales[index] = 1 / excess.ratio;
       if (!worst || excess.own > worst->own) worst = excess;

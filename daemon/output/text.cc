@@ -199,8 +199,8 @@ std::string Kernels(const Report& report) {
   std::ranges::sort(longest, std::greater(), [](const auto& entry) { return entry.second.gpu_span_ns; });
   for (const auto& [name, total] : longest) {
     if (ranges.rows() == kTextRows) break;
-    ranges.Add({absl::StrCat(total.count), Time(total.host_ns / total.count), Time(total.gpu_span_ns / total.count),
-                Time(total.gpu_busy_ns / total.count), name});
+    ranges.Add({absl::StrCat(total.count), Time(Share(total.host_ns, total.count)),
+                Time(Share(total.gpu_span_ns, total.count)), Time(Share(total.gpu_busy_ns, total.count)), name});
   }
   return kernels.Render("Top kernels, on all ranks") + ranges.Render("NVTX ranges, on average");
 }

@@ -86,5 +86,16 @@ def test_exit_while_other_threads_launch(product):
         assert record(product, *busy, f"exit {code}", exit_code=code).report()["ranks"][0]["kernels"] > 0
 
 
+def test_cupti_is_never_turned_on_beside_a_launch(product):
+    product.daemon()
+    (job,) = start_job(product)
+    job.send(*["background eager 5"] * 3)
+    for _ in range(4):
+        product.start(1)
+        (rank,) = product.stop().report()["ranks"]
+        assert rank["kernels"] > 0
+        assert "never_delivered" not in rank["losses"]
+
+
 def test_run_passes_on_the_exit_code_of_a_job_that_skips_its_exit_handlers(product):
     assert product.cli("run", "--", FAKE_JOB, "eager 1", "_exit 9", env=FAKE_ENV).exit_code == 9

@@ -87,9 +87,13 @@ class Cupti final : public Tool {
  public:
   Cupti() { AttachTool(this); }
 
-  void Enter(Call& call) override { CallBack(call, CUPTI_API_ENTER); }
+  void Enter(Call& call) override {
+    CallBack(call, CUPTI_API_ENTER);
+    launching += call.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel;
+  }
 
   void Exit(Call& call) override {
+    launching -= call.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel;
     CallBack(call, CUPTI_API_EXIT);
     const uint32_t thread = thread_ids == CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM ? gettid() : pthread_self();
     const CUpti_ActivityAPI api{
@@ -163,6 +167,7 @@ class Cupti final : public Tool {
   std::atomic<CUpti_BuffersCallbackCompleteFunc> complete = nullptr;
   std::atomic<CUpti_ActivityThreadIdType> thread_ids = CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT;
   std::atomic<size_t> dropped = 0;
+  std::atomic<int> launching = 0;
 
   std::mutex mutex;  // Guards the fields below.
   CUpti_CallbackFunc callback = nullptr;
@@ -340,7 +345,11 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 }
 
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
-  return Entry(__func__, [&](Cupti& cupti) { cupti.kinds.insert(kind); });
+  return Entry(__func__, [&](Cupti& cupti) {
+    // The real one does so only now and then. Without callbacks, a tool has no way to avoid it.
+    if (cupti.launching > 0 && cupti.callback != nullptr) _exit(139);
+    cupti.kinds.insert(kind);
+  });
 }
 
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {

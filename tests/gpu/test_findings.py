@@ -20,7 +20,8 @@ JOBS = {
 def test_a_planted_fault_is_named_first_and_a_healthy_job_has_none(product, name):
     layout, culprit = JOBS[name]
     product.daemon()
-    job = Training(product, wrapper=[WITH_MPS], **layout)
+    # A delay that is short beside the sockets' own costs the step nothing, and rightly gets no finding.
+    job = Training(product, wrapper=[WITH_MPS], fault_ms=20, **layout)
     job.wait_for_steps(5)
     reports = {}
     for fault in ["none"] if culprit is None else ["none", "slow-gpu", "slow-host"]:

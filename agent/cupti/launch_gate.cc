@@ -1,0 +1,66 @@
+#include "agent/cupti/launch_gate.h"
+
+#include <chrono>
+#include <thread>
+
+#include "base/clock.h"
+
+namespace ndtrace::cupti {
+namespace {
+
+// A launch into a full queue lasts until a kernel ends. Other threads are not held for that long, but tried again.
+constexpr int64_t kAttemptNs = 2 * kMillisecond;
+// In case CUPTI needs something of a thread that is being held.
+constexpr int64_t kLongestHoldNs = kSecond;
+
+struct GatePass {
+  uint32_t generation = 0;
+  uint32_t depth = 0;
+};
+constinit thread_local GatePass gate_pass;
+
+void Doze(int64_t ns) { std::this_thread::sleep_for(std::chrono::nanoseconds(ns)); }
+
+}  // namespace
+
+void LaunchGate::Enter() {
+  GatePass& pass = gate_pass;
+  if (const uint32_t generation = generation_.load(std::memory_order_relaxed); pass.generation != generation) {
+    pass = {generation, 0};
+  }
+  if (pass.depth++ > 0) return;
+  const auto closed = [&] {
+    const int64_t until_ns = closed_until_ns_;
+    return until_ns != 0 && MonotonicNs() < until_ns;
+  };
+  // Each side writes its own variable before it reads the other's, so at least one of them sees the other.
+  for (++inside_; closed(); ++inside_) {
+    --inside_;
+    while (closed()) Doze(20 * kMicrosecond);
+  }
+}
+
+void LaunchGate::Leave() {
+  GatePass& pass = gate_pass;
+  if (pass.generation == generation_.load(std::memory_order_relaxed) && pass.depth > 0 && --pass.depth == 0) --inside_;
+}
+
+void LaunchGate::Reset() {
+  ++generation_;
+  inside_ = 0;
+}
+
+std::optional<int64_t> LaunchGate::RunBetweenLaunches(int64_t patience_ns, const std::function<void()>& change) {
+  for (const int64_t deadline_ns = MonotonicNs() + patience_ns;; Doze(kAttemptNs)) {
+    const int64_t closed_ns = MonotonicNs();
+    closed_until_ns_ = closed_ns + kLongestHoldNs;
+    while (inside_ > 0 && MonotonicNs() < closed_ns + kAttemptNs) Doze(10 * kMicrosecond);
+    const bool empty = inside_ <= 0;
+    if (empty) change();
+    closed_until_ns_ = 0;
+    if (empty) return MonotonicNs() - closed_ns;
+    if (MonotonicNs() >= deadline_ns) return std::nullopt;
+  }
+}
+
+}  // namespace ndtrace::cupti

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+namespace ndtrace::cupti {
+
+// Finds a moment in which no thread is inside a launch call, and keeps it so for the few microseconds that a change to
+// CUPTI takes. In CUPTI 13.0, a thread that is inside a launch when kernel records are turned on may never get a kernel
+// record again, and the process may crash.
+//
+// This is the only place where a job's thread waits for the agent, and each wait has a deadline.
+class LaunchGate {
+ public:
+  // On the job's threads, from the callbacks around a launch. Calls may nest, and a Leave may lack its Enter.
+  void Enter();
+  void Leave();
+
+  // Forgets the threads that are inside. Call it while the callbacks are off.
+  void Reset();
+
+  // Runs `change` in such a moment, and gives how long launches were held. Nothing, with `change` not run, if some
+  // thread stayed inside a launch for `patience_ns`.
+  std::optional<int64_t> RunBetweenLaunches(int64_t patience_ns, const std::function<void()>& change);
+
+ private:
+  std::atomic<uint32_t> generation_{1};
+  std::atomic<int> inside_{0};
+  std::atomic<int64_t> closed_until_ns_{0};
+};
+
+}  // namespace ndtrace::cupti
