@@ -1,5 +1,3 @@
 foreach(stage clock store timeline analysis output output/export import peer server)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${stage}/CMakeLists.txt)
-    add_subdirectory(${stage})
-  endif()
+  add_subdirectory(${stage})
 endforeach()

@@ -15,18 +15,6 @@ constexpr size_t kMaxReaderWarnings = 8;
 // Far more launches than CUDA lets a host run ahead by.
 constexpr size_t kLaunchesKept = size_t{1} << 18;
 
-// Correlation ids wrap at 2^32, and those that are read together lie far closer than that.
-class Unwrapper {
- public:
-  int64_t operator()(uint32_t id) {
-    last_ = last_ == 0 ? (int64_t{1} << 32) + id : last_ + static_cast<int32_t>(id - static_cast<uint32_t>(last_));
-    return last_;
-  }
-
- private:
-  int64_t last_ = 0;
-};
-
 // For each block, the earliest time in it or in any later one.
 std::vector<int64_t> EarliestFromHere(const auto& blocks, auto earliest) {
   std::vector<int64_t> times(blocks.size() + 1, std::numeric_limits<int64_t>::max());
@@ -44,6 +32,18 @@ void MergeTail(std::vector<T>& items, size_t sorted, auto less) {
 }
 
 }  // namespace
+
+// Correlation ids wrap at 2^32, and those that are read together lie far closer than that.
+class Unwrapper {
+ public:
+  int64_t operator()(uint32_t id) {
+    last_ = last_ == 0 ? (int64_t{1} << 32) + id : last_ + static_cast<int32_t>(id - static_cast<uint32_t>(last_));
+    return last_;
+  }
+
+ private:
+  int64_t last_ = 0;
+};
 
 // The launches around the activities that are being read.
 class ProcessReader::LaunchWindow {
@@ -100,7 +100,7 @@ absl::StatusOr<ProcessReader> ProcessReader::Open(std::span<const std::filesyste
     absl::StatusOr<BlockReader> segment = BlockReader::Open(path);
     if (absl::IsUnimplemented(segment.status())) return segment.status();
     if (!segment.ok()) {
-      reader.Warn(std::string(segment.status().message()));
+      reader.Warn(absl::StrCat(segment.status().message()));
       continue;
     }
     if (!segment->damage().empty()) reader.Warn(segment->damage());
@@ -139,7 +139,7 @@ void ProcessReader::ReadMeta(const Located& located, std::vector<pb::ClockSample
 
 bool ProcessReader::Read(const Located& located, google::protobuf::MessageLite& message) {
   const absl::Status status = segments_[located.segment].Read(located.block, message);
-  if (!status.ok()) Warn(std::string(status.message()));
+  if (!status.ok()) Warn(absl::StrCat(status.message()));
   return status.ok();
 }
 
