@@ -28,7 +28,7 @@ if nvidia-smi -L >/dev/null 2>&1; then
   "${sharing[@]}" "$cli" run -o "$capture" -- "$work/train" "${@:2}"
 else
   capture=$root/deploy/example/capture
-  echo "This machine has no GPU, so this is the report on a real capture of the example job (8 ranks on one H100)."
+  echo "This machine has no GPU, so this is the report on a real capture of the example job (8 ranks on one H200)."
 fi
 
 echo

@@ -20,7 +20,9 @@ std::string Inquiry::Name(std::span<const int> indices) const {
   std::set<std::string> hosts;
   for (const int index : indices) hosts.insert(timeline.ranks[index].host);
   std::vector<std::string> details;
-  if (hosts.size() == 1 && !hosts.begin()->empty()) details.push_back("host " + *hosts.begin());
+  if (hosts.size() == 1 && !hosts.begin()->empty() && *hosts.begin() != kUnknownHost) {
+    details.push_back("host " + *hosts.begin());
+  }
   if (indices.size() == 1) details.push_back(timeline.mesh.Describe(timeline.ranks[indices[0]].rank));
   std::erase(details, "");
   return NameRanks(GlobalRanks(indices)) + (details.empty() ? "" : " (" + absl::StrJoin(details, ", ") + ")");

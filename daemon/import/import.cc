@@ -154,7 +154,7 @@ absl::Status StageFile(const Staging& staging, InputFile& file) {
     rank.process.set_instance(RandomId());
     NDT_ASSIGN_OR_RETURN(const fs::path folder, staging.MakeFolder(absl::StrCat(rank.process.instance())));
     NDT_ASSIGN_OR_RETURN(const WrittenRank written, WriteWork(folder, rank));
-    std::string host = rank.host.empty() ? "unknown" : rank.host;
+    std::string host = rank.host.empty() ? kUnknownHost : rank.host;
     file.ranks.push_back({std::move(rank), std::move(host), written, folder, file.path});
   }
   file.trace = *std::move(trace);

@@ -12,6 +12,9 @@
 
 namespace ndtrace {
 
+// The host of imported ranks whose traces name none.
+inline constexpr char kUnknownHost[] = "unknown";
+
 std::string PartName(uint64_t part_id);
 std::filesystem::path SegmentPath(const std::filesystem::path& part, uint64_t instance, uint32_t number);
 std::filesystem::path DigestPath(const std::filesystem::path& part, uint64_t instance);

@@ -77,3 +77,23 @@ def test_ndtimeline(product, name, axes, ranks, steps, microbatches):
     assert [rank["unattributed_kernels"] for rank in report["ranks"]] == [0] * ranks
     for rank in report["ranks"]:
         assert rank["phases"]["forward-compute"]["count"] == steps * microbatches
+
+
+@pytest.mark.parametrize("name, findings", [("mesh-healthy", []), ("mesh-slow-gpu", [("slow_gpu", [5])])])
+def test_only_the_slow_rank_is_blamed(product, name, findings):
+    report = report_of(product, Path(SAMPLES, name))
+    assert [(finding["kind"], finding["ranks"]) for finding in report["findings"]] == findings
+    assert report["what_if"]["replay_error"] <= 0.03
+
+
+@pytest.mark.parametrize(
+    "name, published, kind, stage", [("ST", 1.179, "stage_imbalance", 3), ("AR", 1.973, "slow_gpu", 0)]
+)
+def test_published_slowdowns(product, name, published, kind, stage):
+    report = report_of(product, Path(SAMPLES, f"ndtimeline/timeline-{name}.json.gz"))
+    print(f"{name}: slowdown {report['what_if']['slowdown']:.3f}, replay error {report['what_if']['replay_error']:.1%}")
+    assert report["what_if"]["slowdown"] == pytest.approx(published, rel=0.03)
+    first = report["findings"][0]
+    assert first["kind"] == kind
+    assert {rank["coords"]["pp"] for rank in report["ranks"] if rank["rank"] in first["ranks"]} == {stage}
+    assert "unknown" not in first["summary"]
