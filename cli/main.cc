@@ -157,13 +157,18 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   jobs.add_flag("--all-hosts", jobs_options.all_hosts, "On all the hosts that the daemon knows, not just this one");
 
   auto [status, status_options] =
-      AddCommand<ControlOptions>(app, command, "status", "Show each rank's state", RunStatus);
-  AddJobOptions(status, status_options);
+      AddCommand<StatusOptions>(app, command, "status", "Show each rank's state, step rate and lag", RunStatus);
+  AddJobOptions(status, status_options.control);
+  AddParsed(status, "--interval", status_options.interval_ns, ParseDurationNs, "Between updates (default 1s)")
+      ->needs(status.add_flag("--watch", status_options.watch, "Keep showing it until the job ends"));
 
   auto [start, start_options] =
       AddCommand<StartOptions>(app, command, "start", "Begin to record a running job", RunStart);
   AddJobOptions(start, start_options.control);
   AddRecordingOptions(start, start_options.level, start_options.length);
+  AddParsed(start, "--keep", start_options.keep_ns, ParseDurationNs,
+            "Record without end, and keep only this much of the past, such as 60s")
+      ->excludes("--steps", "--skip-steps");
 
   auto [stop, stop_options] =
       AddCommand<FetchOptions>(app, command, "stop", "End the recording, save it and print its report", RunStop);

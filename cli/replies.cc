@@ -8,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/clock.h"
 #include "base/text.h"
 #include "proto/records.h"
 
@@ -72,7 +73,66 @@ std::string RankText(const pb::ProcessStatus& process) {
   return process.has_rank() ? absl::StrCat(process.rank()) : "?";
 }
 
+// A process that is overdue with its step makes no more than one in the time since its last.
+std::optional<double> StepRate(const pb::ProcessStatus& process) {
+  if (process.step_ns() <= 0) return std::nullopt;
+  const bool overdue = process.since_step_ns() > 2 * process.step_ns() + kSecond;
+  return static_cast<double>(kSecond) / (overdue ? process.since_step_ns() : process.step_ns());
+}
+
+ReplyJson AutomaticJson(const std::string& host, const pb::JobSummary& job) {
+  if (!job.has_automatic()) return {};
+  const pb::AutomaticCapture& capture = job.automatic();
+  const auto text = [](const std::string& field) { return field.empty() ? ReplyJson() : ReplyJson(Printable(field)); };
+  return {{"recording", absl::StrFormat("%016x", capture.recording())},
+          {"reason", Printable(capture.reason())},
+          {"host", Printable(host)},
+          {"report", text(capture.report())},
+          {"verdict", text(capture.verdict())},
+          {"problem", text(capture.problem())}};
+}
+
+// Keeps, for each automatic capture, the host that has most to say of it.
+class AutomaticCaptures {
+ public:
+  void Add(const std::string& host, const pb::JobSummary& job) {
+    if (!job.has_automatic()) return;
+    auto& [best_host, best] = captures_[job.automatic().recording()];
+    if (job.automatic().ByteSizeLong() > best.automatic().ByteSizeLong()) best_host = host, best = job;
+  }
+
+  ReplyJson Json() const {
+    ReplyJson all = ReplyJson::array();
+    for (const auto& [id, each] : captures_) all.push_back(AutomaticJson(each.first, each.second));
+    return all;
+  }
+
+  std::string Text() const {
+    std::string text;
+    for (const auto& [id, each] : captures_) {
+      const pb::AutomaticCapture& capture = each.second.automatic();
+      absl::StrAppendFormat(&text, "Job %s was recorded automatically: %s.\n", Printable(each.second.name()),
+                            Printable(capture.reason()));
+      if (!capture.verdict().empty()) absl::StrAppend(&text, "  ", Printable(capture.verdict()), "\n");
+      if (!capture.problem().empty()) absl::StrAppend(&text, "  No report: ", Printable(capture.problem()), "\n");
+      if (!capture.report().empty()) {
+        absl::StrAppend(&text, "  Report: ", Printable(each.first), ":", Printable(capture.report()), "\n");
+      }
+      absl::StrAppendFormat(&text, "  To save it: ndtrace-cli fetch --recording %016x\n", id);
+    }
+    return text;
+  }
+
+ private:
+  std::map<uint64_t, std::pair<std::string, pb::JobSummary>> captures_;
+};
+
 std::string DescribeLength(const pb::StartRequest& request, int64_t limit_ns) {
+  if (request.keep_ns() != 0) {
+    return absl::StrCat("It keeps the last ", FormatDuration(request.keep_ns()),
+                        ", which `ndtrace-cli fetch` saves, and ",
+                        limit_ns == 0 ? "lasts as long as the job." : "ends after " + FormatDuration(limit_ns) + ".");
+  }
   const std::string skip =
       request.skip_steps() == 0 ? "" : absl::StrCat("skips ", Plural(request.skip_steps(), "step"), ", and then ");
   const std::string length = request.steps() != 0
@@ -96,11 +156,15 @@ std::string FormatFailedHosts(const FailedHosts& hosts) {
   return text;
 }
 
+std::string OnOneLine(const std::string& json) { return ReplyJson::parse(json).dump() + "\n"; }
+
 std::string FormatJobs(const pb::JobsReply& reply, bool json) {
+  AutomaticCaptures automatic;
   ReplyJson jobs = ReplyJson::array();
   TextRows rows = {{"JOB", "UID", "ATTEMPT", "HOST", "PROCESSES", "RANKS", "STATE"}};
   for (const pb::HostJobs& host : reply.hosts()) {
     for (const pb::JobSummary& job : host.jobs()) {
+      automatic.Add(host.host(), job);
       const std::vector<int> ranks(job.ranks().begin(), job.ranks().end());
       jobs.push_back({{"job", Printable(job.name())},
                       {"uid", job.uid()},
@@ -108,6 +172,7 @@ std::string FormatJobs(const pb::JobsReply& reply, bool json) {
                       {"host", Printable(host.host())},
                       {"processes", job.processes()},
                       {"ranks", ranks},
+                      {"automatic_capture", AutomaticJson(host.host(), job)},
                       {"alive", job.alive()},
                       {"recording", job.recording()}});
       const char* idle = job.alive() ? "running" : "ended";
@@ -119,31 +184,40 @@ std::string FormatJobs(const pb::JobsReply& reply, bool json) {
   return WithFailedHosts(
       reply, json, {{"jobs", jobs}},
       jobs.empty() ? "No jobs. A job appears at its first CUDA call if CUDA_INJECTION64_PATH names libagent.so.\n"
-                   : AlignRows(rows));
+                   : AlignRows(rows) + automatic.Text());
 }
 
 std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   const pb::JobSummary job = WholeJob(reply);
   ReplyJson ranks = ReplyJson::array();
-  TextRows rows = {{"RANK", "HOST", "PID", "GPU", "STATE", "OPERATIONS", "LOST", "PROBLEM"}};
+  TextRows rows = {{"RANK", "HOST", "PID", "GPU", "STATE", "STEP", "STEPS/S", "LAG", "OPERATIONS", "LOST", "PROBLEM"}};
   bool any_stopped = false;
+  AutomaticCaptures automatic;
   for (const pb::HostStatus& host : reply.hosts()) {
+    automatic.Add(host.host(), host.job());
     for (const pb::ProcessStatus& process : host.processes()) {
       ReplyJson& rank = ranks.emplace_back(ProcessJson(host.host(), process));
       rank["gpu"] = Printable(process.gpu());
       rank["state"] = StateName(process.state());
+      const std::optional<double> rate = StepRate(process);
+      rank["steps"] = process.has_steps() ? ReplyJson(process.steps()) : ReplyJson();
+      rank["steps_per_second"] = rate ? ReplyJson(*rate) : ReplyJson();
+      rank["lag_steps"] = process.has_lag_steps() ? ReplyJson(process.lag_steps()) : ReplyJson();
       rank["operations"] = process.operations();
       rank["lost_records"] = process.lost_records();
-      rows.push_back({RankText(process), Printable(host.host()), absl::StrCat(process.pid()),
-                      process.gpu().empty() ? "?" : Printable(process.gpu()), StateName(process.state()),
-                      absl::StrCat(process.operations()), absl::StrCat(process.lost_records()),
-                      Printable(process.problem())});
+      rows.push_back(
+          {RankText(process), Printable(host.host()), absl::StrCat(process.pid()),
+           process.gpu().empty() ? "?" : Printable(process.gpu()), StateName(process.state()),
+           process.has_steps() ? absl::StrCat(process.steps()) : "?", rate ? absl::StrFormat("%.3g", *rate) : "?",
+           process.has_lag_steps() ? absl::StrCat(process.lag_steps()) : "?", absl::StrCat(process.operations()),
+           absl::StrCat(process.lost_records()), Printable(process.problem())});
       any_stopped |= process.state() == pb::PROCESS_STOPPED;
     }
   }
   const char* idle = job.alive() ? "not recording" : "ended";
   std::string text = absl::StrCat("Job ", Printable(job.name()), ", attempt ", job.attempt(), ": ",
                                   job.recording() ? "recording" : idle, "\n", AlignRows(rows));
+  text += automatic.Text();
   if (any_stopped)
     text += "A stopped rank records nothing, but CUPTI stays loaded in it, which slows launches a little.\n";
   std::vector<int> claimed(job.ranks().begin(), job.ranks().end());
@@ -154,10 +228,13 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   }
   if (!repeated.empty())
     absl::StrAppend(&text, "More than one process claims rank ", FormatNumberList(repeated), ".\n");
-  return WithFailedHosts(
-      reply, json,
-      {{"job", Printable(job.name())}, {"attempt", job.attempt()}, {"recording", job.recording()}, {"ranks", ranks}},
-      text);
+  return WithFailedHosts(reply, json,
+                         {{"job", Printable(job.name())},
+                          {"attempt", job.attempt()},
+                          {"recording", job.recording()},
+                          {"ranks", ranks},
+                          {"automatic_captures", automatic.Json()}},
+                         text);
 }
 
 std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json) {

@@ -9,6 +9,7 @@ struct StartOptions {
   ControlOptions control;
   pb::Level level = pb::LEVEL_KERNELS;
   RecordingLength length;
+  int64_t keep_ns = 0;
 };
 
 // Fails if no rank answers.

@@ -1,16 +1,87 @@
 #include "cli/status.h"
 
-#include <iostream>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <set>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "cli/replies.h"
 
 namespace ndtrace {
+namespace {
 
-absl::Status RunStatus(const ControlOptions& options) {
+// For the headings and notes around the ranks.
+constexpr int kReservedLines = 8;
+
+absl::StatusOr<pb::StatusReply> AskStatus(const ControlOptions& options) {
   NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.runtime_dir));
-  NDT_ASSIGN_OR_RETURN(const pb::StatusReply reply, client.Status(options.job));
-  std::cout << FormatStatus(reply, options.json);
+  return client.Status(options.job);
+}
+
+// Keeps the ranks that are in trouble, and then those that lag most. Gives how many it removed.
+size_t KeepWorstRanks(pb::StatusReply& reply, size_t count) {
+  std::vector<const pb::ProcessStatus*> all;
+  for (const pb::HostStatus& host : reply.hosts()) {
+    for (const pb::ProcessStatus& process : host.processes()) all.push_back(&process);
+  }
+  if (all.size() <= count) return 0;
+  std::ranges::stable_sort(all, std::greater(), [](const pb::ProcessStatus* process) {
+    return std::pair(process->state() > pb::PROCESS_STOPPED && process->state() != pb::PROCESS_EXITED,
+                     process->lag_steps());
+  });
+  const std::set<const pb::ProcessStatus*> kept(all.begin(), all.begin() + count);
+  for (pb::HostStatus& host : *reply.mutable_hosts()) {
+    google::protobuf::RepeatedPtrField<pb::ProcessStatus> shown;
+    for (const pb::ProcessStatus& process : host.processes()) {
+      if (kept.contains(&process)) *shown.Add() = process;
+    }
+    host.mutable_processes()->Swap(&shown);
+  }
+  return all.size() - count;
+}
+
+std::string WatchFrame(pb::StatusReply reply, bool json) {
+  if (json) return OnOneLine(FormatStatus(reply, true));
+  winsize screen{};
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &screen) != 0) return FormatStatus(reply, false) + "\n";
+  const size_t hidden = screen.ws_row == 0 ? 0 : KeepWorstRanks(reply, std::max(screen.ws_row - kReservedLines, 1));
+  // Home and clear; long lines are cut instead of wrapped.
+  return absl::StrCat("\033[H\033[J\033[?7l", FormatStatus(reply, false), "\033[?7h",
+                      hidden == 0 ? "" : absl::StrCat("Not shown: ", Plural(hidden, "rank"), " that lag no more.\n"));
+}
+
+absl::Status WatchStatus(StatusOptions options, absl::StatusOr<pb::StatusReply> reply) {
+  // It stays with this job when another appears.
+  options.control.job.set_name(reply->hosts(0).job().name());
+  options.control.job.set_uid(reply->hosts(0).job().uid());
+  for (;; reply = AskStatus(options.control)) {
+    if (reply.ok()) {
+      if (!(std::cout << WatchFrame(*reply, options.control.json) << std::flush)) {
+        return absl::UnavailableError("cannot write the output");
+      }
+      const auto may_live = [](const pb::HostStatus& host) { return host.job().alive(); };
+      if (std::ranges::none_of(reply->hosts(), may_live)) return absl::OkStatus();
+    } else {
+      // A restarted daemon knows the job again once its agents have reconnected.
+      std::cerr << "Trying again: " << Printable(std::string(reply.status().message())) << "\n";
+    }
+    std::this_thread::sleep_for(std::chrono::nanoseconds(options.interval_ns));
+  }
+}
+
+}  // namespace
+
+absl::Status RunStatus(const StatusOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const pb::StatusReply reply, AskStatus(options.control));
+  if (options.watch && !reply.hosts().empty()) return WatchStatus(options, reply);
+  std::cout << FormatStatus(reply, options.control.json);
   return absl::OkStatus();
 }
 

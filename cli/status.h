@@ -1,9 +1,17 @@
 #pragma once
 
+#include "base/clock.h"
 #include "cli/client.h"
 
 namespace ndtrace {
 
-absl::Status RunStatus(const ControlOptions& options);
+struct StatusOptions {
+  ControlOptions control;
+  bool watch = false;
+  int64_t interval_ns = kSecond;
+};
+
+// With `watch`, it goes on until the job has ended.
+absl::Status RunStatus(const StatusOptions& options);
 
 }  // namespace ndtrace

@@ -157,6 +157,7 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
     const Account& account = rank.accounts[kind];
     records[kRecordKinds[kind]] = {
         {"produced", account.produced}, {"stored", account.stored}, {"lost", account.lost()}};
+    if (account.aged_out > 0) records[kRecordKinds[kind]]["aged_out"] = account.aged_out;
     for (const auto& [cause, count] : account.losses) {
       losses[Printable(cause)] = losses.value(Printable(cause), uint64_t{0}) + count;
     }

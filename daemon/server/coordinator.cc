@@ -91,12 +91,35 @@ absl::StatusOr<pb::JobsReply> Coordinator::Jobs(const pb::JobsRequest& request) 
 
 absl::StatusOr<pb::StatusReply> Coordinator::Status(const pb::JobSelector& job) {
   NDT_ASSIGN_OR_RETURN(const JobHosts found, FindJob(fan_out_, job));
-  return GatherResults<pb::StatusReply>(found, [](const pb::PeerReply& reply) { return reply.found().status(); });
+  const auto pick = [](const pb::PeerReply& each) { return each.found().status(); };
+  NDT_ASSIGN_OR_RETURN(pb::StatusReply reply, GatherResults<pb::StatusReply>(found, pick));
+  SetLags({reply.mutable_hosts()->pointer_begin(), reply.mutable_hosts()->pointer_end()});
+  return reply;
+}
+
+absl::Status Coordinator::ClaimCapture(const pb::JobSelector& job, const Contacts& hosts) {
+  Contact* arbiter = *std::ranges::min_element(hosts, {}, [](const Contact* contact) {
+    const auto& ranks = contact->reply.found().status().job().ranks();
+    return std::pair(ranks.empty() ? INT32_MAX : ranks[0], contact->reply.daemon());
+  });
+  fan_out_.Ask({arbiter}, [&](const Contact& /*contact*/, pb::PeerRequest& request) {
+    *request.mutable_claim()->mutable_job() = job;
+    request.mutable_claim()->set_interval_ns(local_.host().options().automatic.interval_ns);
+  });
+  return arbiter->status.ok() ? absl::OkStatus() : FailureOf(*arbiter);
+}
+
+absl::StatusOr<bool> Coordinator::Conclude(const pb::JobSelector& job, uint64_t recording, bool force) {
+  NDT_ASSIGN_OR_RETURN(const JobHosts found, FindRecording(fan_out_, job, pb::PeerFind::STOP, recording));
+  if (!force && std::ranges::any_of(found.hosts, IsRecording)) return false;
+  StopFound(found.hosts);  // It waits for the last records.
+  return true;
 }
 
 absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& request) {
   NDT_ASSIGN_OR_RETURN(JobHosts found, FindJob(fan_out_, request.job()));
-  if (StopStragglers(found.hosts)) {
+  // A user does not wait for an automatic capture.
+  if (StopStragglers(found.hosts, request.automatic().empty())) {
     NDT_ASSIGN_OR_RETURN(found, FindJob(fan_out_, request.job()));
   }
   if (const auto busy = std::ranges::find_if(found.hosts, IsRecording); busy != found.hosts.end()) {
@@ -104,6 +127,7 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
                                                  "' is already being recorded on ", (*busy)->target.name,
                                                  "; end that with `ndtrace-cli stop`"));
   }
+  if (!request.automatic().empty()) NDT_RETURN_IF_ERROR(ClaimCapture(found.job, found.hosts));
   pb::PeerStart start;
   *start.mutable_request() = request;
   *start.mutable_request()->mutable_job() = found.job;
@@ -140,10 +164,11 @@ void Coordinator::StopFound(const Contacts& hosts) {
   fan_out_.Ask(InGoodState(hosts), fill, kAgentsWorkNs);
 }
 
-bool Coordinator::StopStragglers(const Contacts& hosts) {
+bool Coordinator::StopStragglers(const Contacts& hosts, bool automatic) {
   std::set<uint64_t> stopped;
   for (const Contact* contact : hosts) {
-    if (contact->reply.found().stop_asked()) stopped.insert(contact->reply.found().recording());
+    const pb::HostFound& found = contact->reply.found();
+    if (found.stop_asked() || (automatic && found.automatic())) stopped.insert(found.recording());
   }
   Contacts stragglers = hosts;
   std::erase_if(stragglers, [&](const Contact* contact) {

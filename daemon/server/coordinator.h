@@ -22,12 +22,17 @@ class Coordinator {
   absl::StatusOr<pb::StopReply> Stop(const pb::JobSelector& job);
   // `send` is called by one thread at a time.
   absl::Status Fetch(const pb::FetchRequest& request, const ChunkSink& send);
+  // Whether that recording is over on all its hosts. With `force`, it is ended first.
+  absl::StatusOr<bool> Conclude(const pb::JobSelector& job, uint64_t recording, bool force);
 
  private:
+  // Of daemons that want an automatic capture at once, this succeeds for one.
+  absl::Status ClaimCapture(const pb::JobSelector& job, const Contacts& hosts);
   // Each host stops the recording that it was found to have.
   void StopFound(const Contacts& hosts);
   // Ends the parts of a stopped recording on hosts that missed its `stop`. Gives whether there were any.
-  bool StopStragglers(const Contacts& hosts);
+  // With `automatic`, it ends automatic captures too.
+  bool StopStragglers(const Contacts& hosts, bool automatic = false);
 
   const Responder& local_;
   const Caller caller_;

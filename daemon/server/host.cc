@@ -97,6 +97,12 @@ void Host::KeepProbe(uint64_t recording, const pb::ClockExchange& exchange) {
   const Lock lock(mutex_);
   const std::shared_ptr<Recording> running = Running(recording);
   if (!running || !running->head.has_probes()) return;
+  if (running->keep_ns != 0) {
+    // Else the bounded log would thin out until the window had no probes.
+    auto& kept = *running->head.mutable_probes()->mutable_exchanges();
+    const int64_t oldest_ns = exchange.sent_ns() - 2 * running->keep_ns - kProbeSaveNs;
+    kept.erase(kept.begin(), std::ranges::find_if(kept, [&](const auto& each) { return each.sent_ns() >= oldest_ns; }));
+  }
   KeepFastest(exchange, *running->head.mutable_probes());
   running->SaveBy(now() + kProbeSaveNs);
 }
@@ -209,10 +215,12 @@ void Host::Discard(Job& job, const std::shared_ptr<Recording>& recording) {
 void Host::Restore() {
   std::vector<Part> parts;
   std::error_code error;
+  std::filesystem::remove_all(options_.state_dir / kSnapshotsFolder, error);
   for (std::filesystem::directory_iterator it(options_.state_dir, error), end; !error && it != end;
        it.increment(error)) {
     std::error_code ignored;
     if (!it->is_directory(ignored)) continue;
+    if (it->path().filename() == kReportsFolder) continue;
     absl::StatusOr<Capture> capture = OpenCapture(it->path());
     if (!capture.ok()) {
       options_.log(absl::StrCat("passing over a folder: ", capture.status().message()));
@@ -283,6 +291,8 @@ void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest)
   recording->window = {.asked = {manifest.skip_steps(), manifest.steps()}};
   recording->window.counting = recording->window.asked.in_steps() && manifest.default_limit();
   recording->head = std::move(manifest);
+  RestoreRequest(*job, *recording,
+                 absl::GetCurrentTimeNanos() - recording->head.begin_ns() - recording->head.host_to_wall_ns());
   if (!recording->ended()) {
     const auto& notes = recording->head.notes();
     if (std::find(notes.begin(), notes.end(), kRestartNote) == notes.end()) recording->head.add_notes(kRestartNote);

@@ -29,6 +29,19 @@ struct Caller {
 // How far ahead a recording's start and stop are set, so that every agent hears of them in time.
 inline constexpr int64_t kLeadNs = 300 * kMillisecond;
 
+// In the state folder, beside the recordings.
+inline constexpr char kReportsFolder[] = "reports";
+inline constexpr char kSnapshotsFolder[] = "snapshots";
+inline constexpr char kReportText[] = "report.txt";
+
+struct AutomaticOptions {
+  double threshold = 0;  // The share by which step time must rise; 0 for no automatic capture.
+  uint32_t steps = 10;
+  int64_t interval_ns = 1800 * kSecond;  // The least between two of one job.
+  // Writes a capture's report into its folder, and gives the verdict.
+  std::function<absl::StatusOr<std::string>(const std::filesystem::path& capture)> write_report;
+};
+
 struct HostOptions {
   std::string name;
   std::string clock_id;
@@ -43,6 +56,7 @@ struct HostOptions {
   int64_t default_duration_ns = 600 * kSecond;
   // For recordings that agents begin by themselves.
   RecordingLength self_started_length;
+  AutomaticOptions automatic;
 
   // For each uid. What has ended makes room for what is new.
   size_t max_processes = 1024;
@@ -81,6 +95,24 @@ struct PartFiles {
   };
   pb::PartHead head;
   std::vector<File> files;
+  std::shared_ptr<const std::filesystem::path> snapshot;  // The files' folder, if it lasts only as long as this.
+};
+
+struct SlowedJob {
+  pb::JobSelector job;
+  Slowdown slowdown;
+};
+
+struct HostMeasures {
+  struct OfJob {
+    pb::HostStatus status;
+    pb::ClockProbes probes;  // Of its running recording.
+    uint64_t automatic_captures = 0;
+  };
+  std::vector<OfJob> jobs;  // The live ones, oldest first.
+  uint64_t unsaved_recordings = 0;
+  uint64_t reports_kept = 0;
+  uint64_t reports_failed = 0;
 };
 
 // The jobs and recordings of one host. Thread-safe. No file is written while its lock is held, so a slow disk delays
@@ -90,6 +122,7 @@ class Host {
   explicit Host(HostOptions options) : options_(std::move(options)) {}
 
   const std::string& name() const { return options_.name; }
+  const HostOptions& options() const { return options_; }
   int64_t now() const { return options_.now(); }
 
   // Takes up the recordings that an earlier daemon left. Call it before anything else.
@@ -118,6 +151,12 @@ class Host {
                                     uint64_t id = 0);
   // Brings the manifest and digests up to date, and lists what to send.
   absl::StatusOr<PartFiles> Fetch(const Caller& caller, const pb::FetchRequest& request);
+
+  // Samples step times, and gives the jobs that are due an automatic capture. Call it several times a second.
+  std::vector<SlowedJob> FindSlowedJobs();
+  absl::Status Claim(const Caller& caller, const pb::PeerClaim& claim);
+  void KeepOutcome(const pb::AutomaticCapture& outcome);
+  HostMeasures Measures();
 
   bool IsRecording(uint64_t recording);
   // Does nothing unless that recording is running.
@@ -155,6 +194,9 @@ class Host {
   // Begins a postponed recording when it is time. If it replaces a recording, that is returned, to be discarded.
   std::shared_ptr<Recording> FollowLedger(Job& job);
   void TakeCount(const Job& job, Recording& recording, const StepCount& count);
+  // Applies what a request says beyond the manifest. The recording began `age_ns` ago.
+  void TakeRequest(Job& job, Recording& recording, const pb::StartRequest& request, int64_t age_ns) const;
+  void RestoreRequest(Job& job, Recording& recording, int64_t age_ns) const;
   void ExtendLimit(Recording& recording) const;
   void RestorePart(const std::filesystem::path& part, pb::Manifest manifest);
   // Gives the lock up while it waits. False if interrupted.
@@ -163,6 +205,10 @@ class Host {
   // These must be called without it.
   absl::StatusOr<Stored> Store(TracedProcess& process, const pb::Batch& batch, Recording* target);
   absl::Status Save(Recording& recording);
+  static absl::Status SaveRequest(const Recording& recording, const pb::StartRequest& request);
+  // A part whose segments outlast their removal from the recording.
+  absl::StatusOr<std::shared_ptr<const std::filesystem::path>> Snapshot(const Recording& recording,
+                                                                        const pb::Manifest& manifest) const;
   void SaveDue(int64_t due_ns);
   void Discard(Job& job, const std::shared_ptr<Recording>& recording);
 
@@ -172,6 +218,8 @@ class Host {
   std::vector<std::shared_ptr<Job>> jobs_;                        // Oldest first.
   std::map<uint64_t, std::shared_ptr<TracedProcess>> processes_;  // Those of jobs_, by instance.
   uint64_t streams_ = 0;
+  uint64_t reports_kept_ = 0;
+  uint64_t reports_failed_ = 0;
   bool interrupted_ = false;
 };
 

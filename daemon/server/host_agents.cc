@@ -16,6 +16,8 @@ struct Host::Stored {
   std::optional<int> rank;
   std::string gpu;
   uint64_t operations = 0;
+  uint64_t operation_bytes = 0;
+  bool ledger_from_start = false;
   bool communicates = false;
   Pace pace;
   RecordCounts lost{};
@@ -275,11 +277,10 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
   if (target != nullptr && !target->discarded && !repeated) {
     if (!intake.spool || intake.spool_recording != target->id) {
       Save(*target).IgnoreError();  // No segment without a manifest that says whose it is.
-      uint32_t first_segment = 0;
+      intake.spool.emplace(target->part, intake.definitions, Spool::Options::Keeping(target->keep_ns));
       for (const ProcessFiles& files : ListProcesses(target->part).value_or(std::vector<ProcessFiles>())) {
-        if (files.instance == process.instance) first_segment = files.next_segment;
+        if (files.instance == process.instance) intake.spool->TakeOver(files, now());
       }
-      intake.spool.emplace(target->part, intake.definitions, Spool::Options(), first_segment);
       intake.spool_recording = target->id;
     }
     const RecordCounts before = intake.spool->stored();
@@ -297,6 +298,8 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
   stored.rank = RankOf(intake.definitions.process());
   stored.communicates = !intake.definitions.communicators().empty();
   stored.operations = intake.ledger.total();
+  stored.operation_bytes = intake.ledger.total_bytes();
+  stored.ledger_from_start = intake.ledger.from_start();
   stored.pace = intake.ledger.steps().pace();
   if (!meta.devices().empty() || !meta.communicators().empty()) stored.gpu = GpusOf(intake.definitions);
   return stored;
@@ -308,6 +311,8 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
   process.heard_ns = now();
   process.rank = stored.rank;
   process.operations = stored.operations;
+  process.operation_bytes = stored.operation_bytes;
+  process.ledger_from_start = stored.ledger_from_start;
   process.pace = stored.pace;
   if (!stored.gpu.empty()) process.gpu = stored.gpu;
   if (batch.has_status()) {

@@ -142,7 +142,7 @@ absl::StatusOr<Host::Held> Host::SelectRecording(const Caller& caller, const pb:
                                                  uint64_t id) {
   if (id == 0) {
     NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, selector, purpose));
-    return Held{job, job->recordings.back()};
+    return Held{job, job->DefaultRecording()};
   }
   for (const auto& job : jobs_) {
     if (!MaySee(caller, *job) || (selector.has_name() && selector.name() != job->name)) continue;
@@ -193,6 +193,7 @@ absl::StatusOr<pb::HostFound> Host::Find(const Caller& caller, const pb::PeerFin
   if (!held->recording) return result;
   const pb::Manifest& head = held->recording->head;
   result.set_recording(head.recording());
+  result.set_automatic(held->recording->automatic.has_value());
   result.set_stop_asked(held->recording->stop_asked);
   result.set_running(held->recording->Wanted(now()) && !result.stop_asked());
   // By this host's wall clock alone, which outlasts a reboot.
@@ -226,6 +227,10 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   if (std::max(length.skip_steps, length.steps) > kMaxWindowSteps || (length.steps != 0 && length.duration_ns != 0)) {
     return absl::InvalidArgumentError("give a number of steps up to 1,000,000,000, or a duration, but not both");
   }
+  if (request.keep_ns() != 0 &&
+      (request.keep_ns() < kSecond || request.keep_ns() > kMaxDuration || length.in_steps())) {
+    return absl::InvalidArgumentError("give --keep at least 1s, and no number of steps");
+  }
   Lock lock(mutex_);
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kInspect));
   // A recording whose time is up ends within a deadline.
@@ -243,10 +248,23 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   for (auto& [instance, member] : recording->members) {
     member.repeated_at_request = job->processes.at(instance)->pace.repeated;
   }
+  TakeRequest(*job, *recording, request, 0);
+  if (request.keep_ns() != 0 && length.duration_ns == 0) {
+    recording->head.set_stop_ns(0);
+    recording->head.set_default_limit(false);
+  }
+  if (recording->automatic) {
+    recording->head.add_notes("This was recorded automatically: " + recording->automatic->reason() + ".");
+  }
+  if (request.keep_ns() != 0) {
+    recording->head.add_notes("This recording keeps only about the last " + FormatDuration(request.keep_ns()) + ".");
+  }
   Postpone(*job, *recording);
   const int64_t limit_ns = recording->head.stop_ns() == 0 ? 0 : recording->head.stop_ns() - plan.begin_ns;
   lock.unlock();
-  if (const absl::Status saved = Save(*recording); !saved.ok()) {
+  absl::Status saved = Save(*recording);
+  if (saved.ok()) saved = SaveRequest(*recording, request);
+  if (!saved.ok()) {
     Discard(*job, recording);
     return absl::Status(saved.code(), absl::StrCat("the daemon cannot store a recording: ", saved.message()));
   }
@@ -322,15 +340,20 @@ absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchReque
   // Taken before the files are listed, so that its totals never count records that the files lack yet.
   PartFiles result;
   *result.head.mutable_manifest() = recording->Manifest();
+  recording->collected |= recording->ended();
   lock.unlock();
 
   const Lock digesting(recording->digest_mutex);
   Save(*recording).IgnoreError();
-  const absl::Status status = options_.write_digests ? options_.write_digests(recording->part) : absl::OkStatus();
+  if (recording->keep_ns != 0) {
+    NDT_ASSIGN_OR_RETURN(result.snapshot, Snapshot(*recording, result.head.manifest()));
+  }
+  const std::filesystem::path& part = result.snapshot ? *result.snapshot : recording->part;
+  const absl::Status status = options_.write_digests ? options_.write_digests(part) : absl::OkStatus();
   if (!status.ok()) {
     result.head.set_digest_problem(status.message().empty() ? "no reason given" : absl::StrCat(status.message()));
   }
-  NDT_RETURN_IF_ERROR(ListFiles(recording->part, request, result));
+  NDT_RETURN_IF_ERROR(ListFiles(part, request, result));
   return result;
 }
 

@@ -133,8 +133,17 @@ std::shared_ptr<Recording> Job::running() const {
   return recordings.empty() || recordings.back()->ended() ? nullptr : recordings.back();
 }
 
+std::shared_ptr<Recording> Job::DefaultRecording() const {
+  const auto own =
+      std::find_if(recordings.rbegin(), recordings.rend(), [](const auto& one) { return !one->automatic; });
+  return own != recordings.rend() && !(*own)->collected ? *own : recordings.back();
+}
+
 pb::JobSummary Job::Summary() const {
   pb::JobSummary summary;
+  for (const auto& recording : recordings) {
+    if (recording->automatic) *summary.mutable_automatic() = *recording->automatic;
+  }
   summary.set_name(name);
   summary.set_uid(uid);
   summary.set_attempt(attempt);
@@ -157,6 +166,14 @@ pb::ProcessStatus Job::Describe(const TracedProcess& process, int64_t now_ns) co
   result.set_gpu(process.gpu);
   result.set_state(process.State(now_ns));
   result.set_operations(process.operations);
+  result.set_operation_bytes(process.operation_bytes);
+  result.set_lost_operations(process.status.ledger_lost());
+  if (const Pace& pace = process.pace; pace.period != 0) {
+    result.set_steps(pace.steps());
+    result.set_step_ns(pace.step_ns);
+    if (pace.stepped_ns != 0) result.set_since_step_ns(now_ns - process.to_host_ns - pace.stepped_ns);
+    if (process.ledger_from_start && process.status.ledger_lost() == 0) result.set_lag_steps(0);
+  }
   result.set_lost_records(process.status.ledger_lost());
   result.set_problem(process.refusal.empty() ? process.status.problem() : process.refusal);
   if (!recordings.empty() && recordings.back()->members.contains(process.instance)) {
@@ -168,6 +185,19 @@ pb::ProcessStatus Job::Describe(const TracedProcess& process, int64_t now_ns) co
     result.set_problem(absl::StrCat("silent for ", FormatDuration(now_ns - process.heard_ns)));
   }
   return result;
+}
+
+void SetLags(const std::vector<pb::HostStatus*>& hosts) {
+  std::vector<pb::ProcessStatus*> comparable;
+  uint64_t lead = 0;
+  for (pb::HostStatus* host : hosts) {
+    for (pb::ProcessStatus& process : *host->mutable_processes()) {
+      if (!process.has_lag_steps()) continue;
+      comparable.push_back(&process);
+      lead = std::max(lead, process.steps());
+    }
+  }
+  for (pb::ProcessStatus* process : comparable) process->set_lag_steps(lead - process->steps());
 }
 
 void Job::Advance(int64_t now_ns, bool outlives_members) {

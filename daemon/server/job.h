@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "daemon/server/ledger.h"
+#include "daemon/server/slowdown.h"
 #include "daemon/server/step_window.h"
 #include "daemon/store/definitions.h"
 #include "daemon/store/spool.h"
@@ -57,6 +58,8 @@ struct TracedProcess {
   pb::AgentStatus status;
   std::string refusal;  // Why the daemon last closed its stream.
   uint64_t operations = 0;
+  uint64_t operation_bytes = 0;
+  bool ledger_from_start = false;
   Pace pace;
   int64_t heard_ns = 0;
   uint64_t stream = 0;   // The number of its open stream, or 0.
@@ -101,6 +104,9 @@ struct Recording {
   StepWindow window;
   std::map<uint64_t, Member> members;
   bool ran_out = false;  // It ended because no process was left to record.
+  int64_t keep_ns = 0;   // See StartRequest. Constant once its folder exists.
+  std::optional<pb::AutomaticCapture> automatic;
+  bool collected = false;  // It has been fetched since it ended.
   bool stop_asked = false;
   bool save_failed = false;
   std::atomic<bool> discarded = false;  // Nothing in it was wanted, and its folder is removed. Needs no lock to read.
@@ -116,6 +122,15 @@ struct Recording {
   pb::Manifest Manifest() const;
 };
 
+// What automatic capture knows of a job. Times are host times.
+struct JobWatch {
+  SlowdownDetector detector;
+  uint64_t instance = 0;  // Whose steps it has.
+  std::optional<int64_t> slowed_ns;
+  std::optional<int64_t> captured_ns;  // When one last began, or was given leave to.
+  int64_t retry_at_ns = 0;
+};
+
 struct Job {
   uid_t uid = 0;
   std::string name;
@@ -123,16 +138,22 @@ struct Job {
   uint32_t restart_count = 0;
   std::map<uint64_t, std::shared_ptr<TracedProcess>> processes;  // Emptied some time after the job has ended.
   std::vector<std::shared_ptr<Recording>> recordings;            // Oldest first; all but the last have ended.
+  JobWatch watch;
 
   bool alive() const;
   bool is_launcher() const;
   // The recording that has not ended, or null.
   std::shared_ptr<Recording> running() const;
+  // The latest, but an automatic capture does not hide one that its user has yet to fetch. There must be one.
+  std::shared_ptr<Recording> DefaultRecording() const;
   pb::JobSummary Summary() const;
   pb::ProcessStatus Describe(const TracedProcess& process, int64_t now_ns) const;
   // Gives up on members that can send no more, and ends the running recording when its time has come. With
   // `outlives_members`, it stays open for later processes when the present ones have gone.
   void Advance(int64_t now_ns, bool outlives_members);
 };
+
+// Job::Describe marks the processes whose steps can be compared, with a lag of 0. This works out their true lags.
+void SetLags(const std::vector<pb::HostStatus*>& hosts);
 
 }  // namespace ndtrace

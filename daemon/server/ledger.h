@@ -28,6 +28,9 @@ class RecentOperations {
   // Outlasts the ring, so that a quiet communicator is not forgotten beside a busy one.
   const std::map<Channel, Operation>& latest() const { return latest_; }
   uint64_t total() const { return total_; }
+  uint64_t total_bytes() const { return total_bytes_; }
+  // Whether it began with the process's first operations, as it does not in a restarted daemon.
+  bool from_start() const { return from_start_; }
   // Operations that `latest` had no room for.
   uint64_t untracked() const { return untracked_; }
 
@@ -38,6 +41,8 @@ class RecentOperations {
   std::map<Channel, Operation> latest_;
   StepCounter steps_;
   uint64_t total_ = 0;
+  uint64_t total_bytes_ = 0;
+  bool from_start_ = false;
   uint64_t untracked_ = 0;
 };
 

@@ -16,6 +16,8 @@
 #include "daemon/server/certificates.h"
 #include "daemon/server/duration.h"
 #include "daemon/server/host.h"
+#include "daemon/server/metrics.h"
+#include "daemon/server/metrics_server.h"
 #include "daemon/server/server.h"
 #include "daemon/server/worker.h"
 
@@ -30,6 +32,8 @@ struct Flags {
   int64_t default_duration_ns = HostOptions().default_duration_ns;
   uint64_t digest_memory_mib = kDefaultWorkerMemoryMib;
   PeerOptions peers;
+  AutomaticOptions automatic;
+  std::optional<HostPort> metrics = HostPort{"127.0.0.1", kDefaultMetricsPort};
 };
 
 // Some editors begin a file with a byte order mark, which CLI11 would take for part of the first name.
@@ -58,13 +62,14 @@ Value Checked(const char* flag, absl::StatusOr<Value> value) {
   return *std::move(value);
 }
 
-absl::StatusOr<HostPort> ParseListenAddress(const std::string& text) {
+absl::StatusOr<HostPort> ParseListenAddress(const std::string& text, uint16_t default_port) {
   NDT_ASSIGN_OR_RETURN(HostPort address, ParseHostPort(text));
   const bool low_port = address.port == 0 && text != address.host && !text.ends_with(']');
   if (!Subnet::Parse(address.host).ok() || low_port) {
-    return absl::InvalidArgumentError("give a numeric address and perhaps a port from 1024, such as 0.0.0.0:7437");
+    return absl::InvalidArgumentError(
+        absl::StrCat("give a numeric address and perhaps a port from 1024, such as 0.0.0.0:", default_port));
   }
-  if (address.port == 0) address.port = kDefaultPeerPort;
+  if (address.port == 0) address.port = default_port;
   return address;
 }
 
@@ -72,7 +77,9 @@ void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
   using Words = std::vector<std::string>;
   app.add_option_function<std::string>(
       "--peer-listen",
-      [&](const std::string& text) { peers.listen = Checked("--peer-listen", ParseListenAddress(text)); },
+      [&](const std::string& text) {
+        peers.listen = Checked("--peer-listen", ParseListenAddress(text, kDefaultPeerPort));
+      },
       "Serve other daemons at this address, such as 0.0.0.0 or 10.1.0.5:7437 (default: nowhere)");
   // A file of options gives a list as several words.
   app.add_option_function<Words>(
@@ -112,6 +119,58 @@ void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
   });
 }
 
+absl::StatusOr<std::optional<HostPort>> ParseMetricsAddress(const std::string& text) {
+  if (text == "off") return std::nullopt;
+  if (text.ends_with(":0") && !text.ends_with("::0")) return ParseListenAddress(text.substr(0, text.size() - 2), 0);
+  return ParseListenAddress(text, kDefaultMetricsPort);
+}
+
+absl::StatusOr<double> ParseThreshold(const std::string& text) {
+  double percent = 0;
+  if (text.ends_with('%') && absl::SimpleAtod(absl::StripSuffix(text, "%"), &percent) && percent >= 1 &&
+      percent <= 1e4) {
+    return percent / 100;
+  }
+  return absl::InvalidArgumentError("give a rise from 1% to 10000%, such as 25%");
+}
+
+void AddMonitoringOptions(CLI::App& app, Flags& flags) {
+  app.add_option_function<std::string>(
+         "--metrics-listen",
+         [&](const std::string& text) { flags.metrics = Checked("--metrics-listen", ParseMetricsAddress(text)); },
+         "Serve Prometheus metrics at this address, or off (default 127.0.0.1:9437)")
+      ->envname("NDTRACE_METRICS_LISTEN");
+  AutomaticOptions& automatic = flags.automatic;
+  CLI::Option* enabled = app.add_option_function<std::string>(
+      "--auto-capture",
+      [&](const std::string& text) { automatic.threshold = Checked("--auto-capture", ParseThreshold(text)); },
+      "Record a job and keep the report when its step time rises by this much, such as 25% (default: never)");
+  app.add_option("--auto-capture-steps", automatic.steps, "How many steps are then recorded")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str()
+      ->needs(enabled);
+  app.add_option_function<std::string>(
+         "--auto-capture-interval",
+         [&](const std::string& text) {
+           automatic.interval_ns = Checked("--auto-capture-interval", ParseDurationNs(text));
+           if (automatic.interval_ns < 10 * kSecond) {
+             throw CLI::ValidationError("--auto-capture-interval", "give at least 10s");
+           }
+         },
+         "The least time between two automatic captures of a job (default 30m)")
+      ->needs(enabled);
+  automatic.write_report = [&](const auto& capture) { return ReportInChild(capture, flags.digest_memory_mib); };
+}
+
+std::unique_ptr<MetricsServer> StartMetrics(const std::optional<HostPort>& address, Host& host) {
+  if (!address) return nullptr;
+  auto server =
+      MetricsServer::Start(*address, [&host] { return RenderMetrics(host.Measures(), host.options().state_dir); });
+  Log(server.ok() ? absl::StrCat("metrics are at http://", (*server)->address().ToString(), "/metrics")
+                  : absl::StrCat("no metrics: ", server.status().message(), "; choose another with --metrics-listen"));
+  return std::move(server).value_or(nullptr);
+}
+
 std::unique_ptr<ProbeService> StartProbes(const PeerOptions& peers) {
   if (!peers.listen) return nullptr;
   auto probes = ProbeService::Start(peers.listen->host, peers.listen->port, HostClockId());
@@ -144,10 +203,12 @@ absl::Status Serve(const Flags& flags) {
              .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
              .state_dir = std::filesystem::absolute(flags.state_dir),
              .default_duration_ns = flags.default_duration_ns,
+             .automatic = flags.automatic,
              .write_digests = [&](const auto& part) { return DigestInChild(part, flags.digest_memory_mib); },
              .count_steps = [&](const auto& part) { return CountStepsInChild(part, flags.digest_memory_mib); },
              .log = Log});
   host.Restore();
+  const std::unique_ptr<MetricsServer> metrics = StartMetrics(flags.metrics, host);
   const std::unique_ptr<ProbeService> probes = StartProbes(flags.peers);
   NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(host, {.runtime_dir = flags.runtime_dir,
                                                                                   .admin_group = flags.admin_group,
@@ -190,6 +251,7 @@ int Main(int argc, char** argv) {
       ->check(CLI::Range(1, 1 << 30))
       ->capture_default_str();
   AddPeerOptions(app, flags.peers);
+  AddMonitoringOptions(app, flags);
 
   try {
     app.parse(argc, argv);

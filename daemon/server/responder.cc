@@ -70,6 +70,8 @@ absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& re
                              start.clock().clock_id()};
     const std::shared_ptr<void> probing = FollowClock(probes_, host_, start);
     NDT_ASSIGN_OR_RETURN(*reply.mutable_started(), host_.Start(caller, start.request(), plan));
+  } else if (request.has_claim()) {
+    NDT_RETURN_IF_ERROR(host_.Claim(caller, request.claim()));
   } else if (request.has_join()) {
     NDT_RETURN_IF_ERROR(host_.Join(caller, request.join()));
   } else if (request.has_stop()) {

@@ -24,6 +24,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/unix_socket.h"
+#include "daemon/server/automatic.h"
 #include "daemon/server/coordinator.h"
 #include "daemon/server/grpc_links.h"
 #include "daemon/server/host.h"
@@ -242,6 +243,12 @@ class GrpcServer final : public Server {
         }),
         counter_([this] {
           while (!StopsWithin(kTickMs)) host_.CountSteps();
+        }),
+        capturer_([this] {
+          AutomaticCapture automatic(host_, [this](const Caller& caller) {
+            return Coordinator(responder_, options_.peers, MakeGrpcLinks(options_.peers), caller);
+          });
+          while (!StopsWithin(kTickMs)) automatic.Poll();
         }) {}
 
   ~GrpcServer() override {
@@ -252,6 +259,7 @@ class GrpcServer final : public Server {
     ticker_.join();
     host_.Interrupt();
     counter_.join();
+    capturer_.join();
     if (port_) port_->Shutdown(std::chrono::system_clock::now());
     for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
     host_.Flush();
@@ -298,6 +306,7 @@ class GrpcServer final : public Server {
   std::thread acceptor_;
   std::thread ticker_;
   std::thread counter_;
+  std::thread capturer_;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
+#include <fstream>
 #include <new>
 #include <sstream>
 
@@ -20,6 +21,8 @@
 #include "base/fd.h"
 #include "base/statistics.h"
 #include "base/status.h"
+#include "daemon/output/render.h"
+#include "daemon/server/host.h"
 #include "daemon/timeline/digest_file.h"
 #include "daemon/timeline/steps.h"
 
@@ -29,6 +32,7 @@ namespace {
 // The child's arguments are this word, the task, the memory limit in MiB and the part's folder.
 constexpr char kWorkerCommand[] = "internal-worker";
 constexpr char kDigestTask[] = "digest";
+constexpr char kReportTask[] = "report";
 constexpr char kCountTask[] = "count-steps";
 // The process with the most records may be no training rank.
 constexpr size_t kProcessesTried = 3;
@@ -99,7 +103,25 @@ absl::StatusOr<StepCount> CountRecordedSteps(const std::filesystem::path& part) 
   return StepCount();
 }
 
+absl::Status ReplaceText(const std::filesystem::path& path, const std::string& text) {
+  const std::string temporary = path.string() + ".tmp";
+  std::ofstream file(temporary);
+  file << text;
+  file.close();
+  if (file && rename(temporary.c_str(), path.c_str()) == 0) return absl::OkStatus();
+  return absl::ErrnoToStatus(errno, "cannot write " + path.string());
+}
+
+absl::StatusOr<std::string> WriteReports(const std::filesystem::path& capture) {
+  NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(capture, {}));
+  NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
+  NDT_RETURN_IF_ERROR(ReplaceText(capture / "report.json", RenderJson(timeline, report, capture)));
+  NDT_RETURN_IF_ERROR(ReplaceText(capture / kReportText, RenderText(timeline, report)));
+  return report.verdict.empty() ? "" : report.verdict.front();
+}
+
 absl::StatusOr<std::string> DoTask(std::string_view task, const std::filesystem::path& part) {
+  if (task == kReportTask) return WriteReports(part);
   if (task == kCountTask) {
     NDT_ASSIGN_OR_RETURN(const StepCount count, CountRecordedSteps(part));
     return absl::StrCat(count.instance, " ", count.steps, " ", count.span_ns, " ", count.operations, " ",
@@ -134,6 +156,10 @@ std::optional<int> RunIfWorker(int argc, char** argv) {
 
 absl::Status DigestInChild(const std::filesystem::path& part, uint64_t memory_mib) {
   return AskWorker(kDigestTask, part, memory_mib).status();
+}
+
+absl::StatusOr<std::string> ReportInChild(const std::filesystem::path& capture, uint64_t memory_mib) {
+  return AskWorker(kReportTask, capture, memory_mib);
 }
 
 absl::StatusOr<StepCount> CountStepsInChild(const std::filesystem::path& part, uint64_t memory_mib) {

@@ -1,9 +1,9 @@
 #include "daemon/store/spool.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "base/status.h"
-#include "daemon/store/capture.h"
 
 namespace ndtrace {
 namespace {
@@ -24,7 +24,60 @@ void Carry(const pb::Meta& meta, pb::Meta& carried) {
   if (meta.begin_ns() != 0) carried.set_begin_ns(meta.begin_ns());
 }
 
+template <typename Message>
+void CountBlock(const BlockReader& segment, const Block& block, RecordCounts& counts) {
+  Message message;
+  if (!segment.Read(block, message).ok()) return;
+  const Extent extent = Measure(message).value_or(Extent());
+  for (size_t kind = 0; kind < counts.size(); ++kind) counts[kind] += extent.counts[kind];
+}
+
+// What a segment and all before it hold. Nothing if its opening block is lost.
+std::optional<RecordCounts> StoredThrough(const std::filesystem::path& path, pb::Meta& carried) {
+  const absl::StatusOr<BlockReader> segment = BlockReader::Open(path);
+  pb::Meta meta;
+  if (!segment.ok() || segment->blocks().empty() || !segment->Read(segment->blocks()[0], meta).ok())
+    return std::nullopt;
+  RecordCounts counts{};
+  std::copy_n(meta.stored_before().begin(), std::min<size_t>(counts.size(), meta.stored_before_size()), counts.begin());
+  for (const Block& block : segment->blocks()) {
+    if (block.type == pb::BLOCK_META && segment->Read(block, meta).ok()) Carry(meta, carried);
+    if (block.type == pb::BLOCK_LEDGER) CountBlock<pb::Ledger>(*segment, block, counts);
+    if (block.type == pb::BLOCK_LAUNCHES) CountBlock<pb::Launches>(*segment, block, counts);
+    if (block.type == pb::BLOCK_DEVICE) CountBlock<pb::DeviceRecords>(*segment, block, counts);
+  }
+  return counts;
+}
+
 }  // namespace
+
+Spool::Options Spool::Options::Keeping(int64_t keep_ns) {
+  Options options{.keep_ns = keep_ns};
+  if (keep_ns != 0) options.segment_ns = std::clamp(keep_ns / 4, 250 * kMillisecond, options.segment_ns);
+  return options;
+}
+
+void Spool::TakeOver(const ProcessFiles& files, int64_t now_ns) {
+  next_segment_ = files.next_segment;
+  // Readers go by the oldest segment's stored_before, so it matters only where segments are removed.
+  if (options_.keep_ns == 0) return;
+  for (const std::filesystem::path& path : files.segments) {
+    std::error_code error;
+    const auto written = std::filesystem::last_write_time(path, error);
+    const std::chrono::nanoseconds age = std::filesystem::file_time_type::clock::now() - written;
+    if (!error) kept_.push_back({path, now_ns - std::max<int64_t>(age.count(), 0)});
+  }
+  std::optional<RecordCounts> stored;
+  for (size_t i = kept_.size(); !stored && i-- > 0;) stored = StoredThrough(kept_[i].path, carried_);
+  stored_ = stored.value_or(RecordCounts());
+}
+
+bool Spool::SegmentIsFull(bool has_records, int64_t now_ns) const {
+  if (writer_->bytes() >= options_.segment_bytes) return true;
+  if (options_.keep_ns == 0) return now_ns - opened_ns_ >= options_.segment_ns;
+  // A job that hangs keeps the window that led up to it. A host's ranks all rotate at the same times.
+  return has_records && now_ns / options_.segment_ns != opened_ns_ / options_.segment_ns;
+}
 
 absl::Status Spool::Append(const pb::Records& records, int64_t now_ns) {
   NDT_ASSIGN_OR_RETURN(const Extent ledger, Measure(records.ledger()));
@@ -32,10 +85,14 @@ absl::Status Spool::Append(const pb::Records& records, int64_t now_ns) {
   NDT_ASSIGN_OR_RETURN(const Extent device, Measure(records.device()));
   Carry(records.meta(), carried_);
 
-  if (writer_ && (writer_->bytes() >= options_.segment_bytes || now_ns - opened_ns_ >= options_.segment_ns)) {
-    CloseSegment();
+  const bool has_records = !ledger.starts.empty() || !launches.starts.empty() || !device.starts.empty();
+  if (writer_ && SegmentIsFull(has_records, now_ns)) CloseSegment();
+  // Before anything is written, as the disk may be full. The newest stays, since it holds the totals.
+  for (; has_records && kept_.size() > 1 && now_ns - kept_.front().written_ns >= options_.keep_ns; kept_.pop_front()) {
+    unlink(kept_.front().path.c_str());
   }
   if (!writer_) NDT_RETURN_IF_ERROR(OpenSegment(now_ns));
+  if (has_records && !kept_.empty()) kept_.back().written_ns = now_ns;
   // Totals go before the records that they cover, so that a cut between the two shows as a loss.
   if (records.meta().ByteSizeLong() > 0) {
     if (absl::Status status = Write(pb::BLOCK_META, records.meta(), {}); !status.ok()) {
@@ -62,6 +119,7 @@ absl::Status Spool::OpenSegment(int64_t now_ns) {
   }
   bytes_ += writer_->bytes();
   ++next_segment_;
+  if (options_.keep_ns != 0) kept_.push_back({path, now_ns});
   opened_ns_ = now_ns;
   return absl::OkStatus();
 }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <optional>
 
 #include "absl/status/status.h"
 #include "base/clock.h"
 #include "daemon/store/block_file.h"
+#include "daemon/store/capture.h"
 #include "daemon/store/definitions.h"
 
 namespace ndtrace {
@@ -17,11 +19,18 @@ class Spool {
   struct Options {
     uint64_t segment_bytes = uint64_t{32} << 20;
     int64_t segment_ns = 60 * kSecond;
+    int64_t keep_ns = 0;  // If not 0, a segment whose records are all older than this is removed.
+
+    // With segments short enough that little more than that is kept.
+    static Options Keeping(int64_t keep_ns);
   };
 
-  // `definitions` must outlive the spool. A spool that takes over from an earlier one starts at `first_segment`.
-  Spool(std::filesystem::path part, const Definitions& definitions, Options options, uint32_t first_segment = 0)
-      : part_(std::move(part)), definitions_(definitions), options_(options), next_segment_(first_segment) {}
+  // `definitions` must outlive the spool.
+  Spool(std::filesystem::path part, const Definitions& definitions, Options options)
+      : part_(std::move(part)), definitions_(definitions), options_(options) {}
+
+  // Carries on from the segments of an earlier spool. Call it before Append.
+  void TakeOver(const ProcessFiles& files, int64_t now_ns);
 
   // The caller has merged records.meta() into the definitions. Malformed records give DataLoss and write nothing. After
   // any other error, stored() tells which records were written, and later calls may succeed.
@@ -34,13 +43,20 @@ class Spool {
   uint64_t bytes() const { return bytes_; }
 
  private:
+  struct Kept {
+    std::filesystem::path path;
+    int64_t written_ns;  // When it last took records.
+  };
+
+  bool SegmentIsFull(bool has_records, int64_t now_ns) const;
   absl::Status OpenSegment(int64_t now_ns);
   absl::Status Write(pb::BlockType type, const google::protobuf::MessageLite& message, const Extent& extent);
 
   const std::filesystem::path part_;
   const Definitions& definitions_;
   const Options options_;
-  uint32_t next_segment_;
+  uint32_t next_segment_ = 0;
+  std::deque<Kept> kept_;  // Oldest first; only with keep_ns.
   std::optional<BlockWriter> writer_;
   int64_t opened_ns_ = 0;
   pb::Meta carried_;  // The recording's state that each segment repeats.

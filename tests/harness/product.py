@@ -54,7 +54,9 @@ class Product:
         self.scratch = Path(tempfile.mkdtemp(prefix="ndtrace-test-", dir="/tmp"))
         self.state = self.scratch / "state"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_SETTINGS)}
-        self.env.update(NDTRACE_RUNTIME_DIR=self.scratch / "run", NDTRACE_STATE_DIR=self.state)
+        self.env.update(
+            NDTRACE_RUNTIME_DIR=self.scratch / "run", NDTRACE_STATE_DIR=self.state, NDTRACE_METRICS_LISTEN="off"
+        )
 
     def close(self):
         for process in reversed(self.processes):

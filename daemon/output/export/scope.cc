@@ -80,7 +80,8 @@ int64_t CaptureStart(const Timeline& timeline) {
   TimeRange starts;
   for (const Rank& rank : timeline.ranks) {
     const pb::DigestHead& head = rank.head();
-    if (head.meta().begin_ns() != 0) starts.Add(rank.clock.to_job(head.meta().begin_ns()));
+    const bool aged = std::ranges::any_of(head.meta().stored_before(), [](uint64_t count) { return count > 0; });
+    if (head.meta().begin_ns() != 0 && !aged) starts.Add(rank.clock.to_job(head.meta().begin_ns()));
     if (head.last_end_ns() != 0) starts.Add(rank.clock.to_job(head.first_start_ns()));
   }
   return starts.empty() ? 0 : starts.earliest;

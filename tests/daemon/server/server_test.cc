@@ -9,7 +9,7 @@
 #include "base/limits.h"
 #include "base/unix_socket.h"
 #include "cli/client.h"
-#include "cli/download.h"
+#include "daemon/server/download.h"
 #include "proto/ingest.grpc.pb.h"
 #include "tests/daemon/server/scripted_host.h"
 

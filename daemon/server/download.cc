@@ -1,4 +1,4 @@
-#include "cli/download.h"
+#include "daemon/server/download.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -22,6 +22,16 @@ constexpr uint64_t kProgressFromBytes = uint64_t{16} << 20;
 
 absl::Status BrokenFetch() {
   return absl::DataLossError("the daemon's reply is incomplete or out of order; try again");
+}
+
+// What is left of an earlier snapshot of a rolling recording would not join up with this one.
+void RemoveSegmentsBefore(const std::filesystem::path& part, uint64_t instance, uint32_t number) {
+  if (number == 0) return;
+  for (const ProcessFiles& files : ListProcesses(part).value_or(std::vector<ProcessFiles>())) {
+    for (const std::filesystem::path& segment : files.segments) {
+      if (files.instance == instance && segment < SegmentPath(part, instance, number)) unlink(segment.c_str());
+    }
+  }
 }
 
 }  // namespace
@@ -114,6 +124,9 @@ absl::Status Download::BeginPart(Transfer& transfer, const pb::PartHead& head) {
 }
 
 absl::Status Download::BeginFile(Transfer& transfer, const pb::FileHead& head) {
+  if (head.has_segment() && transfer.with_segments.insert(head.instance()).second) {
+    RemoveSegmentsBefore(transfer.part, head.instance(), head.segment());
+  }
   transfer.target = head.has_segment() ? SegmentPath(transfer.part, head.instance(), head.segment())
                                        : DigestPath(transfer.part, head.instance());
   transfer.temporary = absl::StrCat(transfer.target.string(), ".", getpid(), ".tmp");

@@ -5,13 +5,17 @@
 #include <fstream>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "cli/replies.h"
 #include "proto/control.pb.h"
 
 namespace ndtrace {
+
+// Hosts by their problem.
+using FailedHosts = std::map<std::string, std::vector<std::string>>;
 
 // Makes ./ndtrace-<label, made safe>-<time>, which did not exist.
 absl::StatusOr<std::filesystem::path> MakeCaptureFolder(const std::string& label);
@@ -51,6 +55,7 @@ class Download {
     std::filesystem::path temporary;  // Empty between files.
     std::ofstream file;
     uint64_t left = 0;
+    std::set<uint64_t> with_segments;  // Instances.
   };
 
   absl::Status BeginPart(Transfer& transfer, const pb::PartHead& head);
