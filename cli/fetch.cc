@@ -110,11 +110,12 @@ absl::Status RunFetch(const FetchOptions& options) {
   NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
   PrintReport(timeline, report, {.capture = folder, .json = options.control.json, .name_capture = true});
   std::fflush(stdout);
-  if (!options.ranks) {
+  const bool snapshot = IsSnapshot(timeline.capture);
+  if (!options.ranks && !snapshot) {
     const absl::Status status = FetchSample(client, request, folder, timeline, report);
     if (!status.ok()) std::cerr << "No kernels were fetched: " << Printable(absl::StrCat(status.message())) << "\n";
   }
-  TellOfKernels(timeline, Printable(folder.string()), asked);
+  TellOfKernels(timeline, snapshot ? "NEW_FOLDER" : Printable(folder.string()), asked);
   return absl::OkStatus();
 }
 

@@ -115,10 +115,7 @@ class AutomaticCaptures {
                             Printable(capture.reason()));
       if (!capture.verdict().empty()) absl::StrAppend(&text, "  ", Printable(capture.verdict()), "\n");
       if (!capture.problem().empty()) absl::StrAppend(&text, "  No report: ", Printable(capture.problem()), "\n");
-      if (!capture.report().empty()) {
-        absl::StrAppend(&text, "  Report: ", Printable(each.first), ":", Printable(capture.report()), "\n");
-      }
-      absl::StrAppendFormat(&text, "  To save it: ndtrace-cli fetch --recording %016x\n", id);
+      absl::StrAppendFormat(&text, "  For the capture and its whole report: ndtrace-cli fetch --recording %016x\n", id);
     }
     return text;
   }

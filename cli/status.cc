@@ -19,6 +19,7 @@ namespace {
 
 // For the headings and notes around the ranks.
 constexpr int kReservedLines = 8;
+constexpr int64_t kWatchPatienceNs = 60 * kSecond;
 
 absl::StatusOr<pb::StatusReply> AskStatus(const ControlOptions& options) {
   NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.runtime_dir));
@@ -61,8 +62,9 @@ absl::Status WatchStatus(StatusOptions options, absl::StatusOr<pb::StatusReply> 
   // It stays with this job when another appears.
   options.control.job.set_name(reply->hosts(0).job().name());
   options.control.job.set_uid(reply->hosts(0).job().uid());
-  for (;; reply = AskStatus(options.control)) {
+  for (int64_t answered_ns = 0;; reply = AskStatus(options.control)) {
     if (reply.ok()) {
+      answered_ns = MonotonicNs();
       if (!(std::cout << WatchFrame(*reply, options.control.json) << std::flush)) {
         return absl::UnavailableError("cannot write the output");
       }
@@ -70,6 +72,7 @@ absl::Status WatchStatus(StatusOptions options, absl::StatusOr<pb::StatusReply> 
       if (std::ranges::none_of(reply->hosts(), may_live)) return absl::OkStatus();
     } else {
       // A restarted daemon knows the job again once its agents have reconnected.
+      if (MonotonicNs() - answered_ns > kWatchPatienceNs + options.interval_ns) return reply.status();
       std::cerr << "Trying again: " << Printable(std::string(reply.status().message())) << "\n";
     }
     std::this_thread::sleep_for(std::chrono::nanoseconds(options.interval_ns));

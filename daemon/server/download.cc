@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 
@@ -12,7 +13,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/server/system.h"
-#include "daemon/store/capture.h"
 
 namespace ndtrace {
 namespace {
@@ -22,16 +22,6 @@ constexpr uint64_t kProgressFromBytes = uint64_t{16} << 20;
 
 absl::Status BrokenFetch() {
   return absl::DataLossError("the daemon's reply is incomplete or out of order; try again");
-}
-
-// What is left of an earlier snapshot of a rolling recording would not join up with this one.
-void RemoveSegmentsBefore(const std::filesystem::path& part, uint64_t instance, uint32_t number) {
-  if (number == 0) return;
-  for (const ProcessFiles& files : ListProcesses(part).value_or(std::vector<ProcessFiles>())) {
-    for (const std::filesystem::path& segment : files.segments) {
-      if (files.instance == instance && segment < SegmentPath(part, instance, number)) unlink(segment.c_str());
-    }
-  }
 }
 
 }  // namespace
@@ -52,6 +42,13 @@ absl::StatusOr<std::filesystem::path> MakeCaptureFolder(const std::string& label
   }
 }
 
+bool IsSnapshot(const Capture& capture) {
+  const auto rolling = [](const std::string& note) { return note.starts_with(kRollingNote); };
+  return std::ranges::any_of(capture.parts, [&](const Part& part) {
+    return part.manifest.end_ns() == 0 && std::ranges::any_of(part.manifest.notes(), rolling);
+  });
+}
+
 absl::StatusOr<std::optional<SavedRecording>> RecordingIn(const std::filesystem::path& folder) {
   std::error_code error;
   if (!std::filesystem::exists(folder, error)) return std::nullopt;
@@ -66,7 +63,7 @@ absl::StatusOr<std::optional<SavedRecording>> RecordingIn(const std::filesystem:
     if (part.manifest.recording() != recording || part.manifest.has_launch() || part.folder == folder)
       return SavedRecording();
   }
-  return SavedRecording{recording, !capture->missing_hosts.empty()};
+  return SavedRecording{recording, !capture->missing_hosts.empty(), IsSnapshot(*capture)};
 }
 
 Download::Transfer::~Transfer() {
@@ -110,6 +107,10 @@ absl::Status Download::BeginPart(Transfer& transfer, const pb::PartHead& head) {
       return absl::AlreadyExistsError(
           absl::StrCat(folder_.string(), " already holds a different capture; choose another folder with -o"));
     }
+    if (held && held->snapshot) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          folder_.string(), " holds an earlier snapshot, which this would replace; choose another folder with -o"));
+    }
   }
   transfer.part = folder_ / PartName(manifest.part());
   NDT_RETURN_IF_ERROR(MakeFolders(transfer.part));
@@ -124,9 +125,6 @@ absl::Status Download::BeginPart(Transfer& transfer, const pb::PartHead& head) {
 }
 
 absl::Status Download::BeginFile(Transfer& transfer, const pb::FileHead& head) {
-  if (head.has_segment() && transfer.with_segments.insert(head.instance()).second) {
-    RemoveSegmentsBefore(transfer.part, head.instance(), head.segment());
-  }
   transfer.target = head.has_segment() ? SegmentPath(transfer.part, head.instance(), head.segment())
                                        : DigestPath(transfer.part, head.instance());
   transfer.temporary = absl::StrCat(transfer.target.string(), ".", getpid(), ".tmp");

@@ -5,11 +5,11 @@
 #include <fstream>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/store/capture.h"
 #include "proto/control.pb.h"
 
 namespace ndtrace {
@@ -20,9 +20,16 @@ using FailedHosts = std::map<std::string, std::vector<std::string>>;
 // Makes ./ndtrace-<label, made safe>-<time>, which did not exist.
 absl::StatusOr<std::filesystem::path> MakeCaptureFolder(const std::string& label);
 
+// Begins the note by which a manifest tells that its recording is a rolling one.
+inline constexpr char kRollingNote[] = "This recording keeps only about the last ";
+
+// Whether it was taken from a rolling recording that went on. Nothing can be added to it, as that has since moved.
+bool IsSnapshot(const Capture& capture);
+
 struct SavedRecording {
   uint64_t id = 0;  // 0 if the capture is not of one recording.
   bool lacks_hosts = false;
+  bool snapshot = false;
 };
 
 // What `folder` is a capture of; nothing if it holds none.
@@ -55,7 +62,6 @@ class Download {
     std::filesystem::path temporary;  // Empty between files.
     std::ofstream file;
     uint64_t left = 0;
-    std::set<uint64_t> with_segments;  // Instances.
   };
 
   absl::Status BeginPart(Transfer& transfer, const pb::PartHead& head);

@@ -97,11 +97,13 @@ void Host::KeepProbe(uint64_t recording, const pb::ClockExchange& exchange) {
   const Lock lock(mutex_);
   const std::shared_ptr<Recording> running = Running(recording);
   if (!running || !running->head.has_probes()) return;
-  if (running->keep_ns != 0) {
-    // Else the bounded log would thin out until the window had no probes.
-    auto& kept = *running->head.mutable_probes()->mutable_exchanges();
-    const int64_t oldest_ns = exchange.sent_ns() - 2 * running->keep_ns - kProbeSaveNs;
+  // Else the bounded log would thin out until the window had no probes. A window reaches back over a pause.
+  const int64_t oldest_ns = running->recorded_ns - 2 * running->keep_ns;
+  if (running->keep_ns != 0 && oldest_ns > running->resumed_ns) {
+    pb::ClockProbes& probes = *running->head.mutable_probes();
+    auto& kept = *probes.mutable_exchanges();
     kept.erase(kept.begin(), std::ranges::find_if(kept, [&](const auto& each) { return each.sent_ns() >= oldest_ns; }));
+    if (kept.size() < kMaxExchanges / 4) probes.set_window_ns(probes.window_ns() / 2);
   }
   KeepFastest(exchange, *running->head.mutable_probes());
   running->SaveBy(now() + kProbeSaveNs);

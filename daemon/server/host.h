@@ -108,6 +108,7 @@ struct HostMeasures {
     pb::HostStatus status;
     pb::ClockProbes probes;  // Of its running recording.
     uint64_t automatic_captures = 0;
+    std::optional<int64_t> usual_step_ns;
   };
   std::vector<OfJob> jobs;  // The live ones, oldest first.
   uint64_t unsaved_recordings = 0;

@@ -323,6 +323,10 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
     Member& member = target->Enrol(process);
     member.answered |= meta.begin_ns() != 0;
     member.SetTallies(meta);
+    if (target->keep_ns != 0 && CountRecords(batch.records()) != RecordCounts{}) {
+      const int64_t pause_ns = now() - std::exchange(target->recorded_ns, now());
+      if (pause_ns > target->keep_ns / 2) target->resumed_ns = now();
+    }
     if (!stored.problem.ok()) {
       member.CountLoss(stored.lost, LossCause(stored.problem));
       member.entry.set_problem(absl::StrCat("the daemon could not store all of it: ", stored.problem.message()));

@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/server/download.h"
 #include "daemon/server/host.h"
 #include "daemon/store/block_file.h"
 #include "daemon/store/capture.h"
@@ -257,7 +258,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
     recording->head.add_notes("This was recorded automatically: " + recording->automatic->reason() + ".");
   }
   if (request.keep_ns() != 0) {
-    recording->head.add_notes("This recording keeps only about the last " + FormatDuration(request.keep_ns()) + ".");
+    recording->head.add_notes(kRollingNote + FormatDuration(request.keep_ns()) + ".");
   }
   Postpone(*job, *recording);
   const int64_t limit_ns = recording->head.stop_ns() == 0 ? 0 : recording->head.stop_ns() - plan.begin_ns;

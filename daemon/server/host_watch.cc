@@ -4,7 +4,6 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/server/host.h"
@@ -19,7 +18,25 @@ constexpr int64_t kDelayPerRankNs = 5 * kMillisecond;
 // After an attempt that made no recording.
 constexpr int64_t kAttemptPauseNs = 60 * kSecond;
 constexpr size_t kMaxReasonBytes = 256;
+// Beside a recording's part.
 constexpr char kRequestFile[] = "request";
+constexpr char kOutcomeFile[] = "outcome";
+
+absl::Status SaveBeside(const Recording& recording, const char* name, const google::protobuf::MessageLite& message) {
+  const std::filesystem::path path = recording.part.parent_path() / name;
+  std::ofstream file(path, std::ios::binary);
+  file << message.SerializeAsString();
+  file.close();
+  return file ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
+}
+
+// Empty if the file is missing or damaged.
+template <typename Message>
+Message LoadBeside(const Recording& recording, const char* name) {
+  std::ifstream file(recording.part.parent_path() / name, std::ios::binary);
+  Message message;
+  return message.ParseFromString(std::string(std::istreambuf_iterator<char>(file), {})) ? message : Message();
+}
 
 // Ranks keep in step, so one stands for all.
 const TracedProcess* PacemakerOf(const Job& job) {
@@ -84,13 +101,13 @@ absl::Status Host::Claim(const Caller& caller, const pb::PeerClaim& claim) {
 }
 
 void Host::KeepOutcome(const pb::AutomaticCapture& outcome) {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   ++(outcome.problem().empty() ? reports_kept_ : reports_failed_);
-  for (const auto& job : jobs_) {
-    for (const auto& recording : job->recordings) {
-      if (recording->id == outcome.recording() && recording->automatic) recording->automatic->MergeFrom(outcome);
-    }
-  }
+  const absl::StatusOr<Held> held = SelectRecording({.admin = true}, {}, Purpose::kFetch, outcome.recording());
+  if (!held.ok() || !held->recording->automatic) return;
+  held->recording->automatic->MergeFrom(outcome);
+  lock.unlock();
+  SaveBeside(*held->recording, kOutcomeFile, outcome).IgnoreError();  // The log has it too.
 }
 
 void Host::TakeRequest(Job& job, Recording& recording, const pb::StartRequest& request, int64_t age_ns) const {
@@ -105,22 +122,12 @@ void Host::TakeRequest(Job& job, Recording& recording, const pb::StartRequest& r
 
 absl::Status Host::SaveRequest(const Recording& recording, const pb::StartRequest& request) {
   if (request.keep_ns() == 0 && request.automatic().empty()) return absl::OkStatus();
-  const std::filesystem::path path = recording.part.parent_path() / kRequestFile;
-  std::ofstream file(path, std::ios::binary);
-  file << request.SerializeAsString();
-  file.close();
-  return file ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path.string());
+  return SaveBeside(recording, kRequestFile, request);
 }
 
 void Host::RestoreRequest(Job& job, Recording& recording, int64_t age_ns) const {
-  std::ifstream file(recording.part.parent_path() / kRequestFile, std::ios::binary);
-  pb::StartRequest request;
-  if (!request.ParseFromString(std::string(std::istreambuf_iterator<char>(file), {}))) return;
-  TakeRequest(job, recording, request, age_ns);
-  const std::filesystem::path report =
-      options_.state_dir / kReportsFolder / absl::StrFormat("%016x", recording.id) / kReportText;
-  std::error_code ignored;
-  if (recording.automatic && std::filesystem::exists(report, ignored)) recording.automatic->set_report(report.string());
+  TakeRequest(job, recording, LoadBeside<pb::StartRequest>(recording, kRequestFile), age_ns);
+  if (recording.automatic) recording.automatic->MergeFrom(LoadBeside<pb::AutomaticCapture>(recording, kOutcomeFile));
 }
 
 absl::StatusOr<std::shared_ptr<const std::filesystem::path>> Host::Snapshot(const Recording& recording,
@@ -156,6 +163,7 @@ HostMeasures Host::Measures() {
     if (!job->alive() || job->is_launcher()) continue;
     HostMeasures::OfJob& each = measures.jobs.emplace_back();
     each.status = StatusOf(*job);
+    each.usual_step_ns = job->watch.detector.Usual();
     if (const std::shared_ptr<Recording> running = job->running()) each.probes = running->head.probes();
     each.automatic_captures =
         std::ranges::count_if(job->recordings, [](const auto& recording) { return recording->automatic.has_value(); });

@@ -188,16 +188,18 @@ pb::ProcessStatus Job::Describe(const TracedProcess& process, int64_t now_ns) co
 }
 
 void SetLags(const std::vector<pb::HostStatus*>& hosts) {
-  std::vector<pb::ProcessStatus*> comparable;
-  uint64_t lead = 0;
+  std::vector<pb::ProcessStatus*> counted;
   for (pb::HostStatus* host : hosts) {
     for (pb::ProcessStatus& process : *host->mutable_processes()) {
-      if (!process.has_lag_steps()) continue;
-      comparable.push_back(&process);
-      lead = std::max(lead, process.steps());
+      if (process.has_lag_steps()) counted.push_back(&process);
     }
   }
-  for (pb::ProcessStatus* process : comparable) process->set_lag_steps(lead - process->steps());
+  if (counted.empty()) return;
+  std::ranges::sort(counted, {}, &pb::ProcessStatus::steps);
+  // A rank whose step consists of equal parts, as a pipeline's last stage may, counts those: at least twice as many.
+  const uint64_t median = counted[(counted.size() - 1) / 2]->steps();
+  for (; counted.back()->steps() > median + median / 2 + 1; counted.pop_back()) counted.back()->clear_lag_steps();
+  for (pb::ProcessStatus* process : counted) process->set_lag_steps(counted.back()->steps() - process->steps());
 }
 
 void Job::Advance(int64_t now_ns, bool outlives_members) {

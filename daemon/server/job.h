@@ -103,8 +103,10 @@ struct Recording {
   pb::Manifest head;           // The manifest without its processes and steps.
   StepWindow window;
   std::map<uint64_t, Member> members;
-  bool ran_out = false;  // It ended because no process was left to record.
-  int64_t keep_ns = 0;   // See StartRequest. Constant once its folder exists.
+  bool ran_out = false;     // It ended because no process was left to record.
+  int64_t keep_ns = 0;      // See StartRequest. Constant once its folder exists.
+  int64_t recorded_ns = 0;  // With keep_ns: when records last came,
+  int64_t resumed_ns = 0;   // and when they last came after a pause.
   std::optional<pb::AutomaticCapture> automatic;
   bool collected = false;  // It has been fetched since it ended.
   bool stop_asked = false;

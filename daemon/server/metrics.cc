@@ -102,6 +102,10 @@ void ExposeJob(const HostMeasures::OfJob& measures, const std::string& labels, E
   if (step_ns != 0) {
     out.Add("job_step_seconds", "The longest step time of its processes on this host.", labels, InSeconds(step_ns));
   }
+  if (measures.usual_step_ns) {
+    out.Add("job_usual_step_seconds", "What automatic capture compares step time with, once it knows.", labels,
+            InSeconds(*measures.usual_step_ns));
+  }
   const auto& exchanges = measures.probes.exchanges();
   if (exchanges.empty()) return;
   if (const auto fit = FitProbes(measures.probes, {exchanges.begin()->sent_ns(), exchanges.rbegin()->sent_ns()})) {

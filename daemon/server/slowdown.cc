@@ -22,6 +22,12 @@ void SlowdownDetector::Observe(const Pace& pace) {
   if (samples_.size() > kMostUsualSamples + kRecentSamples) samples_.pop_front();
 }
 
+std::optional<int64_t> SlowdownDetector::Usual() const {
+  if (samples_.size() < kFewestUsualSamples) return std::nullopt;
+  const size_t count = std::max(samples_.size(), kFewestUsualSamples + kRecentSamples) - kRecentSamples;
+  return Median(std::vector<int64_t>(samples_.begin(), samples_.begin() + count));
+}
+
 std::optional<Slowdown> SlowdownDetector::Check(double threshold) const {
   if (samples_.size() < kFewestUsualSamples + kRecentSamples) return std::nullopt;
   const auto split = samples_.end() - kRecentSamples;

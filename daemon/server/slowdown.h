@@ -31,6 +31,9 @@ class SlowdownDetector {
   // Leaves out the steps until the next Observe.
   void Pause() { last_.stepped_ns = 0; }
 
+  // Nothing until it has enough samples to notice a slowdown that begins now.
+  std::optional<int64_t> Usual() const;
+
   // Whether all the recent samples but one exceed the usual median by this share, and the usual upper quartile too.
   std::optional<Slowdown> Check(double threshold) const;
 

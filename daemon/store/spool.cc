@@ -75,8 +75,19 @@ void Spool::TakeOver(const ProcessFiles& files, int64_t now_ns) {
 bool Spool::SegmentIsFull(bool has_records, int64_t now_ns) const {
   if (writer_->bytes() >= options_.segment_bytes) return true;
   if (options_.keep_ns == 0) return now_ns - opened_ns_ >= options_.segment_ns;
-  // A job that hangs keeps the window that led up to it. A host's ranks all rotate at the same times.
+  // A host's ranks all rotate at the same times.
   return has_records && now_ns / options_.segment_ns != opened_ns_ / options_.segment_ns;
+}
+
+void Spool::RemoveOldSegments(int64_t now_ns) {
+  // A pause ages them by one segment at most, or the records that `stop` forces out of a hung job would push out the
+  // window that led up to the hang.
+  const int64_t pause_ns = std::max<int64_t>(now_ns - kept_.back().written_ns - options_.segment_ns, 0);
+  for (Kept& each : kept_) each.written_ns += pause_ns;
+  // The newest stays, since it holds the totals.
+  for (; kept_.size() > 1 && now_ns - kept_.front().written_ns >= options_.keep_ns; kept_.pop_front()) {
+    unlink(kept_.front().path.c_str());
+  }
 }
 
 absl::Status Spool::Append(const pb::Records& records, int64_t now_ns) {
@@ -86,11 +97,15 @@ absl::Status Spool::Append(const pb::Records& records, int64_t now_ns) {
   Carry(records.meta(), carried_);
 
   const bool has_records = !ledger.starts.empty() || !launches.starts.empty() || !device.starts.empty();
-  if (writer_ && SegmentIsFull(has_records, now_ns)) CloseSegment();
-  // Before anything is written, as the disk may be full. The newest stays, since it holds the totals.
-  for (; has_records && kept_.size() > 1 && now_ns - kept_.front().written_ns >= options_.keep_ns; kept_.pop_front()) {
-    unlink(kept_.front().path.c_str());
+  if (!has_records && records.meta().end_ns() == 0 && !kept_.empty() &&
+      now_ns - kept_.back().written_ns >= options_.keep_ns) {
+    // Heartbeats alone would grow without end. What they define opens the next segment.
+    CloseSegment();
+    return absl::OkStatus();
   }
+  if (writer_ && SegmentIsFull(has_records, now_ns)) CloseSegment();
+  // Before anything is written, as the disk may be full.
+  if (has_records && !kept_.empty()) RemoveOldSegments(now_ns);
   if (!writer_) NDT_RETURN_IF_ERROR(OpenSegment(now_ns));
   if (has_records && !kept_.empty()) kept_.back().written_ns = now_ns;
   // Totals go before the records that they cover, so that a cut between the two shows as a loss.

@@ -26,8 +26,8 @@ class Spool {
   };
 
   // `definitions` must outlive the spool.
-  Spool(std::filesystem::path part, const Definitions& definitions, Options options)
-      : part_(std::move(part)), definitions_(definitions), options_(options) {}
+  Spool(std::filesystem::path part, const Definitions& definitions, Options options, uint32_t first_segment = 0)
+      : part_(std::move(part)), definitions_(definitions), options_(options), next_segment_(first_segment) {}
 
   // Carries on from the segments of an earlier spool. Call it before Append.
   void TakeOver(const ProcessFiles& files, int64_t now_ns);
@@ -45,17 +45,18 @@ class Spool {
  private:
   struct Kept {
     std::filesystem::path path;
-    int64_t written_ns;  // When it last took records.
+    int64_t written_ns;  // When it last took records, not counting pauses since.
   };
 
   bool SegmentIsFull(bool has_records, int64_t now_ns) const;
+  void RemoveOldSegments(int64_t now_ns);
   absl::Status OpenSegment(int64_t now_ns);
   absl::Status Write(pb::BlockType type, const google::protobuf::MessageLite& message, const Extent& extent);
 
   const std::filesystem::path part_;
   const Definitions& definitions_;
   const Options options_;
-  uint32_t next_segment_ = 0;
+  uint32_t next_segment_;
   std::deque<Kept> kept_;  // Oldest first; only with keep_ns.
   std::optional<BlockWriter> writer_;
   int64_t opened_ns_ = 0;
