@@ -75,6 +75,48 @@ TEST(Spool, WritesNothingMalformedAndRecoversFromAFailure) {
   EXPECT_EQ(spool.stored()[pb::RECORD_LAUNCH], 1);
 }
 
+TEST(Spool, KeepsItsWindowInBoundedDiskThroughPauses) {
+  std::mt19937 random(7);
+  for (int round = 0; round < 10; ++round) {
+    SCOPED_TRACE(round);
+    const TempFolder folder;
+    const Definitions definitions;
+    const int ticks_kept = 4 * (2 + random() % 10);
+    constexpr int64_t kTick = 250 * kMillisecond;
+    Spool spool(folder.path(), definitions, Spool::Options::Keeping(ticks_kept * kTick));
+    pb::Records heartbeat, launch;
+    heartbeat.mutable_meta()->add_clock();
+    launch.mutable_launches()->add_time_ns(5);
+    int64_t now_ns = random();
+    const auto send = [&](const pb::Records& records, int ticks) {
+      for (int i = 0; i < ticks; ++i) ASSERT_OK(spool.Append(records, now_ns += kTick));
+    };
+    // How many launches it has. Those that were removed are counted.
+    const auto kept = [&] {
+      const BlockReader oldest = BlockReader::Open(ListProcesses(folder.path())->at(0).segments.at(0)).value();
+      pb::Meta meta;
+      EXPECT_TRUE(oldest.Read(oldest.blocks().at(0), meta).ok());
+      return spool.stored()[pb::RECORD_LAUNCH] - meta.stored_before(pb::RECORD_LAUNCH);
+    };
+    send(launch, 2 * ticks_kept + random() % 50);
+    EXPECT_GE(kept(), ticks_kept);
+    EXPECT_LE(kept(), ticks_kept * 5 / 4);
+
+    send(heartbeat, ticks_kept);
+    const uint64_t bytes = spool.bytes();
+    send(heartbeat, 1000);
+    EXPECT_EQ(spool.bytes(), bytes);
+    send(launch, 1);
+    EXPECT_GE(kept(), ticks_kept * 3 / 4);
+
+    for (int i = 0; i < 20; ++i) {
+      send(heartbeat, random() % (2 * ticks_kept));
+      send(launch, 1 + random() % 3);
+      ASSERT_LE(ListProcesses(folder.path())->at(0).segments.size(), 10);
+    }
+  }
+}
+
 TEST(Definitions, TakesRepeatsAndRefusesGapsAndExcess) {
   Definitions definitions;
   pb::Meta meta;
