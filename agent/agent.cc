@@ -16,6 +16,7 @@
 #include "agent/core/outbox.h"
 #include "agent/cupti/recorder.h"
 #include "agent/isolation.h"
+#include "agent/nccl/site_plugin.h"
 #include "agent/uplink/uplink.h"
 #include "base/clock.h"
 #include "base/unix_socket.h"
@@ -51,22 +52,16 @@ struct Agent {
       orders, outbox, collector};
 };
 
-// Points NCCL and NVTX at this library, unless the site has pointed them elsewhere. Both read their variable later.
+// Points NCCL at this library, and NVTX unless the site has pointed it elsewhere. Both read their variable later.
 void OfferPlugins() {
   Dl_info self{};
   if (dladdr(reinterpret_cast<void*>(&StartAgent), &self) == 0) return;
   const std::string path = std::filesystem::absolute(self.dli_fname);
-  for (const char* variable : {"NCCL_PROFILER_PLUGIN", "NVTX_INJECTION64_PATH"}) {
-    if (Variable(variable).empty()) SetVariable(variable, path);
-  }
+  nccl::TakePluginSlot(path);
+  if (Variable("NVTX_INJECTION64_PATH").empty()) SetVariable("NVTX_INJECTION64_PATH", path);
 }
 
-// The thread, and those that gRPC starts from it, take none of the job's signals.
 void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool Orders::State::*done) {
-  sigset_t all;
-  sigset_t saved;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &saved);
   const auto fail = [&agent, done](const std::exception& error) {
     journal.failed = true;
     journal.epoch = 0;
@@ -86,7 +81,6 @@ void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool Order
   } catch (const std::exception& error) {
     fail(error);
   }
-  pthread_sigmask(SIG_SETMASK, &saved, nullptr);
 }
 
 void OnExit(void* argument) {
@@ -111,6 +105,12 @@ bool AgentDisabled() {
 
 void StartAgent() {
   if (AgentDisabled() || journal.injected.exchange(true)) return;
+  // The threads that start from here, gRPC's and CUPTI's too, take none of the job's signals.
+  sigset_t all;
+  sigset_t saved;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &saved);
+  const absl::Cleanup unblock = [&] { pthread_sigmask(SIG_SETMASK, &saved, nullptr); };
   Agent& agent = *new Agent;
   OfferPlugins();
   if (FlagVariable("NDTRACE_START")) {

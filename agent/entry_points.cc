@@ -7,7 +7,19 @@
 #include "agent/nccl/plugin.h"
 #include "agent/nvtx/ranges.h"
 
-namespace nccl = ndtrace::nccl;
+namespace {
+
+using AnyFunction = void();
+
+AnyFunction* ResolvePlugin(int version) {
+  try {
+    return reinterpret_cast<AnyFunction*>(const_cast<void*>(ndtrace::nccl::PluginFor(version)));
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+}  // namespace
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -27,15 +39,17 @@ int InitializeInjectionNvtx2(const void* (*get_export_table)(unsigned id)) {
   return !ndtrace::AgentDisabled() && ndtrace::nvtx::Attach(get_export_table);
 }
 
-// NCCL takes the newest of these that it knows. Their types are hidden, so each states its own visibility.
-#define NDT_NCCL_PLUGIN(version)                                                              \
-  [[gnu::visibility("default")]] constinit nccl::PluginV##version ncclProfiler_v##version = { \
-      "ndtrace",       nccl::InitializeV##version, nccl::StartEventV##version,                \
-      nccl::StopEvent, nccl::RecordEventState,     nccl::Finalize}
+// NCCL takes the newest of these that it knows and finds. It wants data, but they are indirect functions, so that dlsym
+// asks the agent each time what to return.
+#define NDT_NCCL_PLUGIN(version)                                                                 \
+  [[gnu::used]] static AnyFunction* ResolvePluginV##version() { return ResolvePlugin(version); } \
+  [[gnu::ifunc("ResolvePluginV" #version)]] void ncclProfiler_v##version()
+NDT_NCCL_PLUGIN(1);
 NDT_NCCL_PLUGIN(2);
 NDT_NCCL_PLUGIN(3);
 NDT_NCCL_PLUGIN(4);
 NDT_NCCL_PLUGIN(5);
+NDT_NCCL_PLUGIN(6);
 
 }  // extern "C"
 #pragma GCC visibility pop

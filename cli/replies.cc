@@ -237,7 +237,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
 std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json) {
   const pb::JobSummary job = WholeJob(reply);
   const std::string name = Printable(job.name());
-  ReplyJson failed = ReplyJson::array(), hosts = ReplyJson::array();
+  ReplyJson failed = ReplyJson::array(), limited = ReplyJson::array(), hosts = ReplyJson::array();
   std::string failures;
   uint64_t answered = 0;
   int64_t duration_ns = 0;
@@ -245,11 +245,13 @@ std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& r
     answered += host.answered();
     if (host.answered() > 0) hosts.push_back(Printable(host.host()));
     duration_ns = std::max(duration_ns, host.duration_ns());
-    for (const pb::ProcessStatus& process : host.failed()) {
-      failed.push_back(ProcessJson(host.host(), process));
+    const auto list = [&](const pb::ProcessStatus& process, ReplyJson& among) {
+      among.push_back(ProcessJson(host.host(), process));
       absl::StrAppend(&failures, "  rank ", RankText(process), " (", Printable(host.host()), ", pid ", process.pid(),
                       "): ", Printable(process.problem()), "\n");
-    }
+    };
+    for (const pb::ProcessStatus& process : host.failed()) list(process, failed);
+    for (const pb::ProcessStatus& process : host.limited()) list(process, limited);
   }
   std::string text =
       absl::StrCat(answered > 0 ? "Recording job " : "Not recording job ", name, ": ", answered, " of ",
@@ -267,7 +269,8 @@ std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& r
                           {"recording", absl::StrFormat("%016x", reply.recording())},
                           {"answered", answered},
                           {"hosts", hosts},
-                          {"failed", failed}},
+                          {"failed", failed},
+                          {"limited", limited}},
                          text);
 }
 

@@ -31,6 +31,10 @@ if [[ ! -x $NDTRACE_DEPS/prometheus/usr/bin/promtool ]]; then
     rm prometheus_*.deb
   )
 fi
+if ! compgen -G "$NDTRACE_DEPS/cupti12/conda-meta/cuda-cupti-dev-*" >/dev/null; then
+  micromamba create -q -y -p "$NDTRACE_DEPS/cupti12" -c conda-forge --no-deps cuda-cupti-dev=12.2.142 \
+    cuda-cudart-dev_linux-64=12.2.140 cuda-crt-dev_linux-64=12.2.140
+fi
 
 stage Build
 cmake -S . -B "$NDTRACE_BUILD" -G Ninja -DNDTRACE_TESTS=ON -DCMAKE_UNITY_BUILD=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON

@@ -39,6 +39,11 @@ std::optional<std::vector<pb::Device>> DescribeDevices() {
   return devices;
 }
 
+bool PingDriver() {
+  int count = 0;
+  return CallDriver("cuDeviceGetCount", &count);
+}
+
 int CurrentDevice() {
   CUdevice device = -1;
   return CallDriver("cuCtxGetDevice", &device) ? device : -1;

@@ -12,6 +12,9 @@ namespace ndtrace {
 // Nothing until cuInit has finished.
 std::optional<std::vector<pb::Device>> DescribeDevices();
 
+// A call that does nothing, for CUPTI to record. False if the driver has shut down.
+bool PingDriver();
+
 // The device of the calling thread's context, or -1.
 int CurrentDevice();
 

@@ -82,6 +82,11 @@ void Outbox::CountLost(pb::RecordKind kind, const char* cause, uint64_t count) {
   (*tallies_[kind].mutable_lost())[cause] += count;
 }
 
+void Outbox::NoteUncountedLoss(pb::RecordKind kind) {
+  const std::lock_guard lock(mutex_);
+  (*tallies_[kind].mutable_lost())["uncounted"] = 0;
+}
+
 void Outbox::Enqueue(pb::Records records, bool must_fit) {
   const RecordCounts counts = CountRecords(records);
   const uint64_t operations = records.ledger().operations().time_ns_size();
@@ -101,7 +106,7 @@ void Outbox::Enqueue(pb::Records records, bool must_fit) {
     pb::Meta& meta = *records.mutable_meta();
     meta.MergeFrom(std::exchange(unqueued_, {}));
     for (const pb::Tally& tally : tallies_) {
-      if (tally.produced() > 0) *meta.add_tallies() = tally;
+      if (tally.produced() > 0 || !tally.lost().empty()) *meta.add_tallies() = tally;
     }
   }
   pb::Batch batch;

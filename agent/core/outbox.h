@@ -42,6 +42,8 @@ class Outbox {
   void Push(pb::Records records);
   // Counts records that will never be pushed.
   void CountLost(pb::RecordKind kind, const char* cause, uint64_t count);
+  // Says that this recording lacks records of that kind, and that nobody knows how many.
+  void NoteUncountedLoss(pb::RecordKind kind);
 
   // The first batch of a new connection, serialized.
   std::string Hello(int64_t now_ns);

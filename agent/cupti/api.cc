@@ -1,12 +1,12 @@
 #include "agent/cupti/api.h"
 
 #include <dlfcn.h>
-#include <link.h>
 
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
 #include "agent/core/driver.h"
+#include "agent/core/libraries.h"
 #include "base/status.h"
 
 namespace ndtrace::cupti {
@@ -17,27 +17,13 @@ constexpr uint32_t kOldestVersion = 18;
 constexpr int kOldestMajor = 12;
 constexpr int kNewestMajor = 13;
 
-std::filesystem::path FindLoaded(std::string_view prefix) {
-  std::vector<std::filesystem::path> loaded;
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t /*size*/, void* paths) {
-        static_cast<decltype(&loaded)>(paths)->emplace_back(info->dlpi_name);
-        return 0;
-      },
-      &loaded);
-  for (const std::filesystem::path& path : loaded) {
-    if (path.filename().string().starts_with(prefix)) return path;
-  }
-  return {};
-}
-
 std::vector<std::filesystem::path> Candidates(const SearchPath& search) {
-  if (std::filesystem::path loaded = FindLoaded("libcupti"); !loaded.empty()) return {loaded};
+  if (std::filesystem::path loaded = FindLoadedLibrary("libcupti"); !loaded.empty()) return {loaded};
   if (!search.library.empty()) return {search.library};
 
   // Beside the CUDA runtime in a toolkit, a conda environment or pip's packages; then the loader's own path.
   std::vector<std::filesystem::path> folders;
-  if (const std::filesystem::path runtime = FindLoaded("libcudart").parent_path(); !runtime.empty()) {
+  if (const std::filesystem::path runtime = FindLoadedLibrary("libcudart").parent_path(); !runtime.empty()) {
     folders = {runtime, runtime / "../../cuda_cupti/lib", runtime / "../extras/CUPTI/lib64"};
   }
   folders.emplace_back();
@@ -56,16 +42,14 @@ std::vector<std::filesystem::path> Candidates(const SearchPath& search) {
 
 absl::StatusOr<Api> Bind(void* library, const std::string& path) {
   Api api;
+  const auto too_old = [&] { return absl::FailedPreconditionError(path + " is too old; use CUPTI 12 or newer"); };
 #define NDT_BIND(name)                                                            \
   api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, "cupti" #name)); \
-  if (api.name == nullptr)                                                        \
-    return absl::FailedPreconditionError(path + " lacks cupti" #name              \
-                                                "; use CUPTI 12 or "              \
-                                                "newer");
+  if (api.name == nullptr) return too_old();
   NDT_CUPTI_FUNCTIONS(NDT_BIND)
 #undef NDT_BIND
   NDT_RETURN_IF_ERROR(api.Check(api.GetVersion(&api.version), "cuptiGetVersion"));
-  if (api.version < kOldestVersion) return absl::FailedPreconditionError(path + " is too old; use CUPTI 12 or newer");
+  if (api.version < kOldestVersion) return too_old();
   return api;
 }
 

@@ -1,7 +1,5 @@
 #include "agent/cupti/launch_watcher.h"
 
-#include <bit>
-
 #include "agent/core/journal.h"
 #include "base/clock.h"
 #include "base/status.h"
@@ -16,6 +14,7 @@ struct OpenCall {
   uint32_t correlation = 0;
   LaunchKind kind = LaunchKind::kNone;
   bool captured = false;
+  bool expected = false;
 };
 constinit thread_local OpenCall open_call;
 
@@ -32,11 +31,12 @@ LaunchKind KindOfCall(std::string_view function) {
 }
 
 absl::Status LaunchWatcher::Subscribe() {
-  for (std::atomic<uint64_t>& word : undelivered_) word.store(0, std::memory_order_relaxed);
+  last_expected_ns_ = 0;
   saw_graph_launch_ = false;
   gate_.Reset();
   absl::Status status = api_.Check(api_.Subscribe(&subscriber_, OnCallback, this), "cuptiSubscribe");
   if (!status.ok()) subscriber_ = nullptr;
+  pending_.Reset(/*launches_come_first=*/status.ok());
   return status;
 }
 
@@ -61,12 +61,6 @@ void LaunchWatcher::Unsubscribe() {
   if (subscriber_ != nullptr) api_.Unsubscribe(std::exchange(subscriber_, nullptr));
 }
 
-uint64_t LaunchWatcher::CountUndelivered() const {
-  uint64_t count = 0;
-  for (const std::atomic<uint64_t>& word : undelivered_) count += std::popcount(word.load(std::memory_order_relaxed));
-  return count;
-}
-
 void LaunchWatcher::OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
   auto& watcher = *static_cast<LaunchWatcher*>(self);
   if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kCallbackIds) {
@@ -84,24 +78,26 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
   OpenCall& open = open_call;
   const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
   if (call.callbackSite == CUPTI_API_ENTER) {
-    open = {MonotonicNs(), epoch, call.correlationId, kind, false};
+    open = {MonotonicNs(), epoch, call.correlationId, kind, false, expecting_};
     // Marked before the launch, as the record may be delivered before the call returns.
-    if (kind == LaunchKind::kKernel && expecting_) {
-      Word(call.correlationId).fetch_or(Bit(call.correlationId), std::memory_order_relaxed);
-    }
+    if (open.expected) pending_.Launched(call.correlationId, /*is_kernel=*/kind == LaunchKind::kKernel);
     return;
   }
 
   const bool seen_whole = open.kind == kind && open.correlation == call.correlationId && open.epoch == epoch;
   open.kind = LaunchKind::kNone;
   const bool launched = *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
-  if (kind == LaunchKind::kKernel && (!launched || open.captured || !expecting_)) MarkDelivered(call.correlationId);
+  if (kind == LaunchKind::kKernel && (!launched || open.captured || !expecting_))
+    pending_.Delivered(call.correlationId);
   if (epoch == 0 || !launched) return;
 
   JobThread& thread = ThisThread();
   const bool captured = seen_whole && open.captured;
   if (kind == LaunchKind::kKernel) thread.last_kernel = {epoch, call.correlationId, captured};
   if (kind == LaunchKind::kGraph) saw_graph_launch_.store(true, std::memory_order_relaxed);
+  if (kind != LaunchKind::kMemory && seen_whole && !captured && open.expected && expecting_) {
+    last_expected_ns_.store(open.began_ns, std::memory_order_relaxed);
+  }
   if (!captured) journal.launches.Push({seen_whole ? open.began_ns : MonotonicNs(), thread.id, call.correlationId});
 }
 

@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "agent/cupti/api.h"
 #include "agent/cupti/launch_gate.h"
+#include "agent/cupti/pending_kernels.h"
 
 namespace ndtrace::cupti {
 
@@ -31,19 +32,15 @@ class LaunchWatcher {
 
   // Set this only while kernel records are on: a kernel whose whole launch falls within then must have a record.
   void ExpectRecords(bool expect) { expecting_ = expect; }
-  void MarkDelivered(uint32_t correlation) {
-    Word(correlation).fetch_and(~Bit(correlation), std::memory_order_relaxed);
-  }
-  uint64_t CountUndelivered() const;
+  // When the latest kernel or graph that must give a record began to be launched, or 0.
+  int64_t last_expected_ns() const { return last_expected_ns_; }
+  PendingKernels& pending() { return pending_; }
+  const PendingKernels& pending() const { return pending_; }
   // How many records a graph's launch gives is not known.
   bool saw_graph_launch() const { return saw_graph_launch_; }
 
  private:
   static constexpr size_t kCallbackIds = 2048;
-  static constexpr size_t kTrackedLaunches = size_t{1} << 22;
-
-  static uint64_t Bit(uint32_t correlation) { return uint64_t{1} << correlation % 64; }
-  std::atomic<uint64_t>& Word(uint32_t correlation) { return undelivered_[correlation % kTrackedLaunches / 64]; }
 
   static void CUPTIAPI OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data);
   void OnLaunch(LaunchKind kind, const CUpti_CallbackData& call);
@@ -55,7 +52,8 @@ class LaunchWatcher {
   std::atomic<LaunchKind> kinds_[kCallbackIds]{};
   std::atomic<bool> expecting_{false};
   std::atomic<bool> saw_graph_launch_{false};
-  std::atomic<uint64_t> undelivered_[kTrackedLaunches / 64]{};
+  std::atomic<int64_t> last_expected_ns_{0};
+  PendingKernels pending_;
 };
 
 }  // namespace ndtrace::cupti

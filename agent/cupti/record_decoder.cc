@@ -1,9 +1,12 @@
 #include "agent/cupti/record_decoder.h"
 
+#include <unistd.h>
+
 #include <cstring>
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
+#include "agent/core/driver.h"
 #include "base/clock.h"
 #include "base/limits.h"
 
@@ -75,13 +78,25 @@ RecordDecoder::RecordDecoder(const Api& api, LaunchWatcher& watcher, Outbox& out
   *records_.mutable_meta()->add_clock() = first_sample_;
 }
 
+uint64_t RecordDecoder::Now() const {
+  uint64_t now = 0;
+  api_.GetTimestamp(&now);
+  return now;
+}
+
+void RecordDecoder::ExpectRecords(bool expect) { (expect ? expect_from_ : expect_until_) = Now(); }
+
+void RecordDecoder::Ping() {
+  ping_thread_ = gettid();
+  if (const uint64_t now = Now(); PingDriver()) ping_ = now;
+}
+
 pb::ClockSample RecordDecoder::SampleClock() const {
   constexpr int kTries = 7;
   pb::ClockSample best;
   for (int i = 0; i < kTries; ++i) {
-    uint64_t cupti = 0;
     const int64_t before_ns = MonotonicNs();
-    api_.GetTimestamp(&cupti);
+    const uint64_t cupti = Now();
     const int64_t half_ns = (MonotonicNs() - before_ns + 1) / 2;
     if (i > 0 && half_ns >= best.uncertainty_ns()) continue;
     best.set_cupti(cupti);
@@ -94,11 +109,10 @@ pb::ClockSample RecordDecoder::SampleClock() const {
 void RecordDecoder::Decode(std::span<uint8_t> buffer) {
   if (options_.launches_from_api_calls) last_sample_ = SampleClock();
   ForEachRecord(api_, buffer, [&](const CUpti_Activity& record) {
-    ++decoded_;
     switch (record.kind) {
       case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL: {
         const auto& kernel = As<KernelRecord>(record);
-        watcher_.MarkDelivered(kernel.correlationId);
+        watcher_.pending().Delivered(kernel.correlationId);
         const uint64_t blocks = uint64_t{1} * kernel.gridX * kernel.gridY * kernel.gridZ;
         return AddActivity(kernel, pb::ACTIVITY_KERNEL, NameId(kernel.name), blocks);
       }
@@ -147,12 +161,15 @@ void RecordDecoder::AddApiCall(const CUpti_ActivityAPI& record) {
   if (!IsTimed(record.start, record.end)) {
     return outbox_.CountLost(pb::RECORD_API_CALL, "unfinished_call", options_.keep_api_calls);
   }
+  latest_call_ = std::max(latest_call_, record.end);
+  if (ping_thread_ != 0 && record.threadId == ping_thread_) return;
   const auto [call, is_new] = call_names_.try_emplace({record.kind, record.cbid});
   if (is_new) {
     const char* name = nullptr;
     const bool driver = record.kind == CUPTI_ACTIVITY_KIND_DRIVER;
     api_.GetCallbackName(driver ? CUPTI_CB_DOMAIN_DRIVER_API : CUPTI_CB_DOMAIN_RUNTIME_API, record.cbid, &name);
-    call->second = {NameId(name), name != nullptr && KindOfCall(name) != LaunchKind::kNone};
+    call->second = {NameId(name), name != nullptr ? KindOfCall(name) : LaunchKind::kNone};
+    saw_capture_ |= name != nullptr && (std::strstr(name, "BeginCapture") || std::strstr(name, "EndCapture"));
   }
   if (named_threads_.size() < kMaxThreads && named_threads_.insert(record.threadId).second) {
     std::ifstream file(absl::StrCat("/proc/self/task/", record.threadId, "/comm"));
@@ -162,7 +179,11 @@ void RecordDecoder::AddApiCall(const CUpti_ActivityAPI& record) {
       thread.set_name(name);
     }
   }
-  if (options_.launches_from_api_calls && call->second.launches) AddLaunch(record);
+  if (options_.launches_from_api_calls && call->second.kind != LaunchKind::kNone) {
+    AddLaunch(record);
+    const bool expected = record.returnValue == 0 && record.start > expect_from_ && record.end < expect_until_;
+    if (expected) watcher_.pending().Launched(record.correlationId, call->second.kind == LaunchKind::kKernel);
+  }
   if (options_.keep_api_calls) {
     api_calls_.push_back({static_cast<int64_t>(record.start), static_cast<int64_t>(record.end - record.start),
                           call->second.id, record.threadId, record.correlationId});
@@ -208,7 +229,7 @@ RecordCounts RecordDecoder::Discard(const Api& api, LaunchWatcher& watcher, std:
   ForEachRecord(api, buffer, [&](const CUpti_Activity& record) {
     switch (record.kind) {
       case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
-        watcher.MarkDelivered(As<KernelRecord>(record).correlationId);
+        watcher.pending().Delivered(As<KernelRecord>(record).correlationId);
         [[fallthrough]];
       case CUPTI_ACTIVITY_KIND_MEMCPY:
       case CUPTI_ACTIVITY_KIND_MEMCPY2:

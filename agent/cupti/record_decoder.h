@@ -27,7 +27,14 @@ class RecordDecoder {
   // Queues what has been decoded, with a new clock sample.
   void Send();
 
-  uint64_t decoded() const { return decoded_; }
+  // Without launch callbacks, kernels whose launch call lies between these two moments must have records.
+  void ExpectRecords(bool expect);
+  // False once a graph has been captured unseen by callbacks: those launches look like any other, and run nothing.
+  bool launches_are_kernels() const { return !saw_capture_; }
+
+  // Makes a call that CUPTI should record if its driver records are on. It is not stored.
+  void Ping();
+  bool ping_answered() const { return latest_call_ >= ping_; }
 
   // Counts the records of a buffer that there is no room for. Safe on any thread.
   static RecordCounts Discard(const Api& api, LaunchWatcher& watcher, std::span<uint8_t> buffer);
@@ -35,9 +42,10 @@ class RecordDecoder {
  private:
   struct CallName {
     uint32_t id = 0;
-    bool launches = false;
+    LaunchKind kind = LaunchKind::kNone;
   };
 
+  uint64_t Now() const;
   pb::ClockSample SampleClock() const;
   void AddActivity(const auto& record, pb::ActivityKind kind, uint32_t name, uint64_t size);
   void AddApiCall(const CUpti_ActivityAPI& record);
@@ -50,7 +58,13 @@ class RecordDecoder {
   const Options options_;
   const pb::ClockSample first_sample_;
   pb::ClockSample last_sample_;
-  uint64_t decoded_ = 0;
+  bool saw_capture_ = false;
+  uint32_t ping_thread_ = 0;
+  // These are on CUPTI's clock.
+  uint64_t expect_from_ = UINT64_MAX;
+  uint64_t expect_until_ = UINT64_MAX;
+  uint64_t ping_ = 0;
+  uint64_t latest_call_ = 0;
 
   pb::Records records_;
   std::vector<Activity> activities_;

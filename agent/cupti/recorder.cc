@@ -13,7 +13,10 @@ namespace {
 
 constexpr int64_t kPumpPeriodNs = 10 * kMillisecond;
 constexpr int64_t kFlushPeriodNs = 500 * kMillisecond;
+// For launches that began before the callbacks were on, which the gate cannot see, to return.
+constexpr int64_t kSettleNs = 20 * kMillisecond;
 constexpr int64_t kNotableHoldNs = 50 * kMillisecond;
+constexpr int64_t kNotableSilenceNs = 10 * kSecond;
 constexpr int64_t kDrainNs = 5 * kSecond;
 constexpr int64_t kNoDaemonLimitNs = 60 * kSecond;
 
@@ -30,7 +33,7 @@ void Recorder::Run() {
   while (true) {
     int64_t timeout_ns = phase_ == Phase::kIdle && driver_ready ? 60 * kSecond : kPumpPeriodNs;
     if (phase_ == Phase::kWaiting) {
-      timeout_ns = std::clamp<int64_t>(state.directive.start_ns() - MonotonicNs(), 0, timeout_ns);
+      timeout_ns = std::clamp<int64_t>(std::max(state.directive.start_ns(), ready_ns_) - MonotonicNs(), 0, timeout_ns);
     }
     state = orders_.Await(state, timeout_ns);
     if (state.exiting) break;
@@ -55,18 +58,21 @@ void Recorder::Follow(const Orders::State& state) {
       End("", kDrainNs);
     } else if (state.no_daemon_since_ns != 0 && now_ns - state.no_daemon_since_ns > kNoDaemonLimitNs) {
       End("the recording ended after a minute without a daemon", kDrainNs);
-    } else if (tracer_->short_of_buffers()) {
-      End("the recording ended because CUPTI held 768 MiB of unfinished records", kDrainNs);
+    } else if (tracer_ != nullptr && tracer_->short_of_buffers()) {
+      End("the recording ended because CUPTI held some 700 MiB of unfinished records", kDrainNs);
     }
   }
   if (phase_ == Phase::kIdle && directive.recording() != 0 && directive.recording() != recording_) Prepare(directive);
-  if (phase_ == Phase::kWaiting && MonotonicNs() >= directive.start_ns()) Begin();
+  if (phase_ == Phase::kWaiting && MonotonicNs() >= std::max(directive.start_ns(), ready_ns_)) Begin();
 
   const bool force = directive.forced_flushes() > std::exchange(forced_flushes_, directive.forced_flushes());
   if (phase_ == Phase::kRecording) {
-    tracer_->Pump();
+    if (tracer_ != nullptr) tracer_->Pump();
     if (force || now_ns >= next_flush_ns_) {
-      tracer_->Flush(force);
+      if (tracer_ != nullptr) tracer_->Flush(force);
+      if (tracer_ != nullptr && tracer_->silence_ns() > kNotableSilenceNs && !std::exchange(noted_silence_, true)) {
+        Note("CUPTI gave no record for 10 s or more: a kernel ran that long, or another profiler took the records");
+      }
       call_stacks_.Resolve(outbox_);
       next_flush_ns_ = now_ns + kFlushPeriodNs;
     }
@@ -79,17 +85,19 @@ void Recorder::Follow(const Orders::State& state) {
 
 void Recorder::Prepare(const pb::Directive& directive) {
   recording_ = directive.recording();
-  absl::Status outcome;
+  no_cupti_.clear();
   if (tracer_ == nullptr) {
     const absl::StatusOr<Api> api = OpenApi(search_);
-    outcome = api.status();
-    if (api.ok()) {
+    if (!api.ok()) {
+      no_cupti_ = absl::StrCat("NCCL's operations are recorded, but no kernels or times: ", api.status().message());
+    } else {
       on_new_exit_handlers_();
       tracer_ = new Tracer(*api, outbox_, backlog_bytes_);
       outbox_.EditProcess([&](pb::Process& process) { process.set_cupti_version(api->version); });
     }
   }
-  if (outcome.ok()) {
+  absl::Status outcome;
+  if (tracer_ != nullptr) {
     outcome = tracer_->Prepare(directive.level());
     if (!outcome.ok()) tracer_->Finish();
   }
@@ -97,9 +105,10 @@ void Recorder::Prepare(const pb::Directive& directive) {
   outbox_.EditStatus([&](pb::AgentStatus& status) {
     status.set_recording(recording_);
     status.set_level(directive.level());
-    status.set_problem(absl::StrCat(outcome.message()));
-    status.set_state(outcome.ok() ? pb::AGENT_RECORDING : tracer_ != nullptr ? pb::AGENT_STOPPED : pb::AGENT_WATCHING);
+    status.set_problem(outcome.ok() ? no_cupti_ : absl::StrCat(outcome.message()));
+    status.set_state(outcome.ok() ? pb::AGENT_RECORDING : pb::AGENT_STOPPED);
   });
+  ready_ns_ = MonotonicNs() + kSettleNs;
   if (outcome.ok()) phase_ = Phase::kWaiting;
 }
 
@@ -107,12 +116,20 @@ void Recorder::Begin() {
   collector_.Collect();
   outbox_.BeginRecording(recording_);
   phase_ = Phase::kRecording;
-  const absl::Status outcome = tracer_->Enable();
-  if (!std::exchange(has_enabled_, true)) on_new_exit_handlers_();
-  if (!outcome.ok()) return End(absl::StrCat(outcome.message()), 0);
+  noted_silence_ = false;
+  if (tracer_ == nullptr) {
+    outbox_.NoteUncountedLoss(pb::RECORD_ACTIVITY);
+    journal.epoch = ++epochs_;
+  } else {
+    const absl::Status outcome = tracer_->Enable(++epochs_);
+    if (!std::exchange(has_enabled_, true)) on_new_exit_handlers_();
+    if (!outcome.ok()) return End(absl::StrCat(outcome.message()), 0);
+  }
   pb::Records first;
   first.mutable_meta()->set_begin_ns(MonotonicNs());
   outbox_.Push(std::move(first));
+  next_flush_ns_ = MonotonicNs() + kFlushPeriodNs;
+  if (tracer_ == nullptr) return;
   if (!tracer_->sees_launch_callbacks()) {
     Note("another profiler holds CUPTI's callbacks, so operations were joined to kernels by thread and time");
   }
@@ -120,20 +137,29 @@ void Recorder::Begin() {
   if (tracer_->held_ns() > kNotableHoldNs && recording_ != kSelfStarted) {
     Note(absl::StrCat("starting CUPTI held the job's launches for ", tracer_->held_ns() / kMillisecond, " ms"));
   }
-  next_flush_ns_ = MonotonicNs() + kFlushPeriodNs;
 }
 
-void Recorder::End(const std::string& problem, int64_t drain_ns) {
-  if (phase_ == Phase::kWaiting) outbox_.BeginRecording(recording_);
-  const int64_t end_ns = MonotonicNs();
+void Recorder::Drain(int64_t deadline_ns) {
   tracer_->Disable();
-  while (MonotonicNs() < end_ns + drain_ns && !orders_.Await({}, 0).exiting) {
+  while (MonotonicNs() < deadline_ns && !orders_.Await({}, 0).exiting) {
     // Also lets a launch that was under way reach NCCL's events.
     std::this_thread::sleep_for(std::chrono::nanoseconds(2 * kPumpPeriodNs));
     tracer_->Flush(/*forced=*/false);
     if (tracer_->drained()) break;
   }
   tracer_->Finish();
+  if (!tracer_->was_cut_off()) return;
+  outbox_.NoteUncountedLoss(pb::RECORD_ACTIVITY);
+  Note(
+      "CUPTI's records stopped before the recording did, as they do when another profiler such as torch.profiler "
+      "starts or stops; record again while none is running");
+}
+
+void Recorder::End(const std::string& problem, int64_t drain_ns) {
+  if (phase_ == Phase::kWaiting) outbox_.BeginRecording(recording_);
+  const int64_t end_ns = MonotonicNs();
+  if (tracer_ != nullptr) Drain(end_ns + drain_ns);
+  journal.epoch = 0;
   call_stacks_.Resolve(outbox_);
   collector_.Collect();
   if (const uint32_t count = journal.shortened_names.exchange(0); count > 0) {
@@ -141,8 +167,8 @@ void Recorder::End(const std::string& problem, int64_t drain_ns) {
   }
   if (!problem.empty()) Note(problem);
   outbox_.EditStatus([&](pb::AgentStatus& status) {
-    status.set_state(pb::AGENT_STOPPED);
-    status.set_problem(problem);
+    status.set_state(tracer_ != nullptr ? pb::AGENT_STOPPED : pb::AGENT_WATCHING);
+    status.set_problem(problem.empty() ? no_cupti_ : problem);
   });
   outbox_.EndRecording(end_ns);
   phase_ = Phase::kIdle;

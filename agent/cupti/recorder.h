@@ -39,6 +39,7 @@ class Recorder {
   void Follow(const Orders::State& state);
   void Prepare(const pb::Directive& directive);
   void Begin();
+  void Drain(int64_t deadline_ns);
   void End(const std::string& problem, int64_t drain_ns);
   void Note(const std::string& note);
 
@@ -49,12 +50,16 @@ class Recorder {
   const size_t backlog_bytes_;
   const std::function<void()> on_new_exit_handlers_;
   CallStackResolver call_stacks_;
-  Tracer* tracer_ = nullptr;  // Null until CUPTI has been opened.
+  Tracer* tracer_ = nullptr;  // Null until CUPTI has been opened. Without it, the ledger and ranges are recorded.
+  std::string no_cupti_;      // What to tell the user then.
 
   bool has_enabled_ = false;
+  bool noted_silence_ = false;
+  uint32_t epochs_ = 0;
   Phase phase_ = Phase::kIdle;
   uint64_t recording_ = 0;  // The current one, or the last.
   uint32_t forced_flushes_ = 0;
+  int64_t ready_ns_ = 0;  // Records are not turned on before this.
   int64_t next_flush_ns_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "agent/cupti/tracer.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "agent/core/journal.h"
 #include "base/clock.h"
@@ -14,6 +15,15 @@ constexpr size_t kWarmBuffers = 64;
 constexpr int64_t kEnablePatienceNs = 3 * kSecond;
 constexpr int64_t kDisablePatienceNs = 100 * kMillisecond;
 
+// A busy thread's latest buffer always holds an unfinished kernel, so it comes back only some time after it is full,
+// and a process that is killed loses all of it. A buffer therefore gets room for about 30 ms of records, or for more
+// when the host is so far ahead that the pool could run out.
+size_t BufferSize(size_t bytes_per_flush, size_t buffers_out) {
+  constexpr size_t kSmallest = size_t{8} << 10;
+  return std::clamp(std::bit_ceil(std::max(bytes_per_flush / 16, buffers_out * 256)), kSmallest,
+                    BufferPool::kBufferBytes);
+}
+
 constinit std::atomic<Tracer*> the_tracer{nullptr};
 // CUPTI hands buffers back on the thread that flushes, which may as well decode them there and then.
 constinit thread_local bool flushing_here = false;
@@ -21,13 +31,14 @@ constinit thread_local bool flushing_here = false;
 }  // namespace
 
 Tracer::Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes)
-    : api_(api), outbox_(outbox), max_backlog_(std::max<size_t>(backlog_bytes / BufferPool::kBufferBytes, 2)) {
+    : api_(api), outbox_(outbox), max_backlog_bytes_(std::max(backlog_bytes, 2 * BufferPool::kBufferBytes)) {
   the_tracer = this;
 }
 
 void Tracer::OnBufferRequested(uint8_t** buffer, size_t* size, size_t* max_records) {
-  *buffer = the_tracer.load()->pool_.Acquire();
-  *size = *buffer != nullptr ? BufferPool::kBufferBytes : 0;
+  Tracer& self = *the_tracer;
+  *buffer = self.pool_.Acquire();
+  *size = *buffer != nullptr ? BufferSize(self.recent_bytes_, self.pool_.in_use()) : 0;
   *max_records = 0;
 }
 
@@ -35,9 +46,11 @@ void Tracer::OnBufferCompleted(CUcontext /*context*/, uint32_t /*stream*/, uint8
                                size_t valid) {
   Tracer& self = *the_tracer;
   if (!self.pool_.Owns(buffer)) return;  // Another profiler lent it before we took the callbacks over.
+  if (valid > 0) self.last_delivery_ns_ = MonotonicNs();
   if (flushing_here) return self.Consume({buffer, valid});
-  if (++self.backlog_ <= self.max_backlog_ && self.filled_.TryPush({buffer, valid})) return;
-  --self.backlog_;
+  if ((self.backlog_bytes_ += valid) <= self.max_backlog_bytes_ && self.filled_.TryPush({buffer, valid})) return;
+  self.backlog_bytes_ -= valid;
+  self.last_discard_ns_ = MonotonicNs();
   const RecordCounts counts = RecordDecoder::Discard(self.api_, self.watcher_, {buffer, valid});
   for (size_t kind = 0; kind < counts.size(); ++kind) self.discarded_[kind] += counts[kind];
   self.pool_.Release(buffer);
@@ -46,6 +59,7 @@ void Tracer::OnBufferCompleted(CUcontext /*context*/, uint32_t /*stream*/, uint8
 void Tracer::Consume(Filled filled) {
   if (decoder_) decoder_->Decode({filled.data, filled.bytes});
   pool_.Release(filled.data);
+  bytes_since_flush_ += filled.bytes;
   last_progress_ns_ = MonotonicNs();
 }
 
@@ -59,11 +73,12 @@ absl::Status Tracer::Prepare(pb::Level level) {
                     "cuptiActivityRegisterCallbacks");
 }
 
-absl::Status Tracer::Enable() {
+absl::Status Tracer::Enable(uint32_t epoch) {
   // With no decoder yet, this throws away whatever came late for an earlier recording.
-  if (pool_.in_use() > 0) Flush(/*forced=*/true);
+  if (BuffersOut() > 0) Flush(/*forced=*/true);
   for (std::atomic<uint64_t>& count : discarded_) count = 0;
-  dropped_by_cupti_ = 0;
+  dropped_by_cupti_ = recent_bytes_ = bytes_since_flush_ = 0;
+  last_ping_ns_ = silent_since_ns_ = 0;
   decoder_.emplace(api_, watcher_, outbox_, RecordDecoder::Options{full_, !subscribed_});
   decoder_->Send();
 
@@ -80,13 +95,14 @@ absl::Status Tracer::Enable() {
 
   absl::Status outcome;
   const std::optional<int64_t> held_ns = watcher_.gate().RunBetweenLaunches(kEnablePatienceNs, [&] {
-    journal.epoch = ++epochs_;
+    journal.epoch = epoch;
     for (const CUpti_ActivityKind kind : kinds) {
       outcome = api_.Check(api_.ActivityEnable(kind), "cuptiActivityEnable");
       if (!outcome.ok()) return;
       enabled_.push_back(kind);
     }
     watcher_.ExpectRecords(true);
+    decoder_->ExpectRecords(true);
   });
   if (!held_ns) {
     return absl::UnavailableError("a thread is stuck in a launch, and CUPTI cannot safely start beside that");
@@ -98,15 +114,24 @@ absl::Status Tracer::Enable() {
 void Tracer::Pump() {
   filled_.Drain([&](const Filled& filled) {
     Consume(filled);
-    --backlog_;
+    backlog_bytes_ -= filled.bytes;
   });
   outbox_.CountLost(pb::RECORD_ACTIVITY, "cupti_backlog_full", discarded_[pb::RECORD_ACTIVITY].exchange(0));
   outbox_.CountLost(full_ ? pb::RECORD_API_CALL : pb::RECORD_LAUNCH, "cupti_backlog_full",
                     discarded_[pb::RECORD_API_CALL].exchange(0));
 }
 
+// Without callbacks no launch is seen but through CUPTI's records, so only a call of our own shows that they still
+// come.
+void Tracer::Ping() {
+  if (subscribed_ || enabled_.empty()) return;
+  last_ping_ns_ = MonotonicNs();
+  decoder_->Ping();
+}
+
 void Tracer::Flush(bool forced) {
   Pump();
+  Ping();
   flushing_here = true;
   api_.ActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
   flushing_here = false;
@@ -118,11 +143,16 @@ void Tracer::Flush(bool forced) {
   outbox_.CountLost(pb::RECORD_ACTIVITY, "dropped_by_cupti", dropped);
   decoder_->Send();
   pool_.Trim(kWarmBuffers);
+  recent_bytes_ = std::exchange(bytes_since_flush_, 0);
+  if (last_delivery_ns_ >= silent_since_ns_) silent_since_ns_ = 0;
+  if (silent_since_ns_ == 0 && LastAskedNs() > last_delivery_ns_) silent_since_ns_ = LastAskedNs();
 }
 
 void Tracer::Disable() {
+  Ping();
   const auto disable = [&] {
     watcher_.ExpectRecords(false);
+    if (decoder_) decoder_->ExpectRecords(false);
     for (; !enabled_.empty(); enabled_.pop_back()) api_.ActivityDisable(enabled_.back());
   };
   // Beside a launch this has not been seen to do harm, and a stuck job's recording has to end.
@@ -133,20 +163,23 @@ void Tracer::Disable() {
 bool Tracer::drained() const {
   if (!decoder_) return true;
   const int64_t quiet_ns = MonotonicNs() - last_progress_ns_;
-  const bool kernels_in = subscribed_ && watcher_.CountUndelivered() <= dropped_by_cupti_;
-  if (pool_.in_use() == 0) return kernels_in || quiet_ns > 200 * kMillisecond;
+  const bool kernels_in = subscribed_ && watcher_.pending().Count() <= dropped_by_cupti_;
+  if (BuffersOut() == 0) return kernels_in || quiet_ns > 200 * kMillisecond;
   // A buffer that is still out may hold a graph's kernels or a copy, or nothing at all.
   return kernels_in && quiet_ns > (watcher_.saw_graph_launch() ? 2 * kSecond : 200 * kMillisecond);
 }
 
 void Tracer::Finish() {
+  cut_off_ = false;
   if (decoder_) {
     Flush(/*forced=*/true);
-    const uint64_t undelivered = watcher_.CountUndelivered();
+    cut_off_ = subscribed_ ? LastAskedNs() > last_delivery_ns_
+                           : !decoder_->ping_answered() && last_discard_ns_ < last_ping_ns_;
+    if (cut_off_) stolen_buffers_ = pool_.in_use();
+    const uint64_t undelivered = subscribed_ || decoder_->launches_are_kernels() ? watcher_.pending().Count() : 0;
     outbox_.CountLost(pb::RECORD_ACTIVITY, "never_delivered", undelivered - std::min(undelivered, dropped_by_cupti_));
     decoder_.reset();
   }
-  journal.epoch = 0;
   watcher_.Unsubscribe();
   if (thread_id_type_) api_.SetThreadIdType(*std::exchange(thread_id_type_, std::nullopt));
   pool_.Trim(0);

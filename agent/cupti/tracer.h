@@ -26,7 +26,7 @@ class Tracer {
 
   // The slow part of starting. After a failure of this or Enable, call Disable and Finish.
   absl::Status Prepare(pb::Level level);
-  absl::Status Enable();
+  absl::Status Enable(uint32_t epoch);  // Sets the journal's.
 
   // Decodes the buffers that CUPTI has given back.
   void Pump();
@@ -40,6 +40,11 @@ class Tracer {
 
   // Whether CUPTI holds so many buffers that the recording must end before it is refused one.
   bool short_of_buffers() const { return pool_.in_use() > BufferPool::kBuffers * 3 / 4; }
+  // For how long there has been something to record, while CUPTI gave no record at all.
+  int64_t silence_ns() const { return silent_since_ns_ == 0 ? 0 : LastAskedNs() - silent_since_ns_; }
+  // After Finish: whether the records stopped before the recording did. Another profiler causes that, with no error, by
+  // registering its own buffer callbacks or by turning records off.
+  bool was_cut_off() const { return cut_off_; }
   bool sees_launch_callbacks() const { return subscribed_; }
   // How long Enable held back the job's launches.
   int64_t held_ns() const { return held_ns_; }
@@ -54,23 +59,33 @@ class Tracer {
   static void CUPTIAPI OnBufferCompleted(CUcontext context, uint32_t stream, uint8_t* buffer, size_t size,
                                          size_t valid);
   void Consume(Filled filled);
+  void Ping();
+  int64_t LastAskedNs() const { return subscribed_ ? watcher_.last_expected_ns() : last_ping_ns_; }
+  size_t BuffersOut() const { return pool_.in_use() - std::min(pool_.in_use(), stolen_buffers_); }
 
   const Api api_;
   Outbox& outbox_;
-  const size_t max_backlog_;
+  const size_t max_backlog_bytes_;
   BufferPool pool_;
   LaunchWatcher watcher_{api_};
   Ring<Filled, BufferPool::kBuffers> filled_;
-  std::atomic<size_t> backlog_{0};
+  std::atomic<size_t> backlog_bytes_{0};
+  std::atomic<size_t> recent_bytes_{0};  // Delivered in the last period between flushes.
+  std::atomic<int64_t> last_delivery_ns_{0};
+  std::atomic<int64_t> last_discard_ns_{0};
   std::atomic<uint64_t> discarded_[pb::RecordKind_ARRAYSIZE]{};
 
   bool subscribed_ = false;
   bool full_ = false;
-  uint32_t epochs_ = 0;
   std::vector<CUpti_ActivityKind> enabled_;
   std::optional<CUpti_ActivityThreadIdType> thread_id_type_;  // To restore.
   std::optional<RecordDecoder> decoder_;
   uint64_t dropped_by_cupti_ = 0;
+  size_t bytes_since_flush_ = 0;
+  size_t stolen_buffers_ = 0;  // CUPTI handed them to another profiler.
+  bool cut_off_ = false;
+  int64_t last_ping_ns_ = 0;
+  int64_t silent_since_ns_ = 0;
   int64_t last_progress_ns_ = 0;
   int64_t held_ns_ = 0;
 };

@@ -4,6 +4,9 @@
 
 #include "agent/core/journal.h"
 #include "agent/nccl/ledger.h"
+#include "agent/nccl/profiler_abi.h"
+#include "agent/nccl/relay.h"
+#include "agent/nccl/site_plugin.h"
 
 namespace ndtrace::nccl {
 namespace {
@@ -26,38 +29,58 @@ Communicator* Attach(uint32_t version, int size, void** context, int* mask) {
 Origin OriginOf(void* handle) { return std::bit_cast<Origin>(handle); }
 void* HandleOf(Origin origin) { return std::bit_cast<void*>(origin); }
 
+template <size_t N>
+const char* NameOf(const char* const (&names)[N], uint8_t number) {
+  return number < N ? names[number] : nullptr;
+}
+
+// NCCL 2.23's numbering.
+constexpr const char* kFunctionsV1[] = {"Broadcast", "Reduce",   "AllGather", "ReduceScatter",
+                                        "AllReduce", "SendRecv", "Send",      "Recv"};
+constexpr const char* kDatatypesV1[] = {"Int8",   "Uint8",   "Int32",   "Uint32",  "Int64",
+                                        "Uint64", "Float16", "Float32", "Float64", "Bfloat16"};
+constexpr const char* kAlgorithmsV1[] = {"TREE", "RING", "COLLNET_DIRECT", "COLLNET_CHAIN", "NVLS", "NVLS_TREE", "PAT"};
+constexpr const char* kProtocolsV1[] = {"LL", "LL128", "SIMPLE"};
+
+Task CollTask(const auto& coll) {
+  return {coll.function, coll.datatype, coll.count, coll.root, coll.sequence, coll.algorithm, coll.protocol};
+}
+
+Task CollTask(const CollV1& coll) {
+  return {
+      NameOf(kFunctionsV1, coll.function),   NameOf(kDatatypesV1, coll.datatype), coll.count, coll.root, coll.sequence,
+      NameOf(kAlgorithmsV1, coll.algorithm), NameOf(kProtocolsV1, coll.protocol)};
+}
+
+Task P2pTask(const auto& p2p) { return {p2p.function, p2p.datatype, p2p.count, p2p.peer}; }
+
+Task P2pTask(const P2pV1& p2p) {
+  return {NameOf(kFunctionsV1, p2p.function), NameOf(kDatatypesV1, p2p.datatype), p2p.count, p2p.peer};
+}
+
 template <typename Event>
-Result StartPlanEvent(Communicator* communicator, void** handle, const Event& event) {
-  constexpr bool kCallsAreReported = std::is_same_v<Event, EventV5>;
+Result StartPlanEvent(void* context, void** handle, Event* event) {
+  auto* communicator = static_cast<Communicator*>(context);
   *handle = nullptr;
   if (communicator == nullptr) return 0;
-  if (event.type == kGroup) {
-    *handle = HandleOf(communicator->BeginPlan());
-  } else if (event.type == kColl) {
-    const auto& coll = event.coll;
-    if constexpr (requires { coll.hash; }) communicator->Announce(coll.hash, event.rank, coll.name);
-    communicator->AddOperation(
-        OriginOf(event.parent),
-        {coll.function, coll.datatype, coll.count, coll.root, coll.sequence, coll.algorithm, coll.protocol},
-        kCallsAreReported);
-  } else if (event.type == kP2p) {
-    const auto& p2p = event.p2p;
-    if constexpr (requires { p2p.hash; }) communicator->Announce(p2p.hash, event.rank, p2p.name);
-    communicator->AddOperation(OriginOf(event.parent), {p2p.function, p2p.datatype, p2p.count, p2p.peer},
-                               kCallsAreReported);
-  }
+  const auto add = [&](const auto& operation, const Task& task) {
+    if constexpr (requires { operation.hash; }) {
+      // NCCL 2.27 and later leave the hash out when they speak an interface before v4.
+      if (operation.hash == 0) return;
+      communicator->Announce(operation.hash, event->rank, operation.name);
+    }
+    communicator->AddOperation(OriginOf(event->parent), task, /*calls_are_reported=*/std::is_same_v<Event, EventV5>);
+  };
+  if (event->type == kGroup) *handle = HandleOf(communicator->BeginPlan());
+  if (event->type == kColl) add(event->coll, CollTask(event->coll));
+  if (event->type == kP2p) add(event->p2p, P2pTask(event->p2p));
   return 0;
 }
 
-}  // namespace
-
-Result InitializeV2(void** context, int* mask) {
-  Attach(2, 0, context, mask);
-  return 0;
-}
-
-Result InitializeV3(void** context, int* mask) {
-  Attach(3, 0, context, mask);
+// Every function succeeds: NCCL 2.28 keeps a plugin whose init failed.
+template <uint32_t kVersion>
+Result InitializeBeforeV4(void** context, int* mask) {
+  Attach(kVersion, 0, context, mask);
   return 0;
 }
 
@@ -71,18 +94,6 @@ Result InitializeV5(void** context, uint64_t hash, int* mask, const char* name, 
                     void* /*logger*/) {
   if (Communicator* communicator = Attach(5, size, context, mask)) communicator->Announce(hash, rank, name);
   return 0;
-}
-
-Result StartEventV2(void* context, void** handle, EventV2* event) {
-  return StartPlanEvent(static_cast<Communicator*>(context), handle, *event);
-}
-
-Result StartEventV3(void* context, void** handle, EventV3* event) {
-  return StartPlanEvent(static_cast<Communicator*>(context), handle, *event);
-}
-
-Result StartEventV4(void* context, void** handle, EventV4* event) {
-  return StartPlanEvent(static_cast<Communicator*>(context), handle, *event);
 }
 
 Result StartEventV5(void* context, void** handle, EventV5* event) {
@@ -105,7 +116,7 @@ Result StartEventV5(void* context, void** handle, EventV5* event) {
       *handle = HandleOf(communicator->BeginPlanLaunch(parent));
       return 0;
     default:
-      return StartPlanEvent(communicator, handle, *event);
+      return StartPlanEvent(communicator, handle, event);
   }
 }
 
@@ -119,6 +130,46 @@ Result RecordEventState(void* /*handle*/, int /*state*/, void* /*arguments*/) { 
 Result Finalize(void* context) {
   delete static_cast<Communicator*>(context);
   return 0;
+}
+
+template <typename Init, typename Event>
+constexpr Plugin<Init, Event> MakePlugin(Init* init, Result (*start_event)(void*, void**, Event*)) {
+  return {"ndtrace", init, start_event, StopEvent, RecordEventState, Finalize};
+}
+
+constexpr PluginV1 kPluginV1 = MakePlugin(InitializeBeforeV4<1>, StartPlanEvent<EventV1>);
+constexpr PluginV2 kPluginV2 = MakePlugin(InitializeBeforeV4<2>, StartPlanEvent<EventV2>);
+constexpr PluginV3 kPluginV3 = MakePlugin(InitializeBeforeV4<3>, StartPlanEvent<EventV3>);
+constexpr PluginV4 kPluginV4 = MakePlugin(InitializeV4, StartPlanEvent<EventV4>);
+constexpr PluginV5 kPluginV5 = MakePlugin(InitializeV5, StartEventV5);
+constexpr PluginV5 kPluginV6 = kPluginV5;
+
+template <const auto& kAgent>
+const void* AloneOrRelayed(int version) {
+  if (!HasSitePlugin()) return &kAgent;
+  const auto* site = static_cast<decltype(&kAgent)>(SitePlugin(version));
+  return site == nullptr || !journal.injected ? site : Relay<kAgent>::To(site);
+}
+
+}  // namespace
+
+const void* PluginFor(int version) {
+  if (IsOpeningSitePlugin()) return nullptr;
+  switch (version) {
+    case 1:
+      return AloneOrRelayed<kPluginV1>(version);
+    case 2:
+      return AloneOrRelayed<kPluginV2>(version);
+    case 3:
+      return AloneOrRelayed<kPluginV3>(version);
+    case 4:
+      return AloneOrRelayed<kPluginV4>(version);
+    case 5:
+      return AloneOrRelayed<kPluginV5>(version);
+    default:
+      // The agent itself has no use for v6.
+      return HasSitePlugin() ? AloneOrRelayed<kPluginV6>(version) : nullptr;
+  }
 }
 
 }  // namespace ndtrace::nccl

@@ -56,7 +56,10 @@ std::string WhoIsToBlame(const Timeline& timeline, const Report& report) {
     return absl::StrCat("Inconclusive: with ", Plural(SteadySteps(timeline).size(), "whole step"),
                         " after warm-up, no rank can be shown to be slow. Record more steps.");
   }
-  const auto lost = [](const Rank& rank) { return rank.accounts[pb::RECORD_ACTIVITY].lost() > 0; };
+  const auto lost = [&](const Rank& rank) {
+    const bool cut_off = !rank.complete && timeline.capture.parts[rank.part].manifest.end_ns() != 0;
+    return cut_off || rank.accounts[pb::RECORD_ACTIVITY].lost() > 0;
+  };
   if (!timeline.missing_ranks.empty() || std::ranges::any_of(timeline.ranks, lost)) {
     return "Inconclusive: no rank that was recorded in full holds the others up, but not all were.";
   }

@@ -32,6 +32,7 @@ struct PeerOptions {
   bool plain_text = false;  // Without certificates, go beyond loopback all the same.
   bool admins = false;      // Another host's administrators are administrators here.
   int64_t timeout_ns = 3 * kSecond;
+  std::optional<int64_t> lead_ns;  // How far ahead a start or stop is set, if not by the default.
 
   // For hosts that are given without one.
   uint16_t port() const { return listen ? listen->port : kDefaultPeerPort; }

@@ -71,6 +71,7 @@ Coordinator::Coordinator(const Responder& local, const PeerOptions& options, std
                          const Caller& caller)
     : local_(local),
       caller_(caller),
+      lead_ns_(options.lead_ns.value_or(kLeadNs)),
       fan_out_(options,
                {.name = local.host().name(),
                 .now = [&local] { return local.host().now(); },
@@ -137,7 +138,7 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
   std::map<const Contact*, uint32_t> places;
   for (const Contact* contact : found.hosts) places.emplace(contact, places.size());
 
-  const int64_t begin_ns = fan_out_.AgreeOnTime(found.hosts, kLeadNs);
+  const int64_t begin_ns = fan_out_.AgreeOnTime(found.hosts, lead_ns_);
   for (const Contact* contact : found.hosts) {
     start.mutable_roster()->mutable_entries(places[contact])->set_absence(absl::StrCat(contact->status.message()));
   }
@@ -156,7 +157,7 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
 void Coordinator::StopFound(const Contacts& hosts) {
   std::map<const Contact*, uint64_t> recordings;
   for (const Contact* contact : hosts) recordings[contact] = contact->reply.found().recording();
-  const int64_t stop_ns = fan_out_.AgreeOnTime(hosts, kLeadNs);
+  const int64_t stop_ns = fan_out_.AgreeOnTime(hosts, lead_ns_);
   const auto fill = [&](const Contact& contact, pb::PeerRequest& request) {
     request.mutable_stop()->set_recording(recordings[&contact]);
     request.mutable_stop()->set_stop_ns(stop_ns + contact.offset_ns);

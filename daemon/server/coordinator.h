@@ -36,6 +36,7 @@ class Coordinator {
 
   const Responder& local_;
   const Caller caller_;
+  const int64_t lead_ns_;
   FanOut fan_out_;
 };
 

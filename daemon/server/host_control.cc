@@ -299,6 +299,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
       status.set_problem(process->status.exiting() ? "it has exited" : "it has died");
     } else if (answered(found->second)) {
       result.set_answered(result.answered() + 1);
+      if (!process->status.problem().empty()) *result.add_limited() = std::move(status);
       continue;
     } else {
       status.set_problem(found->second.Entry().problem());
@@ -307,6 +308,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
     *result.add_failed() = std::move(status);
   }
   SortByRank(*result.mutable_failed());
+  SortByRank(*result.mutable_limited());
   lock.unlock();
   if (result.answered() == 0) Discard(*job, recording);
   return result;

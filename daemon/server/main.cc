@@ -109,6 +109,13 @@ void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
         }
       },
       "How long a silent host is waited for (default 3s)");
+  app.add_option_function<std::string>(
+      "--lead",
+      [&](const std::string& text) {
+        peers.lead_ns = Checked("--lead", ParseDurationNs(text));
+        if (peers.lead_ns > 2 * kSecond) throw CLI::ValidationError("--lead", "give a time of at most 2s");
+      },
+      "How far ahead `start` and `stop` set their time, so that all ranks act at once (default 300ms)");
   app.final_callback([&] {
     if (peers.certificates && peers.plain_text) {
       throw CLI::ValidationError("give --certificates or --peer-plain-text, but not both");

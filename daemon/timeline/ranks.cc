@@ -44,6 +44,7 @@ void FillAccounts(const Part& part, Rank& rank) {
       Account& account = rank.accounts[tally.kind()];
       account.produced = std::max(account.produced, tally.produced());
       for (const auto& [cause, count] : tally.lost()) {
+        if (cause == "uncounted") rank.complete = false;  // The agent lacks records, and cannot tell how many.
         if (count > 0) account.losses[cause] = std::max(account.losses[cause], count);
       }
     }
@@ -205,6 +206,26 @@ void CountTheWorld(Timeline& timeline) {
   }
 }
 
+// What an old NCCL, or another plugin in the agent's place, kept from the ledger. Null if nothing.
+const char* PluginGap(const Rank& rank) {
+  const pb::Process& process = rank.process();
+  const auto& communicators = rank.head().meta().communicators();
+  if (process.cupti_version() != 0 && rank.head().unattributed() > 0 && communicators.empty()) {
+    return process.nccl_interface() == 0
+               ? "NCCL reported no operations. That takes NCCL 2.23 or newer, and an NCCL_PROFILER_PLUGIN that is "
+                 "neither `none` nor changed after the first CUDA call"
+               : "NCCL named no communicator, as happens from 2.27 on when the site's own profiler plugin is older "
+                 "than interface v4";
+  }
+  std::set<std::pair<uint64_t, int>> seen;
+  for (const pb::Communicator& each : communicators) {
+    if (process.nccl_interface() == 1 && !seen.emplace(each.hash(), each.device()).second) {
+      return "NCCL 2.23 gave two communicators one hash, so their operations may be matched wrongly; 2.24 does not";
+    }
+  }
+  return nullptr;
+}
+
 void WarnOfGaps(Timeline& timeline) {
   RankWarnings warnings;
   for (const Rank& rank : timeline.ranks) {
@@ -219,6 +240,7 @@ void WarnOfGaps(Timeline& timeline) {
     }
     if (head.unfinished() > 0) warnings.Add("some GPU work had not finished when the recording ended", rank.rank);
     if (head.unattributed() > 0) warnings.Add("some communication kernels have no known operation", rank.rank);
+    if (const char* gap = PluginGap(rank)) warnings.Add(gap, rank.rank);
     if (rank.rank_source == "order" && timeline.ranks.size() > 1) {
       warnings.Add("neither a launcher nor a communicator gives the rank, so its number is arbitrary", rank.rank);
     }

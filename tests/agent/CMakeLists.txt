@@ -1,1 +1,1 @@
-ndtrace_test(agent agent_core)
+ndtrace_test(agent agent_cupti)

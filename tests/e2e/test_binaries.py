@@ -8,7 +8,7 @@ from harness.product import AGENT, CLI, DAEMON
 
 def test_the_agent_exports_only_its_entry_points(product):
     table = product.spawn(["nm", "--dynamic", "--defined-only", "--just-symbols", AGENT]).succeed().stdout
-    plugins = {f"ncclProfiler_v{version}" for version in (2, 3, 4, 5)}
+    plugins = {f"ncclProfiler_v{version}" for version in range(1, 7)}
     assert set(table.split()) == {"InitializeInjection", "InitializeInjectionNvtx2", *plugins}
 
 

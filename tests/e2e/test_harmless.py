@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from harness.fakes import FAKE_ENV, FAKE_JOB, record, start_job
+from harness.fakes import FAKE_ENV, FAKE_JOB, record, spooled_kernels, start_job
 from harness.processes import wait_until
 from harness.product import assert_complete
 
@@ -33,19 +33,15 @@ def test_with_no_daemon(product, env):
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_with_the_daemon_lost_mid_recording(product, fate):
-    def spooled_kernels():
-        report = product.poll("report", product.spooled().path) or {"ranks": []}
-        return [rank["kernels"] for rank in report["ranks"]]
-
     daemon = product.daemon()
     (job,) = start_job(product)
     product.start(1)
     job.do(*BEFORE)
-    wait_until(lambda: spooled_kernels() == [501], "the kernels to reach the daemon's disk", timeout_s=20)
+    wait_until(lambda: spooled_kernels(product) == [501], "the kernels to reach the daemon's disk", timeout_s=20)
     daemon.signal(fate)
     job.send(*AFTER)
     assert_like_untraced(product, job)
-    assert spooled_kernels() == [501]
+    assert spooled_kernels(product) == [501]
     assert product.spooled().report()["quality"]["warnings"], "the capture does not say that it was cut off"
 
 

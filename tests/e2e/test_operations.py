@@ -42,7 +42,7 @@ def operations(kernel):
 @pytest.mark.parametrize(
     "env, transport",
     [
-        *(pytest.param({"FAKE_NCCL_INTERFACE": version}, "", id=f"v{version}") for version in (2, 3, 4, 5)),
+        *(pytest.param({"FAKE_NCCL_INTERFACE": version}, "", id=f"v{version}") for version in range(1, 6)),
         pytest.param({}, "busy-network", id="reported_from_another_thread"),
         pytest.param({"FAKE_CUPTI_FAIL": "cuptiSubscribe"}, "", id="without_launch_callbacks"),
     ],

@@ -1,5 +1,6 @@
 // A fake NCCL. It moves no data and waits for no peer; it launches kernels and drives the profiler plugin as the real
-// one does. FAKE_NCCL_INTERFACE (2 to 5, the default) chooses the plugin interface, and 0 an NCCL without plugins.
+// one does. FAKE_NCCL_INTERFACE (1 to 5, the default) is the newest plugin interface that it knows, and 0 an NCCL
+// without plugins.
 #pragma once
 
 #include <cstdint>

@@ -31,12 +31,14 @@ struct Gpu {
   std::atomic<Tool*> tool = nullptr;
   std::atomic<uint32_t> last_correlation = 0;
   std::mutex mutex;
-  std::map<uint32_t, int64_t> stream_free_ns;
+  std::map<std::pair<uint32_t, uint32_t>, int64_t> stream_free_ns;  // By device and stream.
   std::atomic<bool> capturing = false;
   std::vector<Node> graph;
   uint64_t last_node = uint64_t{1} << 32;
 };
 Gpu& gpu = *new Gpu;
+thread_local uint32_t current_device = 0;
+const int device_count = std::getenv("FAKE_CUDA_DEVICES") != nullptr ? std::atoi(std::getenv("FAKE_CUDA_DEVICES")) : 1;
 
 class ScopedCall {
  public:
@@ -49,12 +51,12 @@ class ScopedCall {
 
   void Execute(const Work& work, uint64_t node) const {
     std::unique_lock lock(gpu.mutex);
-    int64_t& free_ns = gpu.stream_free_ns[work.stream];
+    int64_t& free_ns = gpu.stream_free_ns[{current_device, work.stream}];
     const int64_t start_ns = std::max(free_ns, NowNs());
     const int64_t end_ns = free_ns =
         std::max(start_ns, work.duration_ns) == kNever ? kNever : start_ns + work.duration_ns;
     lock.unlock();
-    if (tool_ != nullptr) tool_->Executes({work, start_ns, end_ns, call_.correlation, node});
+    if (tool_ != nullptr) tool_->Executes({work, start_ns, end_ns, call_.correlation, node, current_device});
   }
 
   uint64_t MakeNode(uint64_t original, WorkKind kind) const {
@@ -91,6 +93,8 @@ void AttachTool(Tool* tool) { gpu.tool = tool; }
 
 int64_t NowNs() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
 
+void SetDevice(int device) { current_device = device; }
+
 void Launch(const Work& work) {
   const bool is_kernel = work.kind == WorkKind::kKernel;
   const uint32_t kernel_id = work.name.find("nccl") == std::string::npos ? CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel
@@ -126,6 +130,7 @@ void LaunchHostFunction(const std::function<void()>& function) {
 }
 
 void BeginCapture() {
+  const ScopedCall call(CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2);
   gpu.graph.clear();
   gpu.capturing = true;
 }
@@ -167,28 +172,29 @@ CUresult cuInit(unsigned int /*flags*/) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
-  *device = 0;
+  *device = fake::current_device;
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  *count = 1;
+  const fake::ScopedCall call(CUPTI_DRIVER_TRACE_CBID_cuDeviceGetCount);
+  *count = fake::device_count;
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
-  return ordinal == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return ordinal < fake::device_count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
-  for (int i = 0; i < sizeof(uuid->bytes); ++i) uuid->bytes[i] = static_cast<char>(0x11 * i);
-  return device == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  for (int i = 0; i < sizeof(uuid->bytes); ++i) uuid->bytes[i] = static_cast<char>(0x11 * i + device);
+  return device < fake::device_count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   std::snprintf(name, size, "Simulated GPU");
-  return device == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return device < fake::device_count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDriverGetVersion(int* version) {

@@ -3,6 +3,9 @@
 //
 //   FAKE_CUPTI_FAIL=FUNCTION  that function fails; for cuptiSubscribe, as if another profiler had subscribed
 //   FAKE_CUPTI_TICKS=1        the clock counts twice a nanosecond from another epoch, as after torch.profiler has run
+//   FAKE_CUPTI_VERSION=N      what cuptiGetVersion says
+//   FAKE_CUPTI_DROP=N         every Nth kernel's record is dropped, and counted
+//   FAKE_CUPTI_FORGET=N       the same, and not counted
 #include <cupti.h>
 #include <pthread.h>
 #include <unistd.h>
@@ -49,6 +52,7 @@ const char* DriverFunctionName(uint32_t id) {
     NAME(cuMemcpyHtoDAsync_v2);
     NAME(cuMemsetD8Async);
     NAME(cuCtxSynchronize);
+    NAME(cuStreamBeginCapture_v2);
     NAME(cuGraphInstantiateWithFlags);
     default:
       return id < CUPTI_DRIVER_TRACE_CBID_SIZE ? "cuOther" : nullptr;
@@ -61,8 +65,15 @@ bool Fails(std::string_view function) {
   return failing != nullptr && function == failing;
 }
 
+int Setting(const char* variable, int otherwise) {
+  const char* text = std::getenv(variable);
+  return text != nullptr ? std::atoi(text) : otherwise;
+}
+
+// A tool's own clock is taken to count twice a nanosecond too.
+std::atomic<bool> ticks = Setting("FAKE_CUPTI_TICKS", 0) != 0;
+
 uint64_t ToCuptiClock(int64_t ns) {
-  static const bool ticks = std::getenv("FAKE_CUPTI_TICKS") != nullptr;
   constexpr int64_t kTickEpochNs = 1'700'000'000'000'000'000;
   return ticks ? 2 * (ns - kTickEpochNs) : ns;
 }
@@ -109,6 +120,7 @@ class Cupti final : public Tool {
   void Executes(const Execution& execution) override {
     const auto append = [&](auto record) {
       record.streamId = execution.work.stream;
+      record.deviceId = execution.device;
       record.contextId = 1;
       record.correlationId = execution.correlation;
       record.graphNodeId = execution.graph_node;
@@ -207,6 +219,11 @@ class Cupti final : public Tool {
   void Append(Record record, int64_t start_ns, int64_t end_ns) {
     const std::lock_guard lock(mutex);
     if (!kinds.contains(record.kind)) return;
+    if (record.kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) {
+      const bool drop = ++kernels_ % drop_every_ == 0;
+      dropped += drop;
+      if (drop || kernels_ % forget_every_ == 0) return;
+    }
     Buffer* buffer = BufferWithRoom(RecordBytes(record.kind));
     if (buffer == nullptr) {
       ++dropped;
@@ -237,6 +254,9 @@ class Cupti final : public Tool {
     return fresh.data == nullptr || fresh.size < bytes ? nullptr : &buffers_.emplace_back(std::move(fresh));
   }
 
+  const int drop_every_ = Setting("FAKE_CUPTI_DROP", INT32_MAX);
+  const int forget_every_ = Setting("FAKE_CUPTI_FORGET", INT32_MAX);
+  int kernels_ = 0;
   std::list<Buffer> buffers_;
   std::set<std::string> names_;
   std::mutex delivery_mutex_;  // Taken before `mutex`, so that a flush returns after the deliveries under way.
@@ -278,7 +298,7 @@ extern "C" const char* FakeCuptiState() {
 }
 
 CUptiResult cuptiGetVersion(uint32_t* version) {
-  return Entry(__func__, [&](Cupti&) { *version = CUPTI_API_VERSION; });
+  return Entry(__func__, [&](Cupti&) { *version = fake::Setting("FAKE_CUPTI_VERSION", CUPTI_API_VERSION); });
 }
 
 CUptiResult cuptiGetResultString(CUptiResult result, const char** text) {
@@ -292,6 +312,10 @@ CUptiResult cuptiGetTimestamp(uint64_t* timestamp) {
   ++fake::calls;
   *timestamp = fake::ToCuptiClock(fake::NowNs());
   return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc /*clock*/) {
+  return Entry(__func__, [](Cupti&) { fake::ticks = true; });
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFunc callback, void* user_data) {
@@ -347,7 +371,7 @@ CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requ
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) {
   return Entry(__func__, [&](Cupti& cupti) {
     // The real one does so only now and then. Without callbacks, a tool has no way to avoid it.
-    if (cupti.launching > 0 && cupti.callback != nullptr) _exit(139);
+    if (cupti.launching > 0 && !cupti.callbacks.empty()) _exit(139);
     cupti.kinds.insert(kind);
   });
 }

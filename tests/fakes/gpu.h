@@ -27,6 +27,7 @@ struct Execution {
   int64_t end_ns;
   uint32_t correlation;
   uint64_t graph_node;  // 0 outside graphs.
+  uint32_t device;
 };
 
 struct Call {
@@ -50,6 +51,8 @@ class Tool {
 void AttachTool(Tool* tool);
 
 int64_t NowNs();
+// For the calling thread. FAKE_CUDA_DEVICES says how many there are; the default is 1.
+void SetDevice(int device);
 void Launch(const Work& work);
 // Waits for all streams that are not stuck.
 void Synchronize();

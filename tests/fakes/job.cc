@@ -11,11 +11,16 @@
 //   repeat N COMMAND, threads N COMMAND, background COMMAND (over and over, until the process ends)
 //   autograd COMMAND                 on a new thread named as PyTorch's is
 //   fork N                           children that exit at once; answers how many did so with code 0
-//   load PATH                        loads a library
+//   spawn N COMMAND                  new processes of this program, one after another; answers likewise
+//   exec COMMAND                     becomes such a process
+//   device N                         for this thread
+//   load PATH                        loads a library, for all to see
+//   call FUNCTION                    one that such a library has; answers the text that it returns
 //   cupti                            answers "absent", "untouched", "idle" or "in-use"
-//   sync, exit CODE, _exit CODE
+//   sync, exit CODE, _exit CODE, abort
 #include <cuda.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <nvtx3/nvToolsExt.h>
 #include <pthread.h>
 #include <sys/wait.h>
@@ -130,20 +135,42 @@ void Autograd(Words& words) {
   }).join();
 }
 
-void Fork(Words& words) {
+// `child` does not return.
+void RunChildren(int64_t count, const std::function<void()>& child) {
   int clean = 0;
-  Repeat(Next(words), [&] {
-    const pid_t child = fork();
-    if (child == 0) {
-      nvtxRangePushA("in a child");
-      nvtxRangePop();
-      std::exit(0);
-    }
+  Repeat(count, [&] {
+    const pid_t pid = fork();
+    if (pid == 0) child();
     int status = -1;
-    waitpid(child, &status, 0);
+    waitpid(pid, &status, 0);
     clean += status == 0;
   });
   answer = std::to_string(clean);
+}
+
+void Fork(Words& words) {
+  RunChildren(Next(words), [] {
+    nvtxRangePushA("in a child");
+    nvtxRangePop();
+    std::exit(0);
+  });
+}
+
+[[noreturn]] void Become(const std::string& command) {
+  execl("/proc/self/exe", "fake_job", command.c_str(), nullptr);
+  _exit(127);
+}
+
+void Spawn(Words& words) {
+  const int64_t count = Next(words);
+  RunChildren(count, [command = Rest(words)] {
+    dup2(open("/dev/null", O_WRONLY), STDOUT_FILENO);
+    Become(command);
+  });
+}
+
+void CallFunction(Words& words) {
+  answer = reinterpret_cast<const char* (*)()>(dlsym(RTLD_DEFAULT, Rest(words).c_str()))();
 }
 
 void CuptiState(Words& /*words*/) {
@@ -174,10 +201,15 @@ void Execute(const std::string& command) {
       {"background", Background},
       {"autograd", Autograd},
       {"fork", Fork},
-      {"load", [](Words& w) { answer = dlopen(Rest(w).c_str(), RTLD_NOW) != nullptr ? "" : dlerror(); }},
+      {"load", [](Words& w) { answer = dlopen(Rest(w).c_str(), RTLD_NOW | RTLD_GLOBAL) != nullptr ? "" : dlerror(); }},
+      {"call", CallFunction},
+      {"spawn", Spawn},
+      {"exec", [](Words& w) { Become(Rest(w)); }},
+      {"device", [](Words& w) { SetDevice(Next(w)); }},
       {"cupti", CuptiState},
       {"sync", [](Words&) { Synchronize(); }},
       {"exit", [](Words& w) { std::exit(Next(w)); }},
+      {"abort", [](Words&) { std::abort(); }},
       {"_exit", [](Words& w) { _exit(Next(w)); }},
   };
   Words words(command);

@@ -1,6 +1,7 @@
 // The plugin's structures are declared here a second time, apart from the agent's, so that a slip in either shows.
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <map>
@@ -21,7 +22,7 @@ struct Communicator {
 
 namespace {
 
-constexpr int kGroup = 1 << 0, kColl = 1 << 1, kP2p = 1 << 2;
+constexpr int kGroup = 1 << 0, kColl = 1 << 1, kP2p = 1 << 2, kProxyOp = 1 << 3;
 constexpr int kGroupApi = 1 << 8, kCollApi = 1 << 9, kP2pApi = 1 << 10, kKernelLaunch = 1 << 11;
 constexpr uint32_t kNcclStream = 20;
 
@@ -62,18 +63,24 @@ struct Plugin {
   int (*finalize)(void* context);
 };
 
-int version = 5;
+int newest_version = 5;
+int version = 0;
 void* library = nullptr;
 const Plugin* plugin = nullptr;
 int live_communicators = 0;
 int event_mask = 0;
 
 void LoadPlugin() {
-  if (const char* chosen = std::getenv("FAKE_NCCL_INTERFACE")) version = std::atoi(chosen);
+  if (const char* chosen = std::getenv("FAKE_NCCL_INTERFACE")) newest_version = std::atoi(chosen);
   const char* name = std::getenv("NCCL_PROFILER_PLUGIN");
-  library = version == 0 ? nullptr : dlopen(name != nullptr ? name : "libnccl-profiler.so", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) return;
-  plugin = static_cast<const Plugin*>(dlsym(library, ("ncclProfiler_v" + std::to_string(version)).c_str()));
+  if (newest_version == 0) return;
+  const std::string path = name != nullptr ? name : "libnccl-profiler.so";
+  library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) library = dlopen(("libnccl-profiler-" + path + ".so").c_str(), RTLD_NOW | RTLD_LOCAL);
+  for (version = newest_version; library != nullptr && version > 0; --version) {
+    plugin = static_cast<const Plugin*>(dlsym(library, ("ncclProfiler_v" + std::to_string(version)).c_str()));
+    if (plugin != nullptr) return;
+  }
 }
 
 template <typename... Arguments>
@@ -107,6 +114,10 @@ struct Plan {
   bool captured;
 };
 
+uint8_t NumberOf(const char* name, const std::vector<std::string>& names) {
+  return std::find(names.begin(), names.end(), name) - names.begin();
+}
+
 Descriptor Describe(const Plan& plan, size_t index, void* group) {
   const Communicator& communicator = *plan.communicator;
   Task task = plan.tasks[index];
@@ -120,7 +131,15 @@ Descriptor Describe(const Plan& plan, size_t index, void* group) {
   const uint8_t channels = 2, warps = 16;
   Descriptor descriptor =
       Header(IsP2p(task) ? kP2p : kColl, version >= 5 ? plan.api_events[index] : group, communicator.rank);
-  if (version <= 3) descriptor.Add(none, communicator.hash);
+  if (version <= 3) descriptor.Add(none, newest_version <= 3 ? communicator.hash : 0);
+  if (version == 1) {
+    const uint8_t which =
+        NumberOf(function, {"Broadcast", "Reduce", "AllGather", "ReduceScatter", "AllReduce", "", "Send", "Recv"});
+    const uint8_t kind = NumberOf(type, {"ncclInt8", "", "", "", "", "", "", "ncclFloat32", "", "ncclBfloat16"});
+    if (IsP2p(task)) return descriptor.Add(which, none, kind, task.count, task.peer);
+    descriptor.Add(plan.communicator->next_sequence[task.function]++, which, none, none, task.count, task.peer, kind);
+    return descriptor.Add(/*sum*/ 0, 8 * task.count, channels, warps, /*ring*/ uint8_t{1}, /*simple*/ uint8_t{2});
+  }
   if (IsP2p(task)) {
     descriptor.Add(function, none, type, task.count, task.peer);
     if (version >= 4) descriptor.Add(channels);
@@ -135,14 +154,21 @@ Descriptor Describe(const Plan& plan, size_t index, void* group) {
 
 void ReportTasks(const Plan& plan) {
   void* group = nullptr;
-  if (plan.mask & (kGroup | kColl | kP2p)) group = Start(*plan.communicator, Header(kGroup, nullptr, 0));
+  if (plan.mask & (kGroup | kColl | kP2p | kProxyOp)) group = Start(*plan.communicator, Header(kGroup, nullptr, 0));
   std::vector<void*> events;
   for (size_t i = 0; i < plan.tasks.size(); ++i) {
     const Descriptor descriptor = Describe(plan, i, group);
-    if (plan.mask & (IsP2p(plan.tasks[i]) ? kP2p : kColl)) events.push_back(Start(*plan.communicator, descriptor));
+    const int wanted = (IsP2p(plan.tasks[i]) ? kP2p : kColl) | kProxyOp;
+    if (plan.mask & wanted) events.push_back(Start(*plan.communicator, descriptor));
   }
   for (void* event : events) Stop(event);
   Stop(group);
+  if (!(plan.mask & kProxyOp)) return;
+  for (void* event : events) {
+    void* transfer = Start(*plan.communicator, Header(kProxyOp, event, 0));
+    if (transfer != nullptr) plugin->record_event_state(transfer, /*in progress*/ 19, nullptr);
+    Stop(transfer);
+  }
 }
 
 // Returns the group's event.
@@ -153,7 +179,7 @@ void* ReportCalls(Plan& plan) {
   void* group = Start(*plan.communicator, Header(kGroupApi, nullptr, 0).Add(plan.captured, /*depth*/ 1));
   for (size_t i = 0; i < plan.tasks.size(); ++i) {
     const Task& task = plan.tasks[i];
-    if (!(plan.mask & (IsP2p(task) ? kP2pApi | kP2p : kCollApi | kColl))) continue;
+    if (!(plan.mask & ((IsP2p(task) ? kP2pApi | kP2p : kCollApi | kColl) | kProxyOp))) continue;
     Descriptor descriptor = Header(IsP2p(task) ? kP2pApi : kCollApi, group, 0);
     descriptor.Add(task.function.c_str(), task.count, task.type.c_str());
     if (!IsP2p(task)) descriptor.Add(task.peer);

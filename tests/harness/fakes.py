@@ -20,6 +20,12 @@ def record(product, *script, flags=(), env=None, exit_code=0):
     return product.run([FAKE_JOB, *script], *flags, env={**FAKE_ENV, **(env or {})}, exit_code=exit_code)[0]
 
 
+def spooled_kernels(product):
+    """How many kernels of each rank have reached the daemon's disk."""
+    report = product.poll("report", product.spooled().path) or {"ranks": []}
+    return [rank["kernels"] for rank in report["ranks"]]
+
+
 def simulate(product, **options):
     """A capture of a simulated job. The options are flags of ndtrace-sim."""
     capture = Capture(product, product.new_path("capture"))

@@ -143,6 +143,10 @@ def assert_complete(report, ranks, absent=()):
             assert tally["produced"] == tally["stored"], (rank["rank"], kind, tally)
 
 
+def assert_warns(report, words):
+    assert any(words in warning for warning in report["quality"]["warnings"]), report["quality"]["warnings"]
+
+
 def assert_overflow_is_counted(report, kernels_launched):
     (rank,) = report["ranks"]
     for kind, tally in rank["records"].items():

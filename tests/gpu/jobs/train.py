@@ -37,6 +37,7 @@ def parse_arguments():
     parser.add_argument("--hidden", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=128, help="in each microbatch")
     parser.add_argument("--nvtx", action="store_true", help="name steps and phases with NVTX ranges")
+    parser.add_argument("--deterministic", action="store_true", help="needs CUBLAS_WORKSPACE_CONFIG=:4096:8")
     parser.add_argument("--control", type=Path)
     parser.add_argument("--pause-at", type=lambda text: {int(step) for step in text.split(",")}, default=set())
     parser.add_argument("--fault", choices=["slow-gpu", "slow-host", "sleep", "sigstop", "sigkill", "skip-collective"])
@@ -231,5 +232,7 @@ def train(args, rank, device):
 
 if __name__ == "__main__":
     arguments = parse_arguments()
+    if arguments.deterministic:
+        torch.use_deterministic_algorithms(True)
     train(arguments, *ranks.join())
     ranks.leave()
