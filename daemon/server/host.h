@@ -15,6 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/clock.h"
+#include "daemon/server/disk_budget.h"
 #include "daemon/server/job.h"
 #include "daemon/server/system.h"
 
@@ -58,10 +59,13 @@ struct HostOptions {
   RecordingLength self_started_length;
   AutomaticOptions automatic;
 
+  DiskLimits disk;
+
   // For each uid. What has ended makes room for what is new.
   size_t max_processes = 1024;
   size_t max_jobs = 1024;
-  size_t max_ended_ledgers = 32;  // Ended jobs that keep their processes' state.
+  size_t max_held_bytes = size_t{256} << 20;  // Of names and ledgers.
+  size_t max_ended_ledgers = 32;              // Ended jobs that keep their processes' state.
 
   std::function<int64_t()> now = MonotonicNs;
   std::function<uint64_t(pid_t)> start_ticks = ProcessStartTicks;
@@ -120,7 +124,7 @@ struct HostMeasures {
 // only the streams that are being recorded.
 class Host {
  public:
-  explicit Host(HostOptions options) : options_(std::move(options)) {}
+  explicit Host(HostOptions options) : options_(std::move(options)), disk_(options_.disk) {}
 
   const std::string& name() const { return options_.name; }
   const HostOptions& options() const { return options_; }
@@ -132,6 +136,8 @@ class Host {
   void Tick();
   // Ends the recordings that hold the steps they were asked for. Call it as often, on a thread of its own: it is slow.
   void CountSteps();
+  // Removes recordings for their age or for room, and ends those that have none left. Call it as often, likewise.
+  void KeepDisk(std::optional<uid_t> starting = std::nullopt);
   // Ends the waits of Start and Stop, now and later. Recordings stay open for the next daemon.
   void Interrupt();
   // Writes each manifest that is behind.
@@ -181,7 +187,10 @@ class Host {
   absl::Status Attach(AgentStream& stream, const pb::Process& hello);
   absl::StatusOr<std::shared_ptr<Job>> JobFor(uid_t uid, const pb::Process& hello);
   void MarkLaunchers(TracedProcess& process);
-  absl::Status MakeRoomForProcess(uid_t uid);
+  // Forgets ended processes until the user is within their limits.
+  absl::Status MakeRoom(uid_t uid, size_t new_processes);
+  void ChargeDisk(const Job& job, Recording& recording, int64_t bytes);
+  std::filesystem::path ReportFolder(const Recording& recording) const;
   void Forget(Job& job);
   void ForgetOldJobs();
   std::shared_ptr<Recording> Running(uint64_t recording) const;
@@ -204,7 +213,7 @@ class Host {
   bool Await(Lock& lock, Job& job, const std::function<bool()>& done);
 
   // These must be called without it.
-  absl::StatusOr<Stored> Store(TracedProcess& process, const pb::Batch& batch, Recording* target);
+  absl::StatusOr<Stored> Store(TracedProcess& process, const pb::Batch& batch, Recording* target, bool has_room);
   absl::Status Save(Recording& recording);
   static absl::Status SaveRequest(const Recording& recording, const pb::StartRequest& request);
   // A part whose segments outlast their removal from the recording.
@@ -214,10 +223,15 @@ class Host {
   void Discard(Job& job, const std::shared_ptr<Recording>& recording);
 
   const HostOptions options_;
+  std::mutex disk_mutex_;  // Held throughout KeepDisk, and taken before the other.
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<std::shared_ptr<Job>> jobs_;                        // Oldest first.
   std::map<uint64_t, std::shared_ptr<TracedProcess>> processes_;  // Those of jobs_, by instance.
+  DiskBudget disk_;
+  std::vector<Held> forgotten_;  // Of jobs that made way for others, until their folders are removed.
+  int64_t take_stock_ns_ = 0;
+  bool disk_is_short_ = false;
   uint64_t streams_ = 0;
   uint64_t reports_kept_ = 0;
   uint64_t reports_failed_ = 0;

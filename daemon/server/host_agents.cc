@@ -20,6 +20,8 @@ struct Host::Stored {
   bool ledger_from_start = false;
   bool communicates = false;
   Pace pace;
+  size_t held_bytes = 0;
+  int64_t written_bytes = 0;
   RecordCounts lost{};
   absl::Status problem;
 };
@@ -67,6 +69,7 @@ std::shared_ptr<Recording> RecordingNamed(const Job& job, uint64_t instance, uin
 
 std::string LossCause(const absl::Status& status) {
   if (absl::IsDataLoss(status)) return "malformed";
+  if (absl::IsOutOfRange(status)) return "disk_quota";
   return absl::IsResourceExhausted(status) ? "disk_full" : "disk_error";
 }
 
@@ -82,6 +85,13 @@ absl::StatusOr<std::optional<pb::Directive>> Host::Receive(AgentStream& stream, 
   }
   process.heard_ns = now();
   process.dead = false;
+  if (HasDefinitions(batch.records().meta())) {
+    if (const absl::Status room = MakeRoom(process.uid, 0); !room.ok()) {
+      process.refusal = absl::StrCat("the daemon refused its data: ", room.message());
+      return room;
+    }
+    if (!job->processes.contains(process.instance)) return absl::AbortedError("this process has said that it exits");
+  }
   Adopt(*job, process, batch);
   const std::shared_ptr<Recording> running = job->running();
   if (running && running->Wanted(now()) && !running->members.contains(process.instance)) {
@@ -90,9 +100,10 @@ absl::StatusOr<std::optional<pb::Directive>> Host::Receive(AgentStream& stream, 
   }
   std::shared_ptr<Recording> target = RecordingNamed(*job, process.instance, batch.recording());
   if (target && target->members[process.instance].entry.finished()) target = nullptr;
+  const bool has_room = !disk_.Exhausted(job->uid);
   lock.unlock();
 
-  const absl::StatusOr<Stored> stored = Store(process, batch, target.get());
+  const absl::StatusOr<Stored> stored = Store(process, batch, target.get(), has_room);
 
   lock.lock();
   if (!stored.ok()) {
@@ -131,7 +142,7 @@ absl::Status Host::Attach(AgentStream& stream, const pb::Process& hello) {
       return absl::PermissionDeniedError("that instance id belongs to another user's process");
     }
   } else {
-    NDT_RETURN_IF_ERROR(MakeRoomForProcess(stream.uid));
+    NDT_RETURN_IF_ERROR(MakeRoom(stream.uid, 1));
     // After exec the pid lives on, and no longer vouches for the instance that had it.
     for (const auto& [instance, other] : processes_) {
       if (other->pid == stream.pid && other->uid == stream.uid && other->stream == 0 &&
@@ -169,26 +180,6 @@ void Host::MarkLaunchers(TracedProcess& process) {
   }
 }
 
-absl::Status Host::MakeRoomForProcess(uid_t uid) {
-  size_t count = 0;
-  std::shared_ptr<TracedProcess> oldest;
-  for (const auto& [instance, process] : processes_) {
-    if (process->uid != uid) continue;
-    ++count;
-    if (process->ended() && (!oldest || process->heard_ns < oldest->heard_ns)) oldest = process;
-  }
-  if (count < options_.max_processes) return absl::OkStatus();
-  if (!oldest) {
-    return absl::ResourceExhaustedError(absl::StrCat("this user has ", count, " traced processes, which is the limit"));
-  }
-  if (const std::shared_ptr<Job> job = oldest->job.lock()) {
-    job->Advance(now(), options_.single_recording);
-    job->processes.erase(oldest->instance);
-  }
-  processes_.erase(oldest->instance);
-  return absl::OkStatus();
-}
-
 absl::StatusOr<std::shared_ptr<Job>> Host::JobFor(uid_t uid, const pb::Process& hello) {
   if (options_.single_recording && !jobs_.empty()) return jobs_.front();
   const std::string name = JobNameOf(hello);
@@ -219,6 +210,7 @@ absl::StatusOr<std::shared_ptr<Job>> Host::JobFor(uid_t uid, const pb::Process& 
       return absl::ResourceExhaustedError(absl::StrCat("this user has ", count, " jobs, which is the limit"));
     }
     Forget(*oldest_ended);
+    for (const auto& recording : oldest_ended->recordings) forgotten_.push_back({oldest_ended, recording});
     std::erase(jobs_, oldest_ended);
   }
   return jobs_.emplace_back(
@@ -251,7 +243,8 @@ void Host::Adopt(Job& job, TracedProcess& process, const pb::Batch& batch) {
   recording->SaveBy(now());
 }
 
-absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch& batch, Recording* target) {
+absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch& batch, Recording* target,
+                                         bool has_room) {
   Intake& intake = process.intake;
   const Lock lock(intake.mutex);
   const pb::Records& records = batch.records();
@@ -284,7 +277,10 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
       intake.spool_recording = target->id;
     }
     const RecordCounts before = intake.spool->stored();
-    stored.problem = intake.spool->Append(records, now());
+    const uint64_t bytes_before = intake.spool->bytes();
+    stored.problem = has_room ? intake.spool->Append(records, now())
+                              : absl::OutOfRangeError("the disk space that it may use is used up");
+    stored.written_bytes = intake.spool->bytes() - bytes_before;
     if (!stored.problem.ok()) {
       for (size_t kind = 0; kind < counts.size(); ++kind) {
         stored.lost[kind] = counts[kind] - (intake.spool->stored()[kind] - before[kind]);
@@ -300,6 +296,7 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
   stored.operations = intake.ledger.total();
   stored.operation_bytes = intake.ledger.total_bytes();
   stored.ledger_from_start = intake.ledger.from_start();
+  stored.held_bytes = intake.definitions.bytes() + intake.ledger.bytes();
   stored.pace = intake.ledger.steps().pace();
   if (!meta.devices().empty() || !meta.communicators().empty()) stored.gpu = GpusOf(intake.definitions);
   return stored;
@@ -313,6 +310,7 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
   process.operations = stored.operations;
   process.operation_bytes = stored.operation_bytes;
   process.ledger_from_start = stored.ledger_from_start;
+  process.held_bytes = stored.held_bytes;
   process.pace = stored.pace;
   if (!stored.gpu.empty()) process.gpu = stored.gpu;
   if (batch.has_status()) {
@@ -323,6 +321,7 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
     Member& member = target->Enrol(process);
     member.answered |= meta.begin_ns() != 0;
     member.SetTallies(meta);
+    ChargeDisk(job, *target, stored.written_bytes);
     if (target->keep_ns != 0 && CountRecords(batch.records()) != RecordCounts{}) {
       const int64_t pause_ns = now() - std::exchange(target->recorded_ns, now());
       if (pause_ns > target->keep_ns / 2) target->resumed_ns = now();

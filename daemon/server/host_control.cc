@@ -234,6 +234,9 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   }
   Lock lock(mutex_);
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kInspect));
+  lock.unlock();
+  KeepDisk(job->uid);
+  lock.lock();
   // A recording whose time is up ends within a deadline.
   if (!Await(lock, *job, [&] { return !job->running() || job->running()->Wanted(now()); })) return ShuttingDown();
   if (job->running()) {
@@ -244,6 +247,11 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
     return absl::FailedPreconditionError(
         absl::StrCat("job ", Quoted(job->name),
                      " has ended, so no rank can answer; `ndtrace-cli run` records a job from its start"));
+  }
+  if (const std::string shortage = disk_.Shortage(job->uid); !shortage.empty()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("there is no room for a recording, as ", shortage,
+                     "; a recording makes way a minute after it was fetched, or else ten minutes after its end"));
   }
   const std::shared_ptr<Recording> recording = Open(*job, plan, request.level(), length);
   for (auto& [instance, member] : recording->members) {
@@ -344,6 +352,7 @@ absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchReque
   PartFiles result;
   *result.head.mutable_manifest() = recording->Manifest();
   recording->collected |= recording->ended();
+  recording->fetched_ns = now();
   lock.unlock();
 
   const Lock digesting(recording->digest_mutex);
@@ -357,6 +366,9 @@ absl::StatusOr<PartFiles> Host::Fetch(const Caller& caller, const pb::FetchReque
     result.head.set_digest_problem(status.message().empty() ? "no reason given" : absl::StrCat(status.message()));
   }
   NDT_RETURN_IF_ERROR(ListFiles(part, request, result));
+  lock.lock();
+  recording->fetched_ns = now();
+  recording->measured = false;
   return result;
 }
 

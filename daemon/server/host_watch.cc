@@ -106,6 +106,7 @@ void Host::KeepOutcome(const pb::AutomaticCapture& outcome) {
   const absl::StatusOr<Held> held = SelectRecording({.admin = true}, {}, Purpose::kFetch, outcome.recording());
   if (!held.ok() || !held->recording->automatic) return;
   held->recording->automatic->MergeFrom(outcome);
+  held->recording->measured = false;
   lock.unlock();
   SaveBeside(*held->recording, kOutcomeFile, outcome).IgnoreError();  // The log has it too.
 }

@@ -59,6 +59,7 @@ struct TracedProcess {
   std::string refusal;  // Why the daemon last closed its stream.
   uint64_t operations = 0;
   uint64_t operation_bytes = 0;
+  size_t held_bytes = 0;  // About what its intake takes up.
   bool ledger_from_start = false;
   Pace pace;
   int64_t heard_ns = 0;
@@ -109,6 +110,9 @@ struct Recording {
   int64_t resumed_ns = 0;   // and when they last came after a pause.
   std::optional<pb::AutomaticCapture> automatic;
   bool collected = false;  // It has been fetched since it ended.
+  std::optional<int64_t> fetched_ns;
+  int64_t disk_bytes = 0;
+  bool measured = false;  // Whether disk_bytes was read from the disk after the last write.
   bool stop_asked = false;
   bool save_failed = false;
   std::atomic<bool> discarded = false;  // Nothing in it was wanted, and its folder is removed. Needs no lock to read.

@@ -34,6 +34,9 @@ class RecentOperations {
   // Operations that `latest` had no room for.
   uint64_t untracked() const { return untracked_; }
 
+  // About what it takes up, if that is more than usual.
+  size_t bytes() const { return 2 * sizeof(Operation) * latest_.size(); }
+
   StepCounter& steps() { return steps_; }
 
  private:

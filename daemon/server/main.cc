@@ -32,6 +32,7 @@ struct Flags {
   int64_t default_duration_ns = HostOptions().default_duration_ns;
   uint64_t digest_memory_mib = kDefaultWorkerMemoryMib;
   PeerOptions peers;
+  DiskLimits disk;
   AutomaticOptions automatic;
   std::optional<HostPort> metrics = HostPort{"127.0.0.1", kDefaultMetricsPort};
 };
@@ -169,6 +170,22 @@ void AddMonitoringOptions(CLI::App& app, Flags& flags) {
   automatic.write_report = [&](const auto& capture) { return ReportInChild(capture, flags.digest_memory_mib); };
 }
 
+void AddDiskOptions(CLI::App& app, DiskLimits& disk) {
+  const auto add = [&](const char* name, int64_t& limit, int64_t unit, int64_t usual, int64_t least, const char* help) {
+    limit = usual * unit;
+    return app
+        .add_option_function<int64_t>(
+            name, [&limit, unit](int64_t count) { limit = count * unit; }, help)
+        ->check(CLI::Range(least, DiskLimits::kNone / unit))
+        ->default_str(absl::StrCat(usual));
+  };
+  add("--user-quota-mib", disk.user_bytes, 1 << 20, 8192, 1, "The disk space for one user's recordings");
+  add("--max-disk-mib", disk.total_bytes, 1 << 20, 32768, 1, "The disk space for all recordings");
+  add("--min-free-mib", disk.free_bytes, 1 << 20, 1024, 0, "What recordings leave free on their file system")
+      ->envname("NDTRACE_MIN_FREE_MIB");
+  add("--max-age-days", disk.age_ns, 86'400 * kSecond, 7, 1, "How long after its end a recording is removed");
+}
+
 std::unique_ptr<MetricsServer> StartMetrics(const std::optional<HostPort>& address, Host& host) {
   if (!address) return nullptr;
   auto server =
@@ -211,6 +228,7 @@ absl::Status Serve(const Flags& flags) {
              .state_dir = std::filesystem::absolute(flags.state_dir),
              .default_duration_ns = flags.default_duration_ns,
              .automatic = flags.automatic,
+             .disk = flags.disk,
              .write_digests = [&](const auto& part) { return DigestInChild(part, flags.digest_memory_mib); },
              .count_steps = [&](const auto& part) { return CountStepsInChild(part, flags.digest_memory_mib); },
              .log = Log});
@@ -257,6 +275,7 @@ int Main(int argc, char** argv) {
   app.add_option("--digest-memory-mib", flags.digest_memory_mib, "The memory for making one recording's digests")
       ->check(CLI::Range(1, 1 << 30))
       ->capture_default_str();
+  AddDiskOptions(app, flags.disk);
   AddPeerOptions(app, flags.peers);
   AddMonitoringOptions(app, flags);
 

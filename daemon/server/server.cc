@@ -4,11 +4,13 @@
 
 #include <grpc/grpc.h>
 #include <grpc/grpc_security_constants.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 #include <poll.h>
+#include <semaphore.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 
@@ -36,6 +38,8 @@ namespace ndtrace {
 namespace {
 
 constexpr int kTickMs = 100;
+// For what has arrived on one socket and is not yet parsed. Past it, gRPC closes connections.
+constexpr size_t kSocketMemoryBytes = size_t{512} << 20;
 
 grpc::Status ToGrpc(const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(status.code()), absl::StrCat(status.message())};
@@ -75,16 +79,32 @@ class Gate {
   std::map<uid_t, size_t> calls_;
 };
 
-class IngestService final : public pb::Ingest::Service {
+// A message can take up 50 times its size once it is parsed, so only a few of a user's large ones are at a time.
+class IngestService final : public grpc::Service {
  public:
-  IngestService(Host& host, const ServerOptions& options) : host_(host), gate_(options.max_agents) {}
+  using Wire = grpc::ServerReaderWriter<pb::Directive, grpc::ByteBuffer>;
 
-  grpc::Status Stream(grpc::ServerContext* context, grpc::ServerReaderWriter<pb::Directive, pb::Batch>* wire) override {
+  IngestService(Host& host, const ServerOptions& options) : host_(host), gate_(options.max_agents) {
+    AddMethod(new grpc::internal::RpcServiceMethod(
+        "/ndtrace.pb.Ingest/Stream", grpc::internal::RpcMethod::BIDI_STREAMING,
+        new grpc::internal::BidiStreamingHandler<IngestService, grpc::ByteBuffer, pb::Directive>(
+            std::mem_fn(&IngestService::Stream), this)));
+  }
+
+ private:
+  static constexpr size_t kLargeBytes = 16 << 10;
+  struct Turns {
+    Turns() { sem_init(&free, 0, 4); }
+    sem_t free{};  // GCC 12's counting_semaphore can miss a release (GCC bug 104928).
+  };
+
+  grpc::Status Stream(grpc::ServerContext* context, Wire* wire) {
     return gate_.Serve(context, [&](const PeerCredentials& peer) -> absl::Status {
       AgentStream stream{.uid = peer.uid, .pid = peer.pid};
       const absl::Cleanup close = [&] { host_.Close(stream); };
-      for (pb::Batch batch; wire->Read(&batch);) {
-        NDT_ASSIGN_OR_RETURN(const std::optional<pb::Directive> directive, host_.Receive(stream, batch));
+      Turns& turns = TurnsOf(peer.uid);
+      for (grpc::ByteBuffer bytes; wire->Read(&bytes);) {
+        NDT_ASSIGN_OR_RETURN(const std::optional<pb::Directive> directive, Receive(stream, bytes, turns));
         // If this fails, batches that have arrived are still read.
         if (directive) wire->Write(*directive);
       }
@@ -92,9 +112,28 @@ class IngestService final : public pb::Ingest::Service {
     });
   }
 
- private:
+  Turns& TurnsOf(uid_t uid) {
+    const std::lock_guard lock(mutex_);
+    return turns_[uid];
+  }
+
+  absl::StatusOr<std::optional<pb::Directive>> Receive(AgentStream& stream, grpc::ByteBuffer& bytes, Turns& turns) {
+    const bool large = bytes.Length() > kLargeBytes;
+    while (large && sem_wait(&turns.free) != 0) continue;
+    const absl::Cleanup release = [&] {
+      if (large) sem_post(&turns.free);
+    };
+    pb::Batch batch;
+    if (!grpc::SerializationTraits<pb::Batch>::Deserialize(&bytes, &batch).ok()) {
+      return absl::InvalidArgumentError("the message is no batch");
+    }
+    return host_.Receive(stream, batch);
+  }
+
   Host& host_;
   Gate gate_;
+  std::mutex mutex_;
+  std::map<uid_t, Turns> turns_;
 };
 
 ChunkSink SinkInto(grpc::ServerWriter<pb::FetchChunk>* wire) {
@@ -200,6 +239,7 @@ class PeerService final : public pb::Peer::Service {
 std::unique_ptr<grpc::Server> BuildGrpcServer(grpc::Service& service, const PeerOptions& port = {}) {
   grpc::ServerBuilder builder;
   builder.RegisterService(&service);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(kSocketMemoryBytes));
   builder.SetMaxReceiveMessageSize(kMaxAgentMessageBytes);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 4);
   // A small compressed message could unpack to any size.
@@ -244,6 +284,9 @@ class GrpcServer final : public Server {
         counter_([this] {
           while (!StopsWithin(kTickMs)) host_.CountSteps();
         }),
+        keeper_([this] {
+          while (!StopsWithin(kTickMs)) host_.KeepDisk();
+        }),
         capturer_([this] {
           AutomaticCapture automatic(host_, [this](const Caller& caller) {
             return Coordinator(responder_, options_.peers, MakeGrpcLinks(options_.peers), caller);
@@ -259,6 +302,7 @@ class GrpcServer final : public Server {
     ticker_.join();
     host_.Interrupt();
     counter_.join();
+    keeper_.join();
     capturer_.join();
     if (port_) port_->Shutdown(std::chrono::system_clock::now());
     for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
@@ -306,6 +350,7 @@ class GrpcServer final : public Server {
   std::thread acceptor_;
   std::thread ticker_;
   std::thread counter_;
+  std::thread keeper_;
   std::thread capturer_;
 };
 

@@ -74,6 +74,11 @@ absl::Status Definitions::MergeNames(const pb::Meta& meta) {
   return absl::OkStatus();
 }
 
+size_t Definitions::bytes() const {
+  return name_bytes_ + sizeof(std::string) * names_.size() + sizeof(int32_t) * members_ +
+         2 * kMaxLabelBytes * (communicators_.size() + devices_.size() + threads_.size());
+}
+
 void Definitions::CopyTo(pb::Meta& meta) const {
   *meta.mutable_process() = process_;
   meta.set_first_name(0);

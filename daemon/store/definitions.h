@@ -26,6 +26,8 @@ class Definitions {
   const std::map<uint32_t, pb::Communicator>& communicators() const { return communicators_; }
   const std::map<uint32_t, pb::Device>& devices() const { return devices_; }
   const std::map<uint32_t, std::string>& threads() const { return threads_; }
+  // About what they take up.
+  size_t bytes() const;
 
  private:
   absl::Status MergeNames(const pb::Meta& meta);

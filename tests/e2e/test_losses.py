@@ -42,7 +42,9 @@ def test_every_ring_overflows_when_the_agent_gets_no_core(product):
     job.do(*script)
     # Each all-reduce is an operation and a launch by NCCL, and each node is captured and then cloned.
     losses = assert_adds_up(product.stop().report(), activity=200_000, launch=160_001, range=40_000, operation=160_000)
-    assert set(losses) == {f"{ring}_ring_full" for ring in ("ledger", "launch", "graph", "range")} | {"cupti_backlog_full"}
+    assert set(losses) == {f"{ring}_ring_full" for ring in ("ledger", "launch", "graph", "range")} | {
+        "cupti_backlog_full"
+    }
 
 
 def recording_job(product):

@@ -44,7 +44,9 @@ def test_an_unfinished_kernel_holds_few_others_back(product):
 
 
 def test_exit_from_another_thread(product):
-    (rank,) = record(product, "background eager 1", "kernel last 10 8", "threads 1 exit 3", exit_code=3).report()["ranks"]
+    (rank,) = record(product, "background eager 1", "kernel last 10 8", "threads 1 exit 3", exit_code=3).report()[
+        "ranks"
+    ]
     assert (kernel_counts(rank)["last"], rank["complete"]) == (1, True)
 
 

@@ -11,7 +11,9 @@ SPINS = 21
 
 def start_neighbours(product, *arguments):
     product.daemon()
-    job = product.inject([sys.executable, JOBS / "neighbours.py", *arguments], {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+    job = product.inject(
+        [sys.executable, JOBS / "neighbours.py", *arguments], {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    )
     product.wait_for_ranks(job, 1)
     return job
 

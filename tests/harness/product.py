@@ -55,7 +55,10 @@ class Product:
         self.state = self.scratch / "state"
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(FOREIGN_SETTINGS)}
         self.env.update(
-            NDTRACE_RUNTIME_DIR=self.scratch / "run", NDTRACE_STATE_DIR=self.state, NDTRACE_METRICS_LISTEN="off"
+            NDTRACE_RUNTIME_DIR=self.scratch / "run",
+            NDTRACE_STATE_DIR=self.state,
+            NDTRACE_METRICS_LISTEN="off",
+            NDTRACE_MIN_FREE_MIB=0,
         )
 
     def close(self):

@@ -140,6 +140,7 @@ class HostTest : public ::testing::Test {
       }
       host_->Tick();
       host_->CountSteps();
+      host_->KeepDisk();
     }
   }
 
