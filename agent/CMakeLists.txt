@@ -9,6 +9,8 @@ target_link_libraries(agent PRIVATE agent_cupti agent_nccl agent_nvtx agent_upli
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 set_target_properties(agent PROPERTIES LINK_DEPENDS ${exports})
 target_link_options(agent PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete LINKER:-z,defs LINKER:-z,now)
+# Left weak, it would be bound to the job's C++ library.
+target_link_options(agent PRIVATE LINKER:--undefined=__cxa_pure_virtual)
 foreach(symbol abort getenv secure_getenv __cxa_atexit gpr_cpu_num_cores gpr_cpu_current_cpu)
   target_link_options(agent PRIVATE LINKER:--wrap=${symbol})
 endforeach()

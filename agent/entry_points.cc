@@ -41,8 +41,8 @@ int InitializeInjectionNvtx2(const void* (*get_export_table)(unsigned id)) {
 
 // NCCL takes the newest of these that it knows and finds. It wants data, but they are indirect functions, so that dlsym
 // asks the agent each time what to return.
-#define NDT_NCCL_PLUGIN(version)                                                                 \
-  [[gnu::used]] static AnyFunction* ResolvePluginV##version() { return ResolvePlugin(version); } \
+#define NDT_NCCL_PLUGIN(version)                                            \
+  AnyFunction* ResolvePluginV##version() { return ResolvePlugin(version); } \
   [[gnu::ifunc("ResolvePluginV" #version)]] void ncclProfiler_v##version()
 NDT_NCCL_PLUGIN(1);
 NDT_NCCL_PLUGIN(2);

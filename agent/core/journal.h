@@ -87,7 +87,15 @@ struct JobThread {
   } last_kernel;
 };
 
+void Introduce(JobThread& thread, uint32_t epoch);
+
 // The calling thread's. Its name goes into the journal once a recording.
-JobThread& ThisThread();
+inline JobThread& ThisThread() {
+  static constinit thread_local JobThread thread;
+  const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
+  if (thread.id == 0 || (epoch != 0 && epoch != thread.announced_epoch)) [[unlikely]]
+    Introduce(thread, epoch);
+  return thread;
+}
 
 }  // namespace ndtrace

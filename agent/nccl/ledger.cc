@@ -41,11 +41,20 @@ T Next(std::atomic<T>& counter) {
   return counter.fetch_add(1, std::memory_order_relaxed);
 }
 
+// Most names differ in their first letters, where this stops. That is quicker than measuring them.
+bool Spells(const char* text, std::string_view name) {
+  for (const char letter : name) {
+    if (*text++ != letter) return false;
+  }
+  return *text == '\0';
+}
+
 template <size_t N>
 uint8_t IndexOf(const std::array<std::string_view, N>& names, const char* name) {
-  if (name == nullptr) return 0;
-  const auto found = std::find(names.begin(), names.end(), std::string_view(name));
-  return found == names.end() ? 0 : found - names.begin();
+  for (size_t i = 1; name != nullptr && i < N; ++i) {
+    if (Spells(name, names[i])) return i;
+  }
+  return 0;
 }
 
 // Names end in their width, as in ncclBfloat16, but for ncclFloat8e4m3 and ncclFloat8e5m2. ncclUint8 comes as
@@ -70,8 +79,8 @@ Operation Describe(uint32_t communicator, Origin origin, const Task& task) {
   return operation;
 }
 
-JobThread::LastKernel PeekLastKernel() {
-  const JobThread::LastKernel kernel = ThisThread().last_kernel;
+JobThread::LastKernel LastKernelOf(const JobThread& thread) {
+  const JobThread::LastKernel kernel = thread.last_kernel;
   return kernel.epoch == journal.epoch.load(std::memory_order_relaxed) ? kernel : JobThread::LastKernel{};
 }
 
@@ -142,7 +151,7 @@ Origin Communicator::BeginPlan() {
   JobThread& thread = ThisThread();
   events.plan = Next(plan_count) + 1;
   events.plan_launched_here = std::exchange(events.just_launched, false);
-  events.plan_kernel = PeekLastKernel();
+  events.plan_kernel = LastKernelOf(thread);
   thread.last_kernel = {};
   return {.group = events.plan, .captured = events.plan_kernel.captured, .autograd = thread.autograd};
 }
@@ -175,7 +184,7 @@ void Communicator::End(Origin origin) {
   events.just_launched = origin.ends_plan_launch;
   const int pending_count = std::exchange(events.pending_count, 0);
   if (!Recording()) return;
-  const uint32_t correlation = PeekLastKernel().correlation;
+  const uint32_t correlation = LastKernelOf(ThisThread()).correlation;
   if (correlation == 0) return;
   if (origin.ends_plan_launch) {
     journal.plan_launches.Push({MonotonicNs(), events.launching_communicator, origin.group, correlation});

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "base/limits.h"
+
 namespace ndtrace::nccl {
 namespace {
 
@@ -22,8 +24,21 @@ struct PairTable {
   Slot slots[kPairsKept];
 };
 constinit PairTable pair_tables[2];
+constinit ContextPair context_pairs[kMaxCommunicators];
 
 }  // namespace
+
+ContextPair* TakeContextPair() {
+  for (ContextPair& pair : context_pairs) {
+    if (!pair.taken.exchange(true)) return &pair;
+  }
+  return nullptr;
+}
+
+ContextPair* FindContextPair(void* context) {
+  const uintptr_t offset = std::bit_cast<uintptr_t>(context) - std::bit_cast<uintptr_t>(&context_pairs[0]);
+  return offset < sizeof context_pairs ? &context_pairs[offset / sizeof(ContextPair)] : nullptr;
+}
 
 void* JoinHandles(HandlePair pair, bool lasting) {
   if (pair.agent == nullptr) return pair.site;

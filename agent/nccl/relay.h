@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <new>
 #include <utility>
 
 #include "agent/nccl/profiler_abi.h"
@@ -22,6 +21,20 @@ struct HandlePair {
 void* JoinHandles(HandlePair pair, bool lasting);
 // Nulls for a pair that has been forgotten.
 HandlePair SplitHandle(void* handle);
+
+// What a communicator is to each plugin.
+struct ContextPair {
+  std::atomic<bool> taken{false};
+  void* agent = nullptr;
+  void* site = nullptr;
+  std::atomic<bool> site_ready{false};
+};
+
+// Null if 16,384 are taken.
+ContextPair* TakeContextPair();
+// Null if `context` is not one of these. With PXN, NCCL's proxy passes on the contexts and handles of other processes,
+// which must not be read.
+ContextPair* FindContextPair(void* context);
 
 // Whether NCCL reports events of this type to a plugin that has asked for `mask`.
 bool IsReported(uint64_t type, int mask);
@@ -41,12 +54,6 @@ class Relay {
   }
 
  private:
-  struct Context {
-    void* agent = nullptr;
-    void* site = nullptr;
-    bool site_ready = false;
-  };
-
   // Each plugin writes its mask to a variable of its own, at any time. NCCL's follows at the next event.
   static void MergeMasks() {
     const int mask = std::atomic_ref(agent_mask_).load(std::memory_order_relaxed) | SiteMask();
@@ -64,20 +71,25 @@ class Relay {
 
   template <typename... Arguments>
   static Result Initialize(void** context, Arguments... arguments) {
-    auto* both = new (std::nothrow) Context;
-    *context = both;
-    if (both == nullptr) return 0;
-    kAgent.init(&both->agent, Substitute(arguments, agent_mask_)...);
-    both->site_ready = site_.load()->init(&both->site, Substitute(arguments, site_mask_)...) == 0;
+    Result result = 0;
+    if (ContextPair* both = TakeContextPair()) {
+      *context = both;
+      kAgent.init(&both->agent, Substitute(arguments, agent_mask_)...);
+      both->site_ready = site_.load()->init(&both->site, Substitute(arguments, site_mask_)...) == 0;
+    } else {
+      result = site_.load()->init(context, Substitute(arguments, site_mask_)...);
+    }
     MergeMasks();
-    return 0;
+    return result;
   }
 
   static Result StartEvent(void* context, void** handle, Event* event) {
     *handle = nullptr;
-    const auto* both = static_cast<const Context*>(context);
-    if (both == nullptr) return 0;
     MergeMasks();
+    const ContextPair* both = FindContextPair(context);
+    if (both == nullptr) {
+      return IsReported(event->type, SiteMask()) ? site_.load()->start_event(context, handle, event) : 0;
+    }
     void* const parent = event->parent;
     void** const group = PlanOf(*event);
     void* const plan = group != nullptr ? *group : nullptr;
@@ -109,11 +121,11 @@ class Relay {
   }
 
   static Result Finalize(void* context) {
-    auto* both = static_cast<Context*>(context);
-    if (both == nullptr) return 0;
-    kAgent.finalize(both->agent);
-    if (both->site_ready) site_.load()->finalize(both->site);
-    delete both;
+    ContextPair* both = FindContextPair(context);
+    if (both == nullptr) return site_.load()->finalize(context);
+    kAgent.finalize(std::exchange(both->agent, nullptr));
+    if (both->site_ready.exchange(false)) site_.load()->finalize(both->site);
+    both->taken = false;
     return 0;
   }
 

@@ -5,6 +5,10 @@
 #include <grpcpp/create_channel_posix.h>
 #include <grpcpp/generic/generic_stub.h>
 
+// gRPC 1.51 installs no header for these.
+void grpc_timer_manager_set_threading(bool enabled);
+void grpc_timer_manager_tick();
+
 namespace ndtrace {
 namespace {
 
@@ -13,6 +17,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(Fd socket) {
   [[maybe_unused]] static const bool initialized = [] {
     gpr_set_log_function([](gpr_log_func_args* /*message*/) {});
     grpc_init();
+    grpc_timer_manager_set_threading(false);  // Poll runs the timers, which saves two threads or more.
     return true;
   }();
   grpc::ChannelArguments arguments;
@@ -52,6 +57,7 @@ Connection::~Connection() {
 }
 
 std::optional<pb::Directive> Connection::Poll(int64_t timeout_ns) {
+  grpc_timer_manager_tick();
   Call& call = *call_;
   std::optional<pb::Directive> directive;
   const auto deadline = [&] {

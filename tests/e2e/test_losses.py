@@ -3,9 +3,9 @@
 import signal
 
 import pytest
-from harness.fakes import FAKES, record, spooled_kernels, start_job
+from harness.fakes import FAKE_ENV, FAKE_JOB, FAKES, record, spooled_kernels, start_job
 from harness.processes import wait_until
-from harness.product import assert_complete, assert_warns
+from harness.product import Capture, assert_complete, assert_warns
 
 NO_CALLBACKS = {"FAKE_CUPTI_FAIL": "cuptiSubscribe"}
 
@@ -95,3 +95,20 @@ def test_a_daemon_that_keeps_freezing_loses_nothing(product):
     report = product.stop().report()
     assert_complete(report, ranks=1, absent=[1])
     assert report["ranks"][0]["kernels"] == 100 + 4 * 10_001
+
+
+def test_an_elastic_restart_keeps_the_earlier_attempt(product):
+    product.daemon("--lead", "1ms")
+    (first,) = start_job(product)
+    product.start(1)
+    first.do("eager 100")
+    wait_until(lambda: spooled_kernels(product) == [100], "the kernels to reach the daemon's disk")
+    first.kill()
+    second = product.inject([FAKE_JOB], {**FAKE_ENV, "NDTRACE_JOB": "job", "RANK": 0, "TORCHELASTIC_RESTART_COUNT": 1})
+    second.wait_for(lambda: [rank["pid"] for rank in product.ranks()] == [second.pid], "the second attempt")
+    product.start(1)
+    second.do("eager 7")
+    assert product.stop().report()["ranks"][0]["kernels"] == 7
+    earlier = Capture(product, product.new_path("capture"))
+    product.json("fetch", "--job", "job", "--attempt", 0, "-o", earlier.path)
+    assert earlier.report()["ranks"][0]["kernels"] == 100

@@ -1,9 +1,11 @@
 """Beside other profilers and old libraries, the agent records what can be had, and says what is missing."""
 
+import re
 import shutil
 
 import pytest
-from harness.fakes import FAKE_ENV, FAKE_JOB, FAKES, record, start_job
+from harness.fakes import FAKE_ENV, FAKE_JOB, FAKES, record, spooled_kernels, start_job
+from harness.processes import wait_until
 from harness.product import AGENT, BUILD, assert_complete, assert_warns
 
 MS = 1_000_000
@@ -60,8 +62,20 @@ def test_a_profiler_during_a_recording_is_a_stated_loss(product, before, during)
     job.do(*during, "graph 10 10")
     report = product.stop().report()
     assert_warns(report, CUT_OFF)
-    assert not report["ranks"][0]["complete"]
+    assert report["quality"]["incomplete_ranks"] == [0]
     assert_exact_recording(product, job)
+
+
+def test_what_came_before_a_profiler_changed_the_clock_keeps_its_times(product):
+    job = profiled_job(product)
+    product.start(1)
+    job.do("kernel work 100000 7")
+    wait_until(lambda: spooled_kernels(product) == [1], "the kernel to reach the daemon's disk")
+    job.do("call FakeProfilerBargeIn", "eager 7", STOP)
+    report = product.stop().report()
+    assert_warns(report, CUT_OFF)
+    assert report["ranks"][0]["compute_ns"] == pytest.approx(100 * MS, rel=0.01)
+    assert report["ranks"][0]["losses"] == {"never_delivered": 7}
 
 
 SCRIPT = [
@@ -150,7 +164,9 @@ def test_without_cupti_the_ledger_is_recorded(product, env, cause):
         assert (rank["records"]["operation"]["stored"], rank["records"]["range"]["stored"]) == (count, 2)
         assert (rank["kernels"], rank["complete"]) == (0, False)
         assert_warns(report, cause)
-    assert_warns(record(product, *SCRIPT, env=env).report(), cause)
+    capture = record(product, *SCRIPT, env=env)
+    assert_warns(capture.report(), cause)
+    assert re.search(r"^ *0 .*( +unknown){5}", product.cli("report", capture.path).stdout, re.MULTILINE)
 
 
 @pytest.mark.skipif(not (BUILD / "tests/cupti12/libagent.so").exists(), reason="tests/run.sh installs CUPTI 12")

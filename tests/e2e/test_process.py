@@ -109,7 +109,7 @@ def test_threads_and_memory_on_a_large_host(product):
         process.do(*work)
     threads = [status(task) for task in glob.glob(f"/proc/{job.pid}/task/*") if not task.endswith(f"/{job.pid}")]
     print(f"{len(threads)} threads, {peak_mib(job) - peak_mib(untraced):.0f} MiB")
-    assert len(threads) <= 10
+    assert len(threads) <= 10, [thread["Name"] for thread in threads]
     assert peak_mib(job) - peak_mib(untraced) <= 64
     for thread in threads:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGALRM, signal.SIGCHLD):

@@ -169,6 +169,9 @@ void ReportTasks(const Plan& plan) {
     if (transfer != nullptr) plugin->record_event_state(transfer, /*in progress*/ 19, nullptr);
     Stop(transfer);
   }
+  // With PXN the proxy also works for another process, and reports that one's pointers.
+  const Communicator foreign{.context = reinterpret_cast<void*>(0xbad0)};
+  Stop(Start(foreign, Header(kProxyOp, reinterpret_cast<void*>(0xbad8), 0)));
 }
 
 // Returns the group's event.
@@ -234,3 +237,9 @@ void RunGroup(Communicator* communicator, const std::vector<Task>& tasks, int64_
 }
 
 }  // namespace fake
+
+extern "C" int ncclGetVersion(int* version) {
+  const char* chosen = std::getenv("FAKE_NCCL_VERSION");
+  *version = chosen != nullptr ? std::atoi(chosen) : 22809;
+  return 0;
+}
