@@ -1,4 +1,5 @@
-ndtrace_library(ndtrace_cli ndtrace_server ndtrace_output ndtrace_export ndtrace_import)
+add_subdirectory(doctor)
+ndtrace_library(ndtrace_cli ndtrace_doctor ndtrace_server ndtrace_output ndtrace_export ndtrace_import)
 
 add_executable(ndtrace-cli main.cc)
 target_link_libraries(ndtrace-cli PRIVATE ndtrace_cli)

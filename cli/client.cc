@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
 #include "base/unix_socket.h"
 #include "proto/control.grpc.pb.h"
 
@@ -19,8 +20,8 @@ constexpr int kDaemonSilenceMs = 8000;
 constexpr std::chrono::seconds kQueryDeadline(150);
 constexpr std::chrono::seconds kChangeDeadline(300);
 constexpr std::chrono::seconds kFetchDeadline(3600);
-// A manifest may be this large.
-constexpr int kMaxReplyBytes = 64 << 20;
+// For the ledgers of a very large job.
+constexpr int kMaxReplyBytes = 1 << 30;
 
 absl::Status FromGrpc(const grpc::Status& status) {
   if (status.error_code() == grpc::DEADLINE_EXCEEDED || status.error_message().starts_with("keepalive")) {
@@ -69,6 +70,10 @@ absl::StatusOr<pb::JobsReply> Client::Jobs(const pb::JobsRequest& request) const
   return CallDaemon(channel_, &pb::Control::Stub::Jobs, request, kQueryDeadline);
 }
 
+absl::StatusOr<pb::CheckReply> Client::Check(const pb::JobsRequest& request) const {
+  return CallDaemon(channel_, &pb::Control::Stub::Check, request, kQueryDeadline);
+}
+
 absl::StatusOr<pb::StatusReply> Client::Status(const pb::JobSelector& job) const {
   return CallDaemon(channel_, &pb::Control::Stub::Status, job, kQueryDeadline);
 }
@@ -79,6 +84,14 @@ absl::StatusOr<pb::StartReply> Client::Start(const pb::StartRequest& request) co
 
 absl::StatusOr<pb::StopReply> Client::Stop(const pb::JobSelector& job) const {
   return CallDaemon(channel_, &pb::Control::Stub::Stop, job, kChangeDeadline);
+}
+
+absl::StatusOr<pb::JobSnapshot> Client::Snapshot(const pb::JobSelector& job) const {
+  NDT_ASSIGN_OR_RETURN(const pb::SnapshotReply reply,
+                       CallDaemon(channel_, &pb::Control::Stub::Snapshot, job, kQueryDeadline));
+  pb::JobSnapshot snapshot;
+  if (!snapshot.ParseFromString(reply.snapshot())) return absl::DataLossError("the daemon's snapshot is malformed");
+  return snapshot;
 }
 
 absl::Status Client::Fetch(const pb::FetchRequest& request,

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/control.pb.h"
+#include "proto/snapshot.pb.h"
 
 namespace grpc {
 class Channel;
@@ -26,9 +27,11 @@ class Client {
   static absl::StatusOr<Client> Connect(const std::filesystem::path& runtime_dir);
 
   absl::StatusOr<pb::JobsReply> Jobs(const pb::JobsRequest& request = {}) const;
+  absl::StatusOr<pb::CheckReply> Check(const pb::JobsRequest& request) const;
   absl::StatusOr<pb::StatusReply> Status(const pb::JobSelector& job) const;
   absl::StatusOr<pb::StartReply> Start(const pb::StartRequest& request) const;
   absl::StatusOr<pb::StopReply> Stop(const pb::JobSelector& job) const;
+  absl::StatusOr<pb::JobSnapshot> Snapshot(const pb::JobSelector& job) const;
   absl::Status Fetch(const pb::FetchRequest& request,
                      const std::function<absl::Status(const pb::FetchChunk&)>& take) const;
 

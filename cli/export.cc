@@ -16,16 +16,18 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "cli/sql.h"
 
 namespace ndtrace {
 namespace {
 
-// By ExportFormat.
-constexpr const char* kExportFormatNames[] = {"perfetto", "json"};
+// By FileFormat.
+constexpr const char* kExportFormatNames[] = {"perfetto", "json", "parquet"};
 
-ExportFormat FormatOfExtension(const std::filesystem::path& path) {
-  const std::string extension = absl::AsciiStrToLower(path.extension().string());
-  return ParseExportFormat(std::string(absl::StripPrefix(extension, "."))).value_or(ExportFormat::kPerfetto);
+FileFormat FormatOf(const ExportCommand& command) {
+  if (command.format) return *command.format;
+  const std::string extension = absl::AsciiStrToLower(command.output.path.extension().string());
+  return ParseExportFormat(std::string(absl::StripPrefix(extension, "."))).value_or(FileFormat::kPerfetto);
 }
 
 void PrintExport(const ExportOptions& options, const ExportResult& result, bool json) {
@@ -50,10 +52,10 @@ void PrintExport(const ExportOptions& options, const ExportResult& result, bool 
 
 }  // namespace
 
-absl::StatusOr<ExportFormat> ParseExportFormat(const std::string& text) {
+absl::StatusOr<FileFormat> ParseExportFormat(const std::string& text) {
   const auto* name = std::find(std::begin(kExportFormatNames), std::end(kExportFormatNames), text);
-  if (name != std::end(kExportFormatNames)) return static_cast<ExportFormat>(name - kExportFormatNames);
-  return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no format; choose perfetto or json"));
+  if (name != std::end(kExportFormatNames)) return static_cast<FileFormat>(name - kExportFormatNames);
+  return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no format; choose perfetto, json or parquet"));
 }
 
 absl::StatusOr<Axis> ParseView(const std::string& text) {
@@ -75,9 +77,23 @@ absl::StatusOr<uint64_t> ParseMaxSize(const std::string& text) {
   return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no size; write it like 500M or 2G, or none"));
 }
 
+absl::Status CheckExportOptions(const ExportCommand& command) {
+  const ExportOptions& output = command.output;
+  if (FormatOf(command) != FileFormat::kParquet) {
+    if (command.host.empty() && !command.local) return absl::OkStatus();
+    return absl::InvalidArgumentError("--host and --local go with --format parquet; for a trace, choose with --ranks");
+  }
+  if (output.view == kNoAxis && output.ranks.empty() && output.steps.empty() && !output.max_bytes) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      "Parquet tables hold whole hosts, so leave out --view, --ranks, --steps and --max-size, and choose with --host");
+}
+
 absl::Status RunExport(const ExportCommand& command) {
+  if (FormatOf(command) == FileFormat::kParquet) return RunParquetExport(command);
   ExportOptions options = command.output;
-  options.format = command.format.value_or(FormatOfExtension(options.path));
+  options.format = static_cast<ExportFormat>(FormatOf(command));
   const bool on_terminal = isatty(STDERR_FILENO) != 0;
   if (on_terminal) {
     options.progress = [](size_t done, size_t ranks) {

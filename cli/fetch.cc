@@ -7,8 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "cli/hang.h"
 #include "cli/replies.h"
 #include "cli/report.h"
+#include "daemon/analysis/hang.h"
 #include "daemon/server/download.h"
 #include "daemon/server/system.h"
 #include "daemon/timeline/digest_file.h"
@@ -87,6 +89,30 @@ void TellOfKernels(const Timeline& timeline, const std::string& folder, const st
             << folder << " --ranks LIST (or all)\n";
 }
 
+// All that there is of a job that was never recorded, once it has stalled or some of it has died.
+absl::Status FetchLedgersAlone(const Client& client, const FetchOptions& options, const absl::Status& no_recording) {
+  const absl::StatusOr<pb::JobSnapshot> snapshot = client.Snapshot(options.control.job);
+  const absl::StatusOr<Hang> hang = snapshot.ok() ? AnalyseHang(*snapshot) : snapshot.status();
+  if (!hang.ok() || hang->findings.empty()) return no_recording;
+  NDT_ASSIGN_OR_RETURN(const std::filesystem::path folder,
+                       options.output.empty() ? MakeCaptureFolder(snapshot->name()) : options.output);
+  NDT_RETURN_IF_ERROR(SaveSnapshot(folder, *snapshot));
+  std::cerr << "The job has no recording. Its last ledgers are saved in " << Printable(folder.string())
+            << ", for `ndtrace-cli hang`.\n";
+  return PrintHang(*snapshot, folder, options.control.json);
+}
+
+// Where a rank's end is missing, `hang` may tell why.
+void AddLedgers(const Client& client, pb::JobSelector job, const Timeline& timeline,
+                const std::filesystem::path& folder) {
+  const pb::Manifest& first = timeline.capture.parts.front().manifest;
+  const bool cut_short = !std::ranges::all_of(timeline.ranks, &Rank::complete);
+  if (first.end_ns() == 0 || !cut_short || !timeline.capture.missing_hosts.empty()) return;
+  job.set_name(first.job());
+  const absl::StatusOr<pb::JobSnapshot> snapshot = client.Snapshot(job);
+  if (snapshot.ok() && snapshot->attempt() == first.attempt()) SaveSnapshot(folder, *snapshot).IgnoreError();
+}
+
 }  // namespace
 
 absl::Status RunFetch(const FetchOptions& options) {
@@ -104,7 +130,11 @@ absl::Status RunFetch(const FetchOptions& options) {
     if (held && (options.ranks || held->lacks_hosts)) request.set_recording(held->id);
   }
 
-  NDT_ASSIGN_OR_RETURN(const std::filesystem::path folder, FetchParts(client, request, options.output));
+  const absl::StatusOr<std::filesystem::path> fetched = FetchParts(client, request, options.output);
+  if (absl::IsFailedPrecondition(fetched.status()) && request.recording() == 0) {
+    return FetchLedgersAlone(client, options, fetched.status());
+  }
+  NDT_ASSIGN_OR_RETURN(const std::filesystem::path folder, fetched);
   std::cerr << "Saved in " << Printable(folder.string()) << "\n";
   NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(folder, {}));
   NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
@@ -115,6 +145,7 @@ absl::Status RunFetch(const FetchOptions& options) {
     const absl::Status status = FetchSample(client, request, folder, timeline, report);
     if (!status.ok()) std::cerr << "No kernels were fetched: " << Printable(absl::StrCat(status.message())) << "\n";
   }
+  AddLedgers(client, options.control.job, timeline, folder);
   TellOfKernels(timeline, snapshot ? "NEW_FOLDER" : Printable(folder.string()), asked);
   return absl::OkStatus();
 }

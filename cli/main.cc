@@ -12,12 +12,15 @@
 #include "base/unix_socket.h"
 #include "cli/command.h"
 #include "cli/diff.h"
+#include "cli/doctor.h"
 #include "cli/export.h"
 #include "cli/fetch.h"
+#include "cli/hang.h"
 #include "cli/import.h"
 #include "cli/jobs.h"
 #include "cli/report.h"
 #include "cli/run.h"
+#include "cli/sql.h"
 #include "cli/start.h"
 #include "cli/status.h"
 #include "cli/stop.h"
@@ -81,12 +84,16 @@ std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const
   return {sub, *options};
 }
 
-void AddDaemonOptions(CLI::App& sub, ControlOptions& options) {
-  options.runtime_dir = kDefaultRuntimeDir;
+void AddRuntimeDirOption(CLI::App& sub, std::filesystem::path& runtime_dir) {
+  runtime_dir = kDefaultRuntimeDir;
   sub.add_option_function<std::string>(
-         "--runtime-dir", [&](const std::string& text) { options.runtime_dir = text; },
+         "--runtime-dir", [&](const std::string& text) { runtime_dir = text; },
          "Where the daemon's sockets are (default /run/ndtrace)")
       ->envname("NDTRACE_RUNTIME_DIR");
+}
+
+void AddDaemonOptions(CLI::App& sub, ControlOptions& options) {
+  AddRuntimeDirOption(sub, options.runtime_dir);
   sub.add_flag("--json", options.json, "Print JSON");
   using Hosts = google::protobuf::RepeatedPtrField<std::string>;
   const auto read_hosts = [](const std::string& text) -> absl::StatusOr<Hosts> {
@@ -169,6 +176,10 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   AddParsed(start, "--keep", start_options.keep_ns, ParseDurationNs,
             "Record without end, and keep only this much of the past, such as 60s")
       ->excludes("--steps", "--skip-steps");
+  AddParsed(start, "--every", start_options.every_ns, ParseDurationNs,
+            "Record the --steps again this often, such as 5m, and keep each report")
+      ->needs("--steps")
+      ->excludes("--skip-steps");
 
   auto [stop, stop_options] =
       AddCommand<FetchOptions>(app, command, "stop", "End the recording, save it and print its report", RunStop);
@@ -178,6 +189,17 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
       app, command, "fetch", "Save a recording that the daemon holds, without ending it", RunFetch);
   AddFetchOptions(fetch, fetch_options);
   AddParsed(fetch, "--recording", fetch_options.recording, ParseRecordingId, "A recording other than the latest");
+
+  auto [hang, hang_options] =
+      AddCommand<HangOptions>(app, command, "hang", "Say whom a stuck job's ranks are waiting for", RunHang);
+  AddJobOptions(hang, hang_options.control);
+  hang.add_option("-o,--output", hang_options.output, "Also save the evidence in this folder");
+  hang.add_option("CAPTURE", hang_options.capture, "Read a folder of `hang -o`, `fetch` or `run`, and ask no daemon")
+      ->excludes("--job", "--attempt", "--uid", "--hosts");
+
+  auto [doctor, doctor_options] = AddCommand<ControlOptions>(
+      app, command, "doctor", "Check that jobs started from here can be traced, and say what to fix", RunDoctor);
+  AddDaemonOptions(doctor, doctor_options);
 }
 
 // Checks the syntax here, so that a slip of the keyboard is a usage error.
@@ -213,14 +235,16 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
 }
 
 void AddExportCommand(CLI::App& app, Command& command) {
-  auto [sub, options] =
-      AddCommand<ExportCommand>(app, command, "export", "Write a capture's timeline for Perfetto", RunExport);
+  auto [sub, options] = AddCommand<ExportCommand>(app, command, "export",
+                                                  "Write a timeline for Perfetto, or tables as Parquet", RunExport);
   ExportOptions& output = options.output;
   AddTimelineOptions(sub, options.capture, options.timeline);
   sub.add_option_function<std::string>(
-         "-o,--output", [&output](const std::string& text) { output.path = text; }, "The file to write")
+         "-o,--output", [&output](const std::string& text) { output.path = text; },
+         "The file, or for Parquet the folder")
       ->required();
-  AddParsed(sub, "--format", options.format, ParseExportFormat, "perfetto or json (default: by the file's extension)");
+  AddParsed(sub, "--format", options.format, ParseExportFormat,
+            "perfetto, json or parquet (default: by the file's extension)");
   AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp or tp");
   sub.add_option("--ranks", output.ranks, "Only these ranks, such as 0-7, dp=0 or pp=0-1,tp=0");
   AddParsed(
@@ -228,7 +252,24 @@ void AddExportCommand(CLI::App& app, Command& command) {
       "Only these steps, counted from 0, such as 2-4");
   AddParsed(sub, "--max-size", output.max_bytes, ParseMaxSize,
             "Leave out detail to stay within this size, or none (default 64M; 128M for JSON)");
+  CLI::Option* host = sub.add_option("--host", options.host, "Parquet: only this host's part");
+  sub.add_flag("--local", options.local, "Parquet: only this node's part, with the kernels that its daemon holds")
+      ->excludes(host);
+  AddRuntimeDirOption(sub, options.runtime_dir);
   sub.add_flag("--json", options.json, "Print JSON");
+  sub.parse_complete_callback([&chosen = options] {
+    const absl::Status status = CheckExportOptions(chosen);
+    if (!status.ok()) throw CLI::ValidationError("export", absl::StrCat(status.message()));
+  });
+}
+
+void AddSqlCommand(CLI::App& app, Command& command) {
+  auto [sub, options] = AddCommand<SqlOptions>(app, command, "sql", "Query a capture or a Parquet export", RunSql);
+  AddTimelineOptions(sub, options.capture, options.timeline);
+  sub.add_option("query", options.query, "In DuckDB's SQL, or - to read it from the input")->required();
+  sub.add_option("--ranks", options.ranks, "Read only these ranks, such as 0-7 or dp=0");
+  sub.add_flag("--json", options.json, "Print JSON");
+  sub.footer("The tables are ranks, steps, phases, operations and kernels. `DESCRIBE steps` lists one's columns.");
 }
 
 void AddImportCommand(CLI::App& app, Command& command) {
@@ -260,6 +301,7 @@ int Main(int argc, char** argv) {
   AddDaemonCommands(app, command, job_words);
   AddCaptureCommands(app, command);
   AddExportCommand(app, command);
+  AddSqlCommand(app, command);
   AddImportCommand(app, command);
   try {
     app.parse(argc, argv);

@@ -62,6 +62,13 @@ pb::JobSummary WholeJob(const Reply& reply) {
   return job;
 }
 
+std::string JobStateName(const pb::JobSummary& job, const char* idle) {
+  if (job.stalled_ns() != 0) return "stalled for " + FormatDuration(job.stalled_ns());
+  if (job.recording()) return "recording";
+  if (job.every_ns() != 0) return "sampled every " + FormatDuration(job.every_ns());
+  return job.alive() ? idle : "ended";
+}
+
 ReplyJson ProcessJson(const std::string& host, const pb::ProcessStatus& process) {
   return {{"rank", process.has_rank() ? ReplyJson(process.rank()) : ReplyJson()},
           {"host", Printable(host)},
@@ -136,6 +143,8 @@ std::string DescribeLength(const pb::StartRequest& request, int64_t limit_ns) {
                                  ? Plural(request.steps(), "step")
                                  : FormatDuration(request.duration_ns() != 0 ? request.duration_ns() : limit_ns);
   std::string text = absl::StrCat("It ", skip, "ends by itself after ", length, ".");
+  if (request.every_ns() != 0)
+    absl::StrAppend(&text, " Another begins every ", FormatDuration(request.every_ns()), ".");
   if (request.steps() != 0 || request.skip_steps() != 0) {
     absl::StrAppend(&text, " It gives up after ", FormatDuration(limit_ns), " in which no step is found.");
   }
@@ -171,11 +180,12 @@ std::string FormatJobs(const pb::JobsReply& reply, bool json) {
                       {"ranks", ranks},
                       {"automatic_capture", AutomaticJson(host.host(), job)},
                       {"alive", job.alive()},
+                      {"stalled_ns", job.stalled_ns()},
+                      {"every_ns", job.every_ns()},
                       {"recording", job.recording()}});
-      const char* idle = job.alive() ? "running" : "ended";
       rows.push_back({Printable(job.name()), absl::StrCat(job.uid()), absl::StrCat(job.attempt()),
                       Printable(host.host()), absl::StrCat(job.processes()),
-                      ranks.empty() ? "?" : FormatNumberList(ranks), job.recording() ? "recording" : idle});
+                      ranks.empty() ? "?" : FormatNumberList(ranks), JobStateName(job, "running")});
     }
   }
   return WithFailedHosts(
@@ -211,9 +221,8 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
       any_stopped |= process.state() == pb::PROCESS_STOPPED;
     }
   }
-  const char* idle = job.alive() ? "not recording" : "ended";
   std::string text = absl::StrCat("Job ", Printable(job.name()), ", attempt ", job.attempt(), ": ",
-                                  job.recording() ? "recording" : idle, "\n", AlignRows(rows));
+                                  JobStateName(job, "not recording"), "\n", AlignRows(rows));
   text += automatic.Text();
   if (any_stopped)
     text += "A stopped rank records nothing, but CUPTI stays loaded in it, which slows launches a little.\n";
@@ -229,6 +238,8 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
                          {{"job", Printable(job.name())},
                           {"attempt", job.attempt()},
                           {"recording", job.recording()},
+                          {"stalled_ns", job.stalled_ns()},
+                          {"every_ns", job.every_ns()},
                           {"ranks", ranks},
                           {"automatic_captures", automatic.Json()}},
                          text);

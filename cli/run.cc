@@ -32,18 +32,6 @@ constexpr int kExitSignalBase = 128;
 
 void TellUser(const std::string& line) { std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(line).c_str()); }
 
-absl::StatusOr<std::filesystem::path> FindAgent() {
-  std::error_code error;
-  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
-  std::vector<std::filesystem::path> places = {folder.parent_path() / "lib/libagent.so", folder / "libagent.so"};
-  if (const char* chosen = std::getenv("NDTRACE_AGENT"); chosen != nullptr && *chosen != '\0') places = {chosen};
-  for (const std::filesystem::path& place : places) {
-    if (std::filesystem::is_regular_file(place, error)) return std::filesystem::absolute(place, error);
-  }
-  return absl::NotFoundError(
-      absl::StrCat("there is no ", places.front().string(), "; set NDTRACE_AGENT to the path of libagent.so"));
-}
-
 absl::StatusOr<std::filesystem::path> MakeRuntimeDir() {
   std::error_code error;
   std::filesystem::path parent = std::filesystem::temp_directory_path(error);
@@ -153,7 +141,9 @@ absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, c
     TellUser(absl::StrCat("cannot run ", options.command.front(), ": ", std::strerror(error)));
     return RunOutcome{.exit_code = error == ENOENT ? kExitNotFound : kExitCannotRun};
   }
-  return RunOutcome{*exit_code, true, host.Stop({.admin = true}, {}, host.now()).ok()};
+  const bool recorded = host.Stop({.admin = true}, {}, host.now()).ok();
+  host.SaveOwnSnapshot();
+  return RunOutcome{*exit_code, true, recorded};
 }
 
 // No failure of this may change the command's exit code.
@@ -168,6 +158,19 @@ void ReportOnRun(const std::filesystem::path& capture, bool json) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::filesystem::path> FindAgent() {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+  std::vector<std::filesystem::path> places = {folder.parent_path() / "lib/ndtrace/libagent.so",
+                                               folder.parent_path() / "lib/libagent.so", folder / "libagent.so"};
+  if (const char* chosen = std::getenv("NDTRACE_AGENT"); chosen != nullptr && *chosen != '\0') places = {chosen};
+  for (const std::filesystem::path& place : places) {
+    if (std::filesystem::is_regular_file(place, error)) return std::filesystem::absolute(place, error);
+  }
+  return absl::NotFoundError(
+      absl::StrCat("there is no ", places.front().string(), "; set NDTRACE_AGENT to the path of libagent.so"));
+}
 
 absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path agent, FindAgent());

@@ -23,4 +23,7 @@ struct RunOptions {
 // Call it before any thread is started.
 absl::StatusOr<int> RunAndRecord(const RunOptions& options);
 
+// NDTRACE_AGENT, or else the libagent.so that was installed or built with this program.
+absl::StatusOr<std::filesystem::path> FindAgent();
+
 }  // namespace ndtrace

@@ -10,6 +10,7 @@ struct StartOptions {
   pb::Level level = pb::LEVEL_KERNELS;
   RecordingLength length;
   int64_t keep_ns = 0;
+  int64_t every_ns = 0;
 };
 
 // Fails if no rank answers.

@@ -17,12 +17,16 @@ std::vector<int> Inquiry::GlobalRanks(std::span<const int> indices) const {
 }
 
 std::string Inquiry::Name(std::span<const int> indices) const {
-  std::set<std::string> hosts;
-  for (const int index : indices) hosts.insert(timeline.ranks[index].host);
+  std::set<std::string> hosts, pods;
+  for (const int index : indices) {
+    hosts.insert(timeline.ranks[index].host);
+    pods.emplace(timeline.ranks[index].setting("NDTRACE_POD"));
+  }
   std::vector<std::string> details;
   if (hosts.size() == 1 && !hosts.begin()->empty() && *hosts.begin() != kUnknownHost) {
     details.push_back("host " + *hosts.begin());
   }
+  if (pods.size() == 1 && !pods.begin()->empty()) details.push_back("pod " + *pods.begin());
   if (indices.size() == 1) details.push_back(timeline.mesh.Describe(timeline.ranks[indices[0]].rank));
   std::erase(details, "");
   return NameRanks(GlobalRanks(indices)) + (details.empty() ? "" : " (" + absl::StrJoin(details, ", ") + ")");

@@ -21,11 +21,11 @@ struct Cost {
 };
 
 Cost LargestCost(const Breakdown& time) {
-  return std::ranges::max({Cost{"compute", "compute", time.compute},
-                           Cost{"exposed_communication", "communication that no compute hides", time.exposed()},
-                           Cost{"pipeline_bubble", "the pipeline's bubble", time.bubble},
-                           Cost{"launch_bound", "waiting for the host to launch work", time.idle_host}},
-                          {}, &Cost::ns);
+  return std::max({Cost{"compute", "compute", time.compute},
+                   Cost{"exposed_communication", "communication that no compute hides", time.exposed()},
+                   Cost{"pipeline_bubble", "the pipeline's bubble", time.bubble},
+                   Cost{"launch_bound", "waiting for the host to launch work", time.idle_host}},
+                  [](const Cost& a, const Cost& b) { return a.ns < b.ns; });
 }
 
 std::string DetailOf(const Cost& cost, const Report& report) {

@@ -42,7 +42,8 @@ Json BoundedReport(const Timeline& timeline, const Report& report) {
   Json document = Json::parse(RenderJson(timeline, report, ""));
   for (Json& rank : document["ranks"]) {
     Json kept;
-    for (const char* key : {"rank", "host", "coords", "clock", "step", "complete", "losses"}) kept[key] = rank[key];
+    for (const char* key : {"rank", "host", "pod", "coords", "clock", "step", "complete", "losses"})
+      kept[key] = rank[key];
     rank = std::move(kept);
   }
   document["bandwidth"] = SlowestLinks(document["bandwidth"]);

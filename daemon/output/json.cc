@@ -174,6 +174,7 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
   return {{"rank", rank.rank},
           {"rank_source", rank.rank_source},
           {"host", Printable(rank.host)},
+          {"pod", Printable(rank.setting("NDTRACE_POD"))},
           {"gpu", {{"uuid", Printable(rank.gpu_uuid)}, {"name", Printable(rank.gpu_name)}}},
           {"coords", MeshAxes(timeline.mesh, [&](Axis axis) { return timeline.mesh.Coordinate(rank.rank, axis); })},
           {"kernels", head.kernels()},
@@ -202,11 +203,12 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
 }  // namespace
 
 std::string RenderJson(const Timeline& timeline, const Report& report, const std::string& capture) {
-  Json document, ranks = Json::array();
+  Json document, ranks = Json::array(), incomplete = Json::array();
   uint64_t lost = 0;
   for (size_t index = 0; index < timeline.ranks.size(); ++index) {
     ranks.push_back(RankJson(timeline, timeline.ranks[index], report.ranks[index]));
     for (const Account& account : timeline.ranks[index].accounts) lost += account.lost();
+    if (!timeline.ranks[index].complete) incomplete.push_back(timeline.ranks[index].rank);
   }
   if (!capture.empty()) document["capture"] = Printable(capture);
   document["job"] = Printable(timeline.capture.parts.front().manifest.job());
@@ -243,6 +245,7 @@ std::string RenderJson(const Timeline& timeline, const Report& report, const std
   std::vector<std::string> warnings = timeline.warnings;
   warnings.insert(warnings.end(), report.caveats.begin(), report.caveats.end());
   document["quality"] = {{"lost_records", lost},
+                         {"incomplete_ranks", incomplete},
                          {"missing_ranks", timeline.missing_ranks},
                          {"missing_hosts", Texts(timeline.capture.missing_hosts)},
                          {"matched_operations", timeline.matched_operations},

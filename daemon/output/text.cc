@@ -168,7 +168,10 @@ std::string Ranks(const Timeline& timeline, const Report& report) {
   std::ranges::sort(shown, std::greater(), interest);
   shown.resize(std::min(shown.size(), kTextRanks));
   std::ranges::sort(shown);
-  TextTable table({"rank", "<", "<host", "kernels", "span", "idle", "compute", "overlap", "clock error", "<lost"});
+  const auto pod = [&](size_t index) { return std::string(timeline.ranks[index].setting("NDTRACE_POD")); };
+  const bool in_pods = std::ranges::any_of(shown, [&](size_t index) { return !pod(index).empty(); });
+  TextTable table({"rank", "<", "<host", in_pods ? "<pod" : "<", "kernels", "span", "idle", "compute", "overlap",
+                   "clock error", "<lost"});
   for (const size_t index : shown) {
     const Rank& rank = timeline.ranks[index];
     const pb::DigestHead& head = rank.head();
@@ -176,13 +179,13 @@ std::string Ranks(const Timeline& timeline, const Report& report) {
     for (const Account& account : rank.accounts) {
       for (const auto& [cause, count] : account.losses) absl::StrAppend(&losses, count, " ", cause, " ");
     }
-    table.Add({absl::StrCat(rank.rank), timeline.mesh.Describe(rank.rank), rank.host, absl::StrCat(head.kernels()),
-               Time(head.last_end_ns() - head.first_start_ns()), Time(head.idle_ns()), Time(head.compute_ns()),
-               FormatShare(Share(head.hidden_ns(), head.communication_ns())),
-               rank.clock.bound_ns ? Time(*rank.clock.bound_ns) : "unknown",
-               !losses.empty() ? losses
-               : rank.complete ? "0"
-                               : "unknown"});
+    if (!rank.complete) losses += losses.empty() ? "unknown" : "and maybe more";
+    const auto seen = [&](const std::string& text) { return rank.complete || head.kernels() > 0 ? text : "unknown"; };
+    table.Add({absl::StrCat(rank.rank), timeline.mesh.Describe(rank.rank), rank.host, pod(index),
+               seen(absl::StrCat(head.kernels())), seen(Time(head.last_end_ns() - head.first_start_ns())),
+               seen(Time(head.idle_ns())), seen(Time(head.compute_ns())),
+               seen(FormatShare(Share(head.hidden_ns(), head.communication_ns()))),
+               rank.clock.bound_ns ? Time(*rank.clock.bound_ns) : "unknown", losses.empty() ? "0" : losses});
   }
   return table.Render(shown.size() < timeline.ranks.size()
                           ? absl::StrCat("The ", shown.size(), " most suspect ranks, over the whole recording")

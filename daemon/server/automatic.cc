@@ -26,9 +26,15 @@ std::string JobInLog(const pb::JobSelector& job) {
 
 void AutomaticCapture::Poll() {
   for (const SlowedJob& slowed : host_.FindSlowedJobs()) {
-    const absl::Status status = Begin(slowed);
+    const absl::Status status = Begin(RequestFor(slowed), slowed.slowdown.recent_ns);
     if (status.ok()) continue;
     host_.options().log(absl::StrCat(JobInLog(slowed.job), " has slowed, but is not recorded: ", status.message()));
+  }
+  for (DueSample& due : host_.FindDueSamples()) {
+    due.request.set_automatic("a sample is due every " + FormatDuration(due.request.every_ns()));
+    const absl::Status status = Begin(due.request, due.step_ns);
+    if (status.ok() || absl::IsAlreadyExists(status)) continue;
+    host_.options().log(absl::StrCat(JobInLog(due.request.job()), " is not sampled: ", status.message()));
   }
   for (auto it = running_.begin(); it != running_.end();) {
     const bool ended = HasEnded(*it);
@@ -37,23 +43,26 @@ void AutomaticCapture::Poll() {
   }
 }
 
-absl::Status AutomaticCapture::Begin(const SlowedJob& slowed) {
-  const AutomaticOptions& options = host_.options().automatic;
+pb::StartRequest AutomaticCapture::RequestFor(const SlowedJob& slowed) const {
   const Slowdown& slowdown = slowed.slowdown;
   pb::StartRequest request;
   *request.mutable_job() = slowed.job;
-  request.set_steps(options.steps);
+  request.set_steps(host_.options().automatic.steps);
   request.set_automatic(absl::StrCat("step time rose by ",
                                      FormatShare(Share(slowdown.recent_ns, slowdown.usual_ns) - 1), ", from ",
                                      FormatDuration(slowdown.usual_ns), " to ", FormatDuration(slowdown.recent_ns)));
-  NDT_ASSIGN_OR_RETURN(const pb::StartReply reply, OwnerOf(slowed.job).Start(request));
+  return request;
+}
+
+absl::Status AutomaticCapture::Begin(const pb::StartRequest& request, int64_t step_ns) {
+  NDT_ASSIGN_OR_RETURN(const pb::StartReply reply, OwnerOf(request.job()).Start(request));
   if (std::ranges::all_of(reply.hosts(), [](const pb::HostStart& host) { return host.answered() == 0; })) {
     return absl::UnavailableError("no rank began to record; `ndtrace-cli status` shows why");
   }
-  host_.options().log(absl::StrFormat("%s: %s; recording %s as %016x", JobInLog(slowed.job), request.automatic(),
-                                      Plural(options.steps, "step"), reply.recording()));
-  const int64_t steps_ns = std::min<double>(kCaptureSlack * options.steps * slowdown.recent_ns, kMaxDuration);
-  running_.push_back({slowed.job, reply.recording(), 0, host_.now() + kCaptureGraceNs + steps_ns});
+  host_.options().log(absl::StrFormat("%s: %s; recording %s as %016x", JobInLog(request.job()), request.automatic(),
+                                      Plural(request.steps(), "step"), reply.recording()));
+  const int64_t steps_ns = std::min<double>(kCaptureSlack * request.steps() * step_ns, kMaxDuration);
+  running_.push_back({request.job(), reply.recording(), 0, host_.now() + kCaptureGraceNs + steps_ns});
   return absl::OkStatus();
 }
 

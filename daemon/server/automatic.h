@@ -8,8 +8,8 @@
 
 namespace ndtrace {
 
-// Records the jobs that have slowed, on all their hosts and as their owners would, and keeps the reports. For one
-// thread, which it holds up for seconds at a time.
+// Records the jobs that have slowed or are due a sample, on all their hosts and as their owners would, and keeps the
+// reports. For one thread, which it holds up for seconds at a time.
 class AutomaticCapture {
  public:
   AutomaticCapture(Host& host, std::function<Coordinator(const Caller&)> coordinator)
@@ -27,7 +27,8 @@ class AutomaticCapture {
   };
 
   Coordinator OwnerOf(const pb::JobSelector& job) const { return coordinator_({.uid = job.uid()}); }
-  absl::Status Begin(const SlowedJob& slowed);
+  pb::StartRequest RequestFor(const SlowedJob& slowed) const;
+  absl::Status Begin(const pb::StartRequest& request, int64_t step_ns);
   bool HasEnded(Running& running);
   // Gives the verdict.
   absl::StatusOr<std::string> KeepReport(const Running& running, const std::filesystem::path& folder);

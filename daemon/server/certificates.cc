@@ -56,7 +56,7 @@ absl::StatusOr<Certificates> LoadCertificates(const std::filesystem::path& folde
   const std::string fault = FaultOfCertificates(folder);
   if (fault.empty()) return result;
   return absl::InvalidArgumentError(
-      absl::StrCat("in ", folder.string(), ", ", fault, "; deploy/make-certificates.sh makes a node's folder"));
+      absl::StrCat("in ", folder.string(), ", ", fault, "; make-certificates.sh makes a node's folder"));
 }
 
 }  // namespace ndtrace

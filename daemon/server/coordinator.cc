@@ -7,15 +7,16 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/server/job_search.h"
 
 namespace ndtrace {
 namespace {
 
 // Longer than the lead and a host's own waits for its agents.
 constexpr int64_t kAgentsWorkNs = 15 * kSecond;
+constexpr int64_t kSnapshotWorkNs = 1500 * kMillisecond;
 constexpr int64_t kDefaultFetchTimeoutNs = 300 * kSecond;
 
 pb::PeerRequest IdentityOf(const Caller& caller) {
@@ -90,6 +91,29 @@ absl::StatusOr<pb::JobsReply> Coordinator::Jobs(const pb::JobsRequest& request) 
   return GatherResults<pb::JobsReply>(all, [](const pb::PeerReply& reply) { return reply.jobs(); });
 }
 
+absl::StatusOr<pb::CheckReply> Coordinator::Check(const pb::JobsRequest& request) {
+  JobHosts all{.hosts = fan_out_.AddWithSelf(
+                   request.all_hosts() ? fan_out_.options().hosts
+                                       : std::vector<std::string>(request.hosts().begin(), request.hosts().end()))};
+  // This round compares the monotonic clocks, which the slow replies of the next could not.
+  fan_out_.Ask(all.hosts, [](const Contact& /*contact*/, pb::PeerRequest& /*each*/) {});
+  std::erase_if(all.hosts, [](const Contact* contact) { return contact->duplicate; });
+  const auto fill = [&](const Contact& contact, pb::PeerRequest& each) {
+    const bool probed = !contact.local && local_.probes() != nullptr;
+    *each.mutable_check() = probed ? local_.probes()->reference() : pb::ClockReference();
+  };
+  fan_out_.Ask(InGoodState(all.hosts), fill, kCheckProbingNs);
+  NDT_ASSIGN_OR_RETURN(pb::CheckReply reply,
+                       GatherResults<pb::CheckReply>(all, [](const pb::PeerReply& each) { return each.checked(); }));
+  const int64_t own_wall_ns = reply.hosts(0).wall_skew_ns();
+  for (int i = 0; i < reply.hosts_size(); ++i) {
+    const int64_t wall_ns = std::clamp(reply.hosts(i).wall_skew_ns(), -kMaxTime, kMaxTime);
+    reply.mutable_hosts(i)->set_wall_skew_ns(wall_ns - own_wall_ns + all.hosts[i]->offset_ns);
+  }
+  reply.set_answers_probes(local_.probes() != nullptr);
+  return reply;
+}
+
 absl::StatusOr<pb::StatusReply> Coordinator::Status(const pb::JobSelector& job) {
   NDT_ASSIGN_OR_RETURN(const JobHosts found, FindJob(fan_out_, job));
   const auto pick = [](const pb::PeerReply& each) { return each.found().status(); };
@@ -98,14 +122,63 @@ absl::StatusOr<pb::StatusReply> Coordinator::Status(const pb::JobSelector& job) 
   return reply;
 }
 
-absl::Status Coordinator::ClaimCapture(const pb::JobSelector& job, const Contacts& hosts) {
+absl::StatusOr<pb::JobSnapshot> Coordinator::GatherSnapshots(const JobHosts& found) {
+  const auto fill = [&](const Contact& /*contact*/, pb::PeerRequest& each) { *each.mutable_snapshot() = found.job; };
+  fan_out_.Ask(found.hosts, fill, kSnapshotWorkNs);
+  if (InGoodState(found.hosts).empty()) return FailureOf(*found.hosts.front());
+  const int64_t to_wall_ns = absl::GetCurrentTimeNanos() - local_.host().now();
+  pb::JobSnapshot whole;
+  for (const Contacts& contacts : {found.hosts, found.failed}) {
+    for (Contact* contact : contacts) {
+      pb::HostSnapshot& host = *whole.add_hosts();
+      pb::JobSnapshot own;
+      if (contact->status.ok() && own.ParseFromString(contact->reply.snapshot().snapshot()) && own.hosts_size() == 1) {
+        host = std::move(*own.mutable_hosts(0));
+        const int64_t taken_ns = std::clamp<int64_t>(contact->reply.now_ns(), 0, kMaxTime) - contact->offset_ns;
+        if (!host.saved()) host.set_wall_ns(taken_ns + to_wall_ns);
+        if (contact == found.hosts.front()) whole.set_attempt(own.attempt());
+      } else {
+        host.set_problem(contact->status.ok() ? "it sent no snapshot" : absl::StrCat(contact->status.message()));
+      }
+      host.set_host(contact->target.name);
+      contact->reply.clear_snapshot();
+    }
+  }
+  whole.set_name(found.job.name());
+  whole.set_uid(found.job.uid());
+  return whole;
+}
+
+absl::StatusOr<pb::SnapshotReply> Coordinator::Snapshot(const pb::JobSelector& job) {
+  NDT_ASSIGN_OR_RETURN(const JobHosts found, FindJob(fan_out_, job));
+  NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot, GatherSnapshots(found));
+  pb::SnapshotReply reply;
+  reply.set_snapshot(snapshot.SerializeAsString());
+  return reply;
+}
+
+absl::StatusOr<std::optional<Hang>> Coordinator::JudgeSilence(const pb::JobSelector& job) {
+  NDT_ASSIGN_OR_RETURN(const JobHosts found, FindJob(fan_out_, job));
+  const bool known = found.hosts.front()->reply.found().status().job().stalled_ns() != 0;
+  NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot, GatherSnapshots(found));
+  NDT_ASSIGN_OR_RETURN(Hang hang, AnalyseHang(snapshot));
+  const bool stalled = hang.state == "hung";
+  const auto fill = [&](const Contact& /*contact*/, pb::PeerRequest& each) {
+    *each.mutable_verdict()->mutable_job() = found.job;
+    each.mutable_verdict()->set_stalled(stalled);
+  };
+  fan_out_.Ask(InGoodState(found.hosts), fill, kSnapshotWorkNs);
+  return stalled && !known ? std::optional(std::move(hang)) : std::nullopt;
+}
+
+absl::Status Coordinator::ClaimCapture(const pb::JobSelector& job, const Contacts& hosts, int64_t interval_ns) {
   Contact* arbiter = *std::ranges::min_element(hosts, {}, [](const Contact* contact) {
     const auto& ranks = contact->reply.found().status().job().ranks();
     return std::pair(ranks.empty() ? INT32_MAX : ranks[0], contact->reply.daemon());
   });
   fan_out_.Ask({arbiter}, [&](const Contact& /*contact*/, pb::PeerRequest& request) {
     *request.mutable_claim()->mutable_job() = job;
-    request.mutable_claim()->set_interval_ns(local_.host().options().automatic.interval_ns);
+    request.mutable_claim()->set_interval_ns(interval_ns);
   });
   return arbiter->status.ok() ? absl::OkStatus() : FailureOf(*arbiter);
 }
@@ -113,7 +186,7 @@ absl::Status Coordinator::ClaimCapture(const pb::JobSelector& job, const Contact
 absl::StatusOr<bool> Coordinator::Conclude(const pb::JobSelector& job, uint64_t recording, bool force) {
   NDT_ASSIGN_OR_RETURN(const JobHosts found, FindRecording(fan_out_, job, pb::PeerFind::STOP, recording));
   if (!force && std::ranges::any_of(found.hosts, IsRecording)) return false;
-  StopFound(found.hosts);  // It waits for the last records.
+  StopFound(found.hosts, /*sampling_goes_on=*/true);  // It waits for the last records.
   return true;
 }
 
@@ -128,7 +201,17 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
                                                  "' is already being recorded on ", (*busy)->target.name,
                                                  "; end that with `ndtrace-cli stop`"));
   }
-  if (!request.automatic().empty()) NDT_RETURN_IF_ERROR(ClaimCapture(found.job, found.hosts));
+  if (!request.automatic().empty()) {
+    const bool samples = request.every_ns() != 0;
+    const auto stopped = [](const Contact* contact) { return contact->reply.found().sampling_stopped(); };
+    if (samples && std::ranges::any_of(found.hosts, stopped)) {
+      std::erase_if(found.hosts, [](const Contact* contact) { return contact->reply.found().recording() == 0; });
+      StopFound(found.hosts, /*sampling_goes_on=*/false);
+      return absl::CancelledError("a user has stopped the sampling on other hosts");
+    }
+    const int64_t interval_ns = samples ? request.every_ns() / 2 : local_.host().options().automatic.interval_ns;
+    NDT_RETURN_IF_ERROR(ClaimCapture(found.job, found.hosts, interval_ns));
+  }
   pb::PeerStart start;
   *start.mutable_request() = request;
   *start.mutable_request()->mutable_job() = found.job;
@@ -154,12 +237,13 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
   return reply;
 }
 
-void Coordinator::StopFound(const Contacts& hosts) {
+void Coordinator::StopFound(const Contacts& hosts, bool sampling_goes_on) {
   std::map<const Contact*, uint64_t> recordings;
   for (const Contact* contact : hosts) recordings[contact] = contact->reply.found().recording();
   const int64_t stop_ns = fan_out_.AgreeOnTime(hosts, lead_ns_);
   const auto fill = [&](const Contact& contact, pb::PeerRequest& request) {
     request.mutable_stop()->set_recording(recordings[&contact]);
+    request.mutable_stop()->set_sampling_goes_on(sampling_goes_on);
     request.mutable_stop()->set_stop_ns(stop_ns + contact.offset_ns);
   };
   fan_out_.Ask(InGoodState(hosts), fill, kAgentsWorkNs);
@@ -175,13 +259,13 @@ bool Coordinator::StopStragglers(const Contacts& hosts, bool automatic) {
   std::erase_if(stragglers, [&](const Contact* contact) {
     return !IsRecording(contact) || !stopped.contains(contact->reply.found().recording());
   });
-  if (!stragglers.empty()) StopFound(stragglers);
+  if (!stragglers.empty()) StopFound(stragglers, /*sampling_goes_on=*/true);
   return !stragglers.empty();
 }
 
 absl::StatusOr<pb::StopReply> Coordinator::Stop(const pb::JobSelector& job) {
   NDT_ASSIGN_OR_RETURN(const JobHosts found, FindRecording(fan_out_, job, pb::PeerFind::STOP, 0));
-  StopFound(found.hosts);
+  StopFound(found.hosts, /*sampling_goes_on=*/false);
   return GatherResults<pb::StopReply>(found, [](const pb::PeerReply& reply) { return reply.stopped(); });
 }
 

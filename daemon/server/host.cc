@@ -70,6 +70,7 @@ void Host::CheckLife(TracedProcess& process, uint64_t start_ticks) {
 void Host::Forget(Job& job) {
   for (const auto& [instance, process] : job.processes) processes_.erase(instance);
   job.processes.clear();
+  job.stall.evidence.reset();
 }
 
 void Host::ForgetOldJobs() {
@@ -78,7 +79,8 @@ void Host::ForgetOldJobs() {
     Job& job = *jobs_[i];
     if (!job.alive() && !job.running() && ++ended[job.uid] > options_.max_ended_ledgers) Forget(job);
   }
-  std::erase_if(jobs_, [](const auto& job) { return job->processes.empty() && job->recordings.empty(); });
+  std::erase_if(
+      jobs_, [](const auto& job) { return job->processes.empty() && job->recordings.empty() && !job->stall.evidence; });
 }
 
 std::shared_ptr<Recording> Host::Running(uint64_t recording) const {
@@ -222,7 +224,7 @@ void Host::Restore() {
        it.increment(error)) {
     std::error_code ignored;
     if (!it->is_directory(ignored)) continue;
-    if (it->path().filename() == kReportsFolder) continue;
+    if (it->path().filename() == kReportsFolder || it->path().filename() == kLedgersFolder) continue;
     absl::StatusOr<Capture> capture = OpenCapture(it->path());
     if (!capture.ok()) {
       options_.log(absl::StrCat("passing over a folder: ", capture.status().message()));
@@ -239,17 +241,19 @@ void Host::Restore() {
   std::sort(parts.begin(), parts.end(), [&](const Part& a, const Part& b) { return wall_ns(a) < wall_ns(b); });
   const Lock lock(mutex_);
   for (Part& part : parts) RestorePart(part.folder, std::move(part.manifest));
+  RestoreEvidence();
   ForgetOldJobs();
 }
 
+std::shared_ptr<Job> Host::RestoredJob(uid_t uid, const std::string& name, uint32_t attempt) {
+  for (const auto& job : jobs_) {
+    if (job->uid == uid && job->name == name && job->attempt == attempt) return job;
+  }
+  return jobs_.emplace_back(std::make_shared<Job>(Job{.uid = uid, .name = name, .attempt = attempt}));
+}
+
 void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest) {
-  const auto found = std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) {
-    return job->uid == manifest.uid() && job->name == manifest.job() && job->attempt == manifest.attempt();
-  });
-  const std::shared_ptr<Job> job = found != jobs_.end() ? *found : jobs_.emplace_back(std::make_shared<Job>());
-  job->uid = manifest.uid();
-  job->name = manifest.job();
-  job->attempt = manifest.attempt();
+  const std::shared_ptr<Job> job = RestoredJob(manifest.uid(), manifest.job(), manifest.attempt());
   job->restart_count = manifest.restart_count();
   if (const std::shared_ptr<Recording> superseded = job->running()) {
     superseded->head.set_end_ns(std::max(superseded->head.begin_ns(), manifest.begin_ns()));
@@ -283,7 +287,7 @@ void Host::RestorePart(const std::filesystem::path& part, pb::Manifest manifest)
     process->world_size = entry.world_size();
     process->adopted |= entry.self_started();
     process->status.set_exiting(entry.exited());
-    process->heard_ns = now();
+    process->heard_ns = process->operated_ns = now();
     process->dead = !same_boot;
     CheckLife(*process, options_.start_ticks(entry.pid()));
   }

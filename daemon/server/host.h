@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,7 @@ inline constexpr int64_t kLeadNs = 300 * kMillisecond;
 
 // In the state folder, beside the recordings.
 inline constexpr char kReportsFolder[] = "reports";
+inline constexpr char kLedgersFolder[] = "ledgers";
 inline constexpr char kSnapshotsFolder[] = "snapshots";
 inline constexpr char kReportText[] = "report.txt";
 
@@ -58,6 +60,7 @@ struct HostOptions {
   // For recordings that agents begin by themselves.
   RecordingLength self_started_length;
   AutomaticOptions automatic;
+  int64_t least_stall_ns = 20 * kSecond;  // A shorter silence is never looked into.
 
   DiskLimits disk;
 
@@ -69,6 +72,7 @@ struct HostOptions {
 
   std::function<int64_t()> now = MonotonicNs;
   std::function<uint64_t(pid_t)> start_ticks = ProcessStartTicks;
+  std::function<bool(pid_t)> is_suspended = ProcessIsSuspended;
   std::function<absl::Status(const std::filesystem::path& part)> write_digests;
   std::function<absl::StatusOr<StepCount>(const std::filesystem::path& part)> count_steps;
   std::function<void(const std::string&)> log = [](const std::string& /*line*/) {};
@@ -105,6 +109,11 @@ struct PartFiles {
 struct SlowedJob {
   pb::JobSelector job;
   Slowdown slowdown;
+};
+
+struct DueSample {
+  pb::StartRequest request;
+  int64_t step_ns = 0;  // 0 if unknown.
 };
 
 struct HostMeasures {
@@ -155,15 +164,26 @@ class Host {
   absl::StatusOr<pb::HostStart> Start(const Caller& caller, const pb::StartRequest& request, const RecordingPlan& plan);
   // Waits for the last batches. With an `id`, it is that recording which is stopped.
   absl::StatusOr<pb::HostStop> Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns,
-                                    uint64_t id = 0);
+                                    uint64_t id = 0, bool sampling_goes_on = false);
   // Brings the manifest and digests up to date, and lists what to send.
   absl::StatusOr<PartFiles> Fetch(const Caller& caller, const pb::FetchRequest& request);
 
   // Samples step times, and gives the jobs that are due an automatic capture. Call it several times a second.
   std::vector<SlowedJob> FindSlowedJobs();
+  std::vector<DueSample> FindDueSamples();
   absl::Status Claim(const Caller& caller, const pb::PeerClaim& claim);
   void KeepOutcome(const pb::AutomaticCapture& outcome);
   HostMeasures Measures();
+
+  // This host's share of the job's snapshot. If the job is silent and being recorded, it waits for a forced flush.
+  absl::StatusOr<pb::JobSnapshot> SnapshotLedgers(const Caller& caller, const pb::JobSelector& selector);
+  // The jobs whose silence is due to be judged. Call it several times a second, and one of the next two after it.
+  std::vector<pb::JobSelector> FindSilentJobs();
+  // Keeps the last ledgers of crashed jobs, and brings the files of all evidence up to date.
+  void SaveEvidence();
+  // With single_recording: puts a snapshot into the part.
+  void SaveOwnSnapshot();
+  absl::Status TakeVerdict(const Caller& caller, const pb::PeerVerdict& verdict);
 
   bool IsRecording(uint64_t recording);
   // Does nothing unless that recording is running.
@@ -209,7 +229,17 @@ class Host {
   void RestoreRequest(Job& job, Recording& recording, int64_t age_ns) const;
   void ExtendLimit(Recording& recording) const;
   void RestorePart(const std::filesystem::path& part, pb::Manifest manifest);
-  // Gives the lock up while it waits. False if interrupted.
+  void RestoreEvidence();
+  std::shared_ptr<Job> RestoredJob(uid_t uid, const std::string& name, uint32_t attempt);
+  int64_t StallThresholdNs(const Job& job) const;
+  static void KeepEvidence(Job& job, pb::JobSnapshot snapshot);
+
+  // These give it up for a while.
+  // Gives the instances that have sent all their records.
+  std::set<uint64_t> ForceFlush(Lock& lock, Job& job, const std::set<uint64_t>& instances);
+  pb::HostSnapshot TakeSnapshot(Lock& lock, Job& job, int64_t force_after_ns);
+  pb::JobSnapshot SnapshotOf(Lock& lock, Job& job, int64_t force_after_ns);
+  // False if interrupted.
   bool Await(Lock& lock, Job& job, const std::function<bool()>& done);
 
   // These must be called without it.
@@ -229,7 +259,8 @@ class Host {
   std::vector<std::shared_ptr<Job>> jobs_;                        // Oldest first.
   std::map<uint64_t, std::shared_ptr<TracedProcess>> processes_;  // Those of jobs_, by instance.
   DiskBudget disk_;
-  std::vector<Held> forgotten_;  // Of jobs that made way for others, until their folders are removed.
+  std::vector<Held> forgotten_;           // Of jobs that made way for others, until their folders are removed.
+  std::set<std::string> saved_evidence_;  // Folders in kLedgersFolder.
   int64_t take_stock_ns_ = 0;
   bool disk_is_short_ = false;
   uint64_t streams_ = 0;

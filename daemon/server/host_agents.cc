@@ -20,6 +20,7 @@ struct Host::Stored {
   bool ledger_from_start = false;
   bool communicates = false;
   Pace pace;
+  std::optional<int64_t> finished_ns;
   size_t held_bytes = 0;
   int64_t written_bytes = 0;
   RecordCounts lost{};
@@ -122,7 +123,10 @@ absl::StatusOr<std::optional<pb::Directive>> Host::Receive(AgentStream& stream, 
 
 void Host::Close(AgentStream& stream) {
   const Lock lock(mutex_);
-  if (stream.process && stream.process->stream == stream.number) stream.process->stream = 0;
+  if (stream.process && stream.process->stream == stream.number) {
+    stream.process->stream = 0;
+    stream.process->closed_ns = now();
+  }
   changed_.notify_all();
 }
 
@@ -148,6 +152,7 @@ absl::Status Host::Attach(AgentStream& stream, const pb::Process& hello) {
       if (other->pid == stream.pid && other->uid == stream.uid && other->stream == 0 &&
           other->start_ticks == start_ticks) {
         other->start_ticks = 0;
+        other->dead = true;
       }
     }
     NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, JobFor(stream.uid, hello));
@@ -156,6 +161,7 @@ absl::Status Host::Attach(AgentStream& stream, const pb::Process& hello) {
     process->uid = stream.uid;
     process->job = job;
     process->rank = RankOf(hello);
+    process->operated_ns = now();
     processes_[process->instance] = job->processes[process->instance] = process;
   }
   process->world_size = std::clamp(hello.world_size(), 0, kMaxRanks);
@@ -275,7 +281,9 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
         if (files.instance == process.instance) intake.spool->TakeOver(files, now());
       }
       intake.spool_recording = target->id;
+      intake.gpu = {};
     }
+    intake.gpu.Add(records.device().activities(), intake.ledger.total(), now());
     const RecordCounts before = intake.spool->stored();
     const uint64_t bytes_before = intake.spool->bytes();
     stored.problem = has_room ? intake.spool->Append(records, now())
@@ -297,6 +305,7 @@ absl::StatusOr<Host::Stored> Host::Store(TracedProcess& process, const pb::Batch
   stored.operation_bytes = intake.ledger.total_bytes();
   stored.ledger_from_start = intake.ledger.from_start();
   stored.held_bytes = intake.definitions.bytes() + intake.ledger.bytes();
+  if (!intake.gpu.Earliest(intake.ledger.total())) stored.finished_ns = intake.gpu.finished_ns();
   stored.pace = intake.ledger.steps().pace();
   if (!meta.devices().empty() || !meta.communicators().empty()) stored.gpu = GpusOf(intake.definitions);
   return stored;
@@ -307,7 +316,11 @@ void Host::Account(Job& job, TracedProcess& process, const pb::Batch& batch, Rec
   if (std::exchange(process.communicates, stored.communicates) != stored.communicates) MarkLaunchers(process);
   process.heard_ns = now();
   process.rank = stored.rank;
-  process.operations = stored.operations;
+  if (std::exchange(process.operations, stored.operations) != stored.operations) {
+    process.operated_ns = now();
+    job.stall.NoteProgress(now());
+  }
+  process.finished_ns = stored.finished_ns;
   process.operation_bytes = stored.operation_bytes;
   process.ledger_from_start = stored.ledger_from_start;
   process.held_bytes = stored.held_bytes;
@@ -369,6 +382,7 @@ pb::Directive Host::DirectiveFor(const Job& job, const TracedProcess& process) c
   const bool self_started = member->second.entry.self_started();
   directive.set_recording(self_started ? kSelfStarted : recording->id);
   directive.set_level(head.level());
+  directive.set_forced_flushes(process.forced_flushes);
   if (recording->window.waiting) {
     directive.set_start_ns(kMaxTime);
     return directive;

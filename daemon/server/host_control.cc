@@ -20,6 +20,7 @@ namespace {
 
 // From the recording's start. An agent's first recording loads CUPTI, which can take seconds.
 constexpr int64_t kAnswerWaitNs = 5 * kSecond;
+constexpr int64_t kLeastSamplingNs = 5 * kSecond;
 constexpr size_t kJobsNamedInErrors = 8;
 
 using JobList = std::vector<std::shared_ptr<Job>>;
@@ -134,7 +135,7 @@ pb::HostJobs Host::Jobs(const Caller& caller) {
   result.set_host(options_.name);
   const Lock lock(mutex_);
   for (const auto& job : jobs_) {
-    if (MaySee(caller, *job) && !job->is_launcher()) *result.add_jobs() = job->Summary();
+    if (MaySee(caller, *job) && !job->is_launcher()) *result.add_jobs() = job->Summary(now());
   }
   return result;
 }
@@ -157,7 +158,7 @@ absl::StatusOr<Host::Held> Host::SelectRecording(const Caller& caller, const pb:
 pb::HostStatus Host::StatusOf(const Job& job) const {
   pb::HostStatus result;
   result.set_host(options_.name);
-  *result.mutable_job() = job.Summary();
+  *result.mutable_job() = job.Summary(now());
   for (const auto& [instance, process] : job.processes) {
     if (!process->is_launcher()) *result.add_processes() = job.Describe(*process, now());
   }
@@ -191,6 +192,7 @@ absl::StatusOr<pb::HostFound> Host::Find(const Caller& caller, const pb::PeerFin
     if (request.with_roster() && !process->scheduler_hosts.empty())
       result.set_scheduler_hosts(process->scheduler_hosts);
   }
+  result.set_sampling_stopped(held->job->watch.sampling_stopped);
   if (!held->recording) return result;
   const pb::Manifest& head = held->recording->head;
   result.set_recording(head.recording());
@@ -231,6 +233,10 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   if (request.keep_ns() != 0 &&
       (request.keep_ns() < kSecond || request.keep_ns() > kMaxDuration || length.in_steps())) {
     return absl::InvalidArgumentError("give --keep at least 1s, and no number of steps");
+  }
+  if (request.every_ns() != 0 && (request.every_ns() < kLeastSamplingNs || request.every_ns() > kMaxDuration ||
+                                  length.steps == 0 || length.skip_steps != 0)) {
+    return absl::InvalidArgumentError("give --every at least 5s, and --steps, but no --skip-steps");
   }
   Lock lock(mutex_);
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Select(caller, request.job(), Purpose::kInspect));
@@ -291,7 +297,7 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   }
   pb::HostStart result;
   result.set_host(options_.name);
-  *result.mutable_job() = job->Summary();
+  *result.mutable_job() = job->Summary(now());
   result.set_duration_ns(limit_ns);
   std::set<int> recorded;
   for (const auto& [instance, member] : recording->members) {
@@ -317,18 +323,20 @@ absl::StatusOr<pb::HostStart> Host::Start(const Caller& caller, const pb::StartR
   }
   SortByRank(*result.mutable_failed());
   SortByRank(*result.mutable_limited());
+  if (result.answered() == 0 && !recording->automatic) job->watch.sampling.reset();
   lock.unlock();
   if (result.answered() == 0) Discard(*job, recording);
   return result;
 }
 
 absl::StatusOr<pb::HostStop> Host::Stop(const Caller& caller, const pb::JobSelector& selector, int64_t stop_ns,
-                                        uint64_t id) {
+                                        uint64_t id, bool sampling_goes_on) {
   Lock lock(mutex_);
   NDT_ASSIGN_OR_RETURN(const Held held, SelectRecording(caller, selector, Purpose::kStop, id));
   const std::shared_ptr<Job>& job = held.job;
   const std::shared_ptr<Recording>& recording = held.recording;
   recording->stop_asked = true;
+  if (!sampling_goes_on && std::exchange(job->watch.sampling, std::nullopt)) job->watch.sampling_stopped = true;
   if (recording->Wanted(stop_ns)) {
     recording->head.set_stop_ns(stop_ns);
     recording->head.set_default_limit(false);
@@ -337,7 +345,7 @@ absl::StatusOr<pb::HostStop> Host::Stop(const Caller& caller, const pb::JobSelec
   if (!Await(lock, *job, [&] { return recording->ended() || recording->discarded; })) return ShuttingDown();
   pb::HostStop result;
   result.set_host(options_.name);
-  *result.mutable_job() = job->Summary();
+  *result.mutable_job() = job->Summary(now());
   result.set_recording(recording->head.recording());
   lock.unlock();
   Save(*recording).IgnoreError();  // Fetch sends the manifest from memory.

@@ -12,9 +12,6 @@
 namespace ndtrace {
 namespace {
 
-// All hosts of a job see it slow at about one time, and each would ask all the others. They take turns by rank instead.
-constexpr int64_t kFollowerDelayNs = 2 * kSecond;
-constexpr int64_t kDelayPerRankNs = 5 * kMillisecond;
 // After an attempt that made no recording.
 constexpr int64_t kAttemptPauseNs = 60 * kSecond;
 constexpr size_t kMaxReasonBytes = 256;
@@ -78,8 +75,7 @@ std::vector<SlowedJob> Host::FindSlowedJobs() {
       continue;
     }
     if (!watch.slowed_ns) watch.slowed_ns = now();
-    const int64_t rank = process->rank.value_or(0);
-    if (rank != 0 && now() - *watch.slowed_ns < kFollowerDelayNs + rank * kDelayPerRankNs) continue;
+    if (now() - *watch.slowed_ns < job->TurnNs()) continue;
     watch.retry_at_ns = now() + std::min(kAttemptPauseNs, automatic.interval_ns);
     SlowedJob& found = slowed.emplace_back();
     found.job.set_name(job->name);
@@ -87,6 +83,19 @@ std::vector<SlowedJob> Host::FindSlowedJobs() {
     found.slowdown = *slowdown;
   }
   return slowed;
+}
+
+std::vector<DueSample> Host::FindDueSamples() {
+  std::vector<DueSample> due;
+  const Lock lock(mutex_);
+  for (const auto& job : jobs_) {
+    JobWatch& watch = job->watch;
+    if (interrupted_ || !watch.sampling || !job->alive() || job->running() || now() < watch.retry_at_ns) continue;
+    if (CapturedWithin(*job, watch.sampling->every_ns() + job->TurnNs(), now())) continue;
+    watch.retry_at_ns = now() + watch.sampling->every_ns() / 2;
+    due.push_back({*watch.sampling, job->StepNs()});
+  }
+  return due;
 }
 
 absl::Status Host::Claim(const Caller& caller, const pb::PeerClaim& claim) {
@@ -113,6 +122,12 @@ void Host::KeepOutcome(const pb::AutomaticCapture& outcome) {
 
 void Host::TakeRequest(Job& job, Recording& recording, const pb::StartRequest& request, int64_t age_ns) const {
   recording.keep_ns = request.keep_ns();
+  if (request.automatic().empty() && std::exchange(job.watch.sampling, std::nullopt)) job.watch.sampling_stopped = true;
+  if (request.every_ns() != 0) {
+    job.watch.sampling_stopped = false;
+    job.watch.sampling = request;
+    job.watch.captured_ns = now() - age_ns;
+  }
   if (request.automatic().empty()) return;
   recording.automatic.emplace().set_recording(recording.id);
   recording.automatic->set_reason(request.automatic().substr(0, kMaxReasonBytes));
@@ -128,6 +143,7 @@ absl::Status Host::SaveRequest(const Recording& recording, const pb::StartReques
 
 void Host::RestoreRequest(Job& job, Recording& recording, int64_t age_ns) const {
   TakeRequest(job, recording, LoadBeside<pb::StartRequest>(recording, kRequestFile), age_ns);
+  job.watch.sampling.reset();  // It may have been stopped since. If not, another host's next sample renews it.
   if (recording.automatic) recording.automatic->MergeFrom(LoadBeside<pb::AutomaticCapture>(recording, kOutcomeFile));
 }
 

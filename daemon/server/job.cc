@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/limits.h"
 #include "base/text.h"
 
 namespace ndtrace {
@@ -10,6 +11,8 @@ namespace {
 
 // Agents drain for up to 5 s.
 constexpr int64_t kLastBatchWaitNs = 7 * kSecond;
+constexpr int64_t kFollowerDelayNs = 2 * kSecond;
+constexpr int64_t kDelayPerRankNs = 5 * kMillisecond;
 constexpr size_t kMaxLossCauses = 32;
 constexpr size_t kMaxCauseBytes = 64;
 
@@ -134,16 +137,41 @@ std::shared_ptr<Recording> Job::running() const {
 }
 
 std::shared_ptr<Recording> Job::DefaultRecording() const {
+  if (watch.sampling) return recordings.back();
   const auto own =
       std::find_if(recordings.rbegin(), recordings.rend(), [](const auto& one) { return !one->automatic; });
   return own != recordings.rend() && !(*own)->collected ? *own : recordings.back();
 }
 
-pb::JobSummary Job::Summary() const {
+void JobStall::NoteProgress(int64_t now_ns) {
+  if (operated_ns) longest_pause_ns = std::max(longest_pause_ns, now_ns - *operated_ns);
+  operated_ns = now_ns;
+  recheck_ns = 0;
+  stalled = crash_seen = false;
+  evidence.reset();
+}
+
+int64_t Job::StepNs() const {
+  int64_t step_ns = 0;
+  for (const auto& [instance, process] : processes) step_ns = std::max(step_ns, process->pace.step_ns);
+  return step_ns;
+}
+
+int64_t Job::TurnNs() const {
+  int lowest = kMaxRanks;
+  for (const auto& [instance, process] : processes) {
+    if (!process->is_launcher()) lowest = std::min(lowest, process->rank.value_or(kMaxRanks));
+  }
+  return lowest == 0 || lowest == kMaxRanks ? 0 : kFollowerDelayNs + lowest * kDelayPerRankNs;
+}
+
+pb::JobSummary Job::Summary(int64_t now_ns) const {
   pb::JobSummary summary;
+  if (stall.stalled && alive()) summary.set_stalled_ns(now_ns - stall.operated_ns.value_or(now_ns));
   for (const auto& recording : recordings) {
     if (recording->automatic) *summary.mutable_automatic() = *recording->automatic;
   }
+  if (watch.sampling && alive()) summary.set_every_ns(watch.sampling->every_ns());
   summary.set_name(name);
   summary.set_uid(uid);
   summary.set_attempt(attempt);
@@ -154,6 +182,13 @@ pb::JobSummary Job::Summary() const {
     summary.set_processes(summary.processes() + 1);
     if (process->rank) summary.add_ranks(*process->rank);
     summary.set_world_size(std::max<uint32_t>(summary.world_size(), process->world_size));
+  }
+  if (processes.empty() && stall.evidence) {
+    for (const pb::ProcessSnapshot& process : stall.evidence->hosts(0).processes()) {
+      summary.set_processes(summary.processes() + 1);
+      if (process.has_rank()) summary.add_ranks(process.rank());
+      summary.set_world_size(std::max(summary.world_size(), process.world_size()));
+    }
   }
   std::sort(summary.mutable_ranks()->begin(), summary.mutable_ranks()->end());
   return summary;

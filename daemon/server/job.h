@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/server/gpu_progress.h"
 #include "daemon/server/ledger.h"
 #include "daemon/server/slowdown.h"
 #include "daemon/server/step_window.h"
@@ -39,6 +40,7 @@ struct Intake {
   std::mutex mutex;  // Guards the rest.
   Definitions definitions;
   RecentOperations ledger;
+  GpuProgress gpu;        // Of spool_recording.
   uint64_t sequence = 0;  // Of the latest batch with records.
   std::optional<Spool> spool;
   uint64_t spool_recording = 0;
@@ -63,6 +65,10 @@ struct TracedProcess {
   bool ledger_from_start = false;
   Pace pace;
   int64_t heard_ns = 0;
+  int64_t operated_ns = 0;  // When its last operation arrived, or else when it first connected.
+  int64_t closed_ns = 0;
+  std::optional<int64_t> finished_ns;  // When its GPU last finished work, unless some is known to be unfinished.
+  uint32_t forced_flushes = 0;
   uint64_t stream = 0;   // The number of its open stream, or 0.
   bool adopted = false;  // What it began by itself has been given to a recording.
   bool dead = false;
@@ -135,6 +141,22 @@ struct JobWatch {
   std::optional<int64_t> slowed_ns;
   std::optional<int64_t> captured_ns;  // When one last began, or was given leave to.
   int64_t retry_at_ns = 0;
+  std::optional<pb::StartRequest> sampling;  // The user's request, with every_ns.
+  bool sampling_stopped = false;
+};
+
+// What the search for stalls knows of a job. Times are host times.
+struct JobStall {
+  std::optional<int64_t> operated_ns;  // When an operation last arrived.
+  int64_t longest_pause_ns = 0;        // Of those that the job came out of.
+  int64_t recheck_ns = 0;
+  bool stalled = false;
+  bool crash_seen = false;
+  // This host's snapshot from the stall or the crash, with the name of its folder.
+  std::shared_ptr<const pb::JobSnapshot> evidence;
+  std::string evidence_name;
+
+  void NoteProgress(int64_t now_ns);
 };
 
 struct Job {
@@ -145,14 +167,20 @@ struct Job {
   std::map<uint64_t, std::shared_ptr<TracedProcess>> processes;  // Emptied some time after the job has ended.
   std::vector<std::shared_ptr<Recording>> recordings;            // Oldest first; all but the last have ended.
   JobWatch watch;
+  JobStall stall;
 
   bool alive() const;
   bool is_launcher() const;
   // The recording that has not ended, or null.
   std::shared_ptr<Recording> running() const;
-  // The latest, but an automatic capture does not hide one that its user has yet to fetch. There must be one.
+  // The latest, but the capture of a slowdown does not hide one that its user has yet to fetch. There must be one.
   std::shared_ptr<Recording> DefaultRecording() const;
-  pb::JobSummary Summary() const;
+  // The longest of its processes' step times, or 0.
+  int64_t StepNs() const;
+  // All hosts of a job notice trouble at about one time, and each would ask all the others. This is how long this one
+  // leaves that to the hosts with lower ranks.
+  int64_t TurnNs() const;
+  pb::JobSummary Summary(int64_t now_ns) const;
   pb::ProcessStatus Describe(const TracedProcess& process, int64_t now_ns) const;
   // Gives up on members that can send no more, and ends the running recording when its time has come. With
   // `outlives_members`, it stays open for later processes when the present ones have gone.

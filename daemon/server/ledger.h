@@ -3,12 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <map>
+#include <optional>
 #include <tuple>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "daemon/server/step_counter.h"
 #include "proto/records.h"
+#include "proto/snapshot.pb.h"
 
 namespace ndtrace {
 
@@ -18,35 +21,49 @@ class RecentOperations {
   static constexpr size_t kRingSize = 4096;
   static constexpr size_t kMaxChannels = 16'384;
 
-  // Communicator, function, and the peer of a send or receive (else -1): what sequence numbers count by.
-  using Channel = std::tuple<uint32_t, uint8_t, int32_t>;
-
   absl::Status Add(const pb::Operations& operations);
 
-  // Oldest first.
-  const std::deque<Operation>& ring() const { return ring_; }
-  // Outlasts the ring, so that a quiet communicator is not forgotten beside a busy one.
-  const std::map<Channel, Operation>& latest() const { return latest_; }
+  // With at most that many operations in its history.
+  pb::LedgerSnapshot Snapshot(size_t most = kRingSize) const;
+  // How many operations follow the first one that this launch carried. Nothing if none of the ring has it.
+  std::optional<size_t> CountAfter(uint32_t correlation) const;
+
   uint64_t total() const { return total_; }
   uint64_t total_bytes() const { return total_bytes_; }
   // Whether it began with the process's first operations, as it does not in a restarted daemon.
   bool from_start() const { return from_start_; }
-  // Operations that `latest` had no room for.
-  uint64_t untracked() const { return untracked_; }
 
   // About what it takes up, if that is more than usual.
-  size_t bytes() const { return 2 * sizeof(Operation) * latest_.size(); }
+  size_t bytes() const { return 4 * sizeof(Channel) * channels_.size(); }
 
   StepCounter& steps() { return steps_; }
 
  private:
-  std::deque<Operation> ring_;
-  std::map<Channel, Operation> latest_;
+  // Communicator, function, and the peer of a send or receive (else -1): what sequence numbers count by.
+  using ChannelKey = std::tuple<uint32_t, uint8_t, int32_t>;
+  struct Channel {
+    ChannelKey key;
+    uint64_t count = 0;
+  };
+  struct Entry {
+    uint32_t channel;
+    uint32_t group;
+    uint32_t correlation;
+    uint64_t bytes;
+  };
+
+  void Keep(const Operation& operation);
+
+  std::deque<Entry> ring_;  // Oldest first, without a gap.
+  // These outlast the ring, so that a quiet communicator is not forgotten beside a busy one.
+  std::vector<Channel> channels_;
+  absl::flat_hash_map<ChannelKey, uint32_t> channel_indices_;
   StepCounter steps_;
   uint64_t total_ = 0;
   uint64_t total_bytes_ = 0;
   bool from_start_ = false;
-  uint64_t untracked_ = 0;
+  bool partial_ = false;
+  bool graphs_ = false;
 };
 
 }  // namespace ndtrace

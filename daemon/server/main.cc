@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
+#include "daemon/analysis/hang.h"
 #include "daemon/clock/probe_service.h"
 #include "daemon/server/certificates.h"
 #include "daemon/server/duration.h"
@@ -19,6 +20,7 @@
 #include "daemon/server/metrics.h"
 #include "daemon/server/metrics_server.h"
 #include "daemon/server/server.h"
+#include "daemon/server/supervisor.h"
 #include "daemon/server/worker.h"
 
 namespace ndtrace {
@@ -34,6 +36,7 @@ struct Flags {
   PeerOptions peers;
   DiskLimits disk;
   AutomaticOptions automatic;
+  int64_t least_stall_ns = HostOptions().least_stall_ns;
   std::optional<HostPort> metrics = HostPort{"127.0.0.1", kDefaultMetricsPort};
 };
 
@@ -148,6 +151,13 @@ void AddMonitoringOptions(CLI::App& app, Flags& flags) {
          [&](const std::string& text) { flags.metrics = Checked("--metrics-listen", ParseMetricsAddress(text)); },
          "Serve Prometheus metrics at this address, or off (default 127.0.0.1:9437)")
       ->envname("NDTRACE_METRICS_LISTEN");
+  app.add_option_function<std::string>(
+      "--stall-after",
+      [&](const std::string& text) {
+        flags.least_stall_ns = Checked("--stall-after", ParseDurationNs(text));
+        if (flags.least_stall_ns < kLeastHangNs) throw CLI::ValidationError("--stall-after", "give at least 2s");
+      },
+      "The shortest silence of a job that can be a stall (default 20s)");
   AutomaticOptions& automatic = flags.automatic;
   CLI::Option* enabled = app.add_option_function<std::string>(
       "--auto-capture",
@@ -228,6 +238,7 @@ absl::Status Serve(const Flags& flags) {
              .state_dir = std::filesystem::absolute(flags.state_dir),
              .default_duration_ns = flags.default_duration_ns,
              .automatic = flags.automatic,
+             .least_stall_ns = flags.least_stall_ns,
              .disk = flags.disk,
              .write_digests = [&](const auto& part) { return DigestInChild(part, flags.digest_memory_mib); },
              .count_steps = [&](const auto& part) { return CountStepsInChild(part, flags.digest_memory_mib); },
@@ -243,8 +254,7 @@ absl::Status Serve(const Flags& flags) {
     Log("the peer port has no certificates, so whoever can reach it can act as any user");
   }
   Log("listening in " + flags.runtime_dir);
-  int received = 0;
-  sigwait(&stop_signals, &received);
+  ServeUntilSignal(*server, flags.runtime_dir, stop_signals, Log);
   return absl::OkStatus();
 }
 
@@ -262,7 +272,7 @@ int Main(int argc, char** argv) {
   app.add_option("--state-dir", flags.state_dir, "Where recordings are kept")
       ->envname("NDTRACE_STATE_DIR")
       ->capture_default_str();
-  app.add_option("--host-name", flags.host_name, "This host's name in captures")->capture_default_str();
+  app.add_option("--host-name", flags.host_name, "This host's name in captures (default: the kernel's)");
   app.add_option_function<std::string>(
       "--admin-group", [&](const std::string& name) { flags.admin_group = GroupId(name); },
       "A group whose members, like root, see and control every job");

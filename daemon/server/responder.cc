@@ -4,8 +4,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "base/status.h"
 
 namespace ndtrace {
@@ -52,11 +56,41 @@ std::shared_ptr<void> FollowClock(ProbeService* probes, Host& host, const pb::Pe
   return starting;
 }
 
+pb::HostCheck CheckForDoctor(ProbeService* probes, const Host& host, const pb::ClockReference& coordinator) {
+  // Two come of each round, and the first finds the caches cold.
+  constexpr size_t kEnoughExchanges = 4;
+  struct Probing {
+    std::mutex mutex;
+    std::condition_variable changed;
+    std::vector<int64_t> round_trips_ns;
+  };
+  const auto probing = std::make_shared<Probing>();
+  const auto wanted = [weak = std::weak_ptr(probing)] { return !weak.expired(); };
+  const auto take = [weak = std::weak_ptr(probing)](const pb::ClockExchange& exchange) {
+    if (const std::shared_ptr<Probing> live = weak.lock()) {
+      const std::lock_guard lock(live->mutex);
+      live->round_trips_ns.push_back(std::max<int64_t>(0, exchange.most_ns() - exchange.least_ns()));
+      live->changed.notify_one();
+    }
+  };
+  pb::HostCheck result;
+  result.set_version(NDTRACE_VERSION);
+  result.set_wall_skew_ns(absl::GetCurrentTimeNanos() - host.now());
+  if (probes == nullptr || !probes->Follow(coordinator, {wanted, take}).ok()) return result;
+  std::unique_lock lock(probing->mutex);
+  probing->changed.wait_for(lock, std::chrono::nanoseconds(kCheckProbingNs),
+                            [&] { return probing->round_trips_ns.size() >= kEnoughExchanges; });
+  if (!probing->round_trips_ns.empty()) result.set_round_trip_ns(std::ranges::min(probing->round_trips_ns));
+  return result;
+}
+
 }  // namespace
 
 absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& request, pb::PeerReply& reply) const {
   if (request.has_jobs()) {
     *reply.mutable_jobs() = host_.Jobs(caller);
+  } else if (request.has_check()) {
+    *reply.mutable_checked() = CheckForDoctor(probes_, host_, request.check());
   } else if (request.has_find()) {
     const pb::JobSelector& job = request.find().job();
     if (request.admin() && !caller.admin && job.has_uid() && job.uid() != caller.uid) {
@@ -72,6 +106,11 @@ absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& re
     NDT_ASSIGN_OR_RETURN(*reply.mutable_started(), host_.Start(caller, start.request(), plan));
   } else if (request.has_claim()) {
     NDT_RETURN_IF_ERROR(host_.Claim(caller, request.claim()));
+  } else if (request.has_snapshot()) {
+    NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot, host_.SnapshotLedgers(caller, request.snapshot()));
+    reply.mutable_snapshot()->set_snapshot(snapshot.SerializeAsString());
+  } else if (request.has_verdict()) {
+    NDT_RETURN_IF_ERROR(host_.TakeVerdict(caller, request.verdict()));
   } else if (request.has_join()) {
     NDT_RETURN_IF_ERROR(host_.Join(caller, request.join()));
   } else if (request.has_stop()) {
@@ -79,7 +118,8 @@ absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& re
     NDT_RETURN_IF_ERROR(CheckAgreedTime(stop.stop_ns()));
     // A request that was held up on its way must not cut off what has been recorded since.
     const int64_t stop_ns = std::max(stop.stop_ns(), host_.now());
-    NDT_ASSIGN_OR_RETURN(*reply.mutable_stopped(), host_.Stop(caller, {}, stop_ns, stop.recording()));
+    NDT_ASSIGN_OR_RETURN(*reply.mutable_stopped(),
+                         host_.Stop(caller, {}, stop_ns, stop.recording(), stop.sampling_goes_on()));
   }
   return absl::OkStatus();
 }

@@ -10,6 +10,9 @@ namespace ndtrace {
 // Gives false if nobody is listening any more.
 using ChunkSink = std::function<bool(pb::FetchChunk&)>;
 
+// The longest that a daemon probes another's clock for `doctor`.
+inline constexpr int64_t kCheckProbingNs = 2 * kSecond;
+
 // Serves what a coordinator asks of this host, be that another daemon or this one. Thread-safe.
 class Responder {
  public:

@@ -10,12 +10,14 @@
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 #include <poll.h>
+#include <pthread.h>
 #include <semaphore.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -31,6 +33,7 @@
 #include "daemon/server/grpc_links.h"
 #include "daemon/server/host.h"
 #include "daemon/server/listener.h"
+#include "daemon/server/stall_watch.h"
 #include "proto/control.grpc.pb.h"
 #include "proto/ingest.grpc.pb.h"
 
@@ -149,6 +152,10 @@ class ControlService final : public pb::Control::Service {
     return Serve(context, &Coordinator::Jobs, *request, *reply);
   }
 
+  grpc::Status Check(grpc::ServerContext* context, const pb::JobsRequest* request, pb::CheckReply* reply) override {
+    return Serve(context, &Coordinator::Check, *request, *reply);
+  }
+
   grpc::Status Status(grpc::ServerContext* context, const pb::JobSelector* job, pb::StatusReply* reply) override {
     return Serve(context, &Coordinator::Status, *job, *reply);
   }
@@ -159,6 +166,10 @@ class ControlService final : public pb::Control::Service {
 
   grpc::Status Stop(grpc::ServerContext* context, const pb::JobSelector* job, pb::StopReply* reply) override {
     return Serve(context, &Coordinator::Stop, *job, *reply);
+  }
+
+  grpc::Status Snapshot(grpc::ServerContext* context, const pb::JobSelector* job, pb::SnapshotReply* reply) override {
+    return Serve(context, &Coordinator::Snapshot, *job, *reply);
   }
 
   grpc::Status Fetch(grpc::ServerContext* context, const pb::FetchRequest* request,
@@ -206,6 +217,7 @@ class PeerService final : public pb::Peer::Service {
       if (own.start().has_clock() && own.start().clock().address().empty()) {
         own.mutable_start()->mutable_clock()->set_address(AddressOf(*context));
       }
+      if (own.has_check() && own.check().address().empty()) own.mutable_check()->set_address(AddressOf(*context));
       *reply = local_.Answer(caller, own);
       return absl::OkStatus();
     });
@@ -279,7 +291,8 @@ class GrpcServer final : public Server {
         doors_{{{std::move(agents), BuildGrpcServer(ingest_)}, {std::move(clients), BuildGrpcServer(control_)}}},
         acceptor_([this] { AcceptAll(); }),
         ticker_([this] {
-          while (!StopsWithin(kTickMs)) host_.Tick();
+          pthread_setname_np(pthread_self(), "ndtrace-tick");
+          for (; !StopsWithin(kTickMs); ticked_ns_ = MonotonicNs()) host_.Tick();
         }),
         counter_([this] {
           while (!StopsWithin(kTickMs)) host_.CountSteps();
@@ -287,12 +300,8 @@ class GrpcServer final : public Server {
         keeper_([this] {
           while (!StopsWithin(kTickMs)) host_.KeepDisk();
         }),
-        capturer_([this] {
-          AutomaticCapture automatic(host_, [this](const Caller& caller) {
-            return Coordinator(responder_, options_.peers, MakeGrpcLinks(options_.peers), caller);
-          });
-          while (!StopsWithin(kTickMs)) automatic.Poll();
-        }) {}
+        capturer_([this] { PollUntilStopped<AutomaticCapture>(); }),
+        watcher_([this] { PollUntilStopped<StallWatch>(); }) {}
 
   ~GrpcServer() override {
     unlink(ControlSocket(options_.runtime_dir).c_str());
@@ -304,11 +313,13 @@ class GrpcServer final : public Server {
     counter_.join();
     keeper_.join();
     capturer_.join();
+    watcher_.join();
     if (port_) port_->Shutdown(std::chrono::system_clock::now());
     for (Door& door : doors_) door.server->Shutdown(std::chrono::system_clock::now());
     host_.Flush();
   }
 
+  int64_t ticked_ns() const override { return ticked_ns_; }
   bool has_port() const { return port_ != nullptr; }
 
  private:
@@ -320,6 +331,14 @@ class GrpcServer final : public Server {
   bool StopsWithin(int milliseconds) const {
     pollfd event{stop_.get(), POLLIN};
     return poll(&event, 1, milliseconds) > 0;
+  }
+
+  template <typename Task>
+  void PollUntilStopped() {
+    Task task(host_, [this](const Caller& caller) {
+      return Coordinator(responder_, options_.peers, MakeGrpcLinks(options_.peers), caller);
+    });
+    while (!StopsWithin(kTickMs)) task.Poll();
   }
 
   void AcceptAll() {
@@ -347,11 +366,13 @@ class GrpcServer final : public Server {
   std::unique_ptr<grpc::Server> port_;
   std::array<Door, 2> doors_;
   const Fd stop_{eventfd(0, EFD_CLOEXEC)};
+  std::atomic<int64_t> ticked_ns_ = MonotonicNs();
   std::thread acceptor_;
   std::thread ticker_;
   std::thread counter_;
   std::thread keeper_;
   std::thread capturer_;
+  std::thread watcher_;
 };
 
 }  // namespace

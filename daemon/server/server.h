@@ -31,6 +31,9 @@ class Server {
   static absl::StatusOr<std::unique_ptr<Server>> Start(Host& host, const ServerOptions& options);
 
   virtual ~Server() = default;
+
+  // When the host last finished a tick, by MonotonicNs.
+  virtual int64_t ticked_ns() const = 0;
 };
 
 }  // namespace ndtrace

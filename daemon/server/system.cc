@@ -19,13 +19,18 @@ namespace ndtrace {
 
 namespace {
 
-// A numeric field of /proc/PID/stat, counted from 1 as in proc(5). 0 if the process has ended or cannot be seen.
-uint64_t StatField(pid_t pid, int wanted) {
+// /proc/PID/stat from its third field, the state, on. Empty if the process cannot be seen.
+std::istringstream StatFields(pid_t pid) {
   const Fd file(open(absl::StrCat("/proc/", pid, "/stat").c_str(), O_RDONLY | O_CLOEXEC));
   std::string line(1024, '\0');
-  if (read(file.get(), line.data(), line.size()) <= 0) return 0;
+  if (read(file.get(), line.data(), line.size()) <= 0) return {};
   // The second field is the command's name in parentheses, and may hold any character.
-  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  return std::istringstream(line.substr(line.rfind(')') + 1));
+}
+
+// A numeric field, counted from 1 as in proc(5). 0 if the process has ended or cannot be seen.
+uint64_t StatField(pid_t pid, int wanted) {
+  std::istringstream fields = StatFields(pid);
   std::string field;
   if (!(fields >> field) || field == "Z" || field == "X") return 0;
   for (int number = 4; number < wanted; ++number) fields >> field;
@@ -37,6 +42,12 @@ uint64_t StatField(pid_t pid, int wanted) {
 }  // namespace
 
 uint64_t ProcessStartTicks(pid_t pid) { return StatField(pid, 22); }
+
+bool ProcessIsSuspended(pid_t pid) {
+  std::string state;
+  StatFields(pid) >> state;
+  return state == "T" || state == "t";
+}
 
 std::vector<pid_t> ProcessAncestors(pid_t pid) {
   constexpr size_t kMostAncestors = 8;

@@ -17,6 +17,9 @@ namespace ndtrace {
 // With the pid, this names a process for as long as the machine is up. 0 if it has ended or cannot be seen.
 uint64_t ProcessStartTicks(pid_t pid);
 
+// Whether a signal or a debugger has stopped it.
+bool ProcessIsSuspended(pid_t pid);
+
 // Its parent, then that one's, and so on for a few generations.
 std::vector<pid_t> ProcessAncestors(pid_t pid);
 

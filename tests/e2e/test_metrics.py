@@ -77,9 +77,9 @@ def test_hostile_job_names_stay_labels(product):
         "\udcff\x1b[2J{{ .Value }}": "\\xff\\x1b[2J{{ .Value }}",
         "x" + "é" * 150: "x" + "é" * 99 + "\\xc3",
     }
-    # The last is cut to the same label as another, and one series twice would spoil the whole scrape.
-    for name in [*labels, "x" + "é" * 151]:
-        product.inject([FAKE_JOB], {**FAKE_ENV, "NDTRACE_JOB": name, "RANK": 0})
+    # The last is a second live attempt, and one series twice would spoil the whole scrape.
+    for name, attempt in [*((name, 0) for name in labels), ("ends in\\", 1)]:
+        product.inject([FAKE_JOB], {**FAKE_ENV, "NDTRACE_JOB": name, "RANK": 0, "TORCHELASTIC_RESTART_COUNT": attempt})
     prometheus.wait_for("ndtrace_jobs == 5 and ndtrace_omitted_jobs == 1")
     assert {found["job_name"] for found, _ in prometheus.query("ndtrace_job_processes")} == set(labels.values())
     assert prometheus.query("forged") == []

@@ -116,6 +116,24 @@ def test_a_slowdown_on_three_hosts_makes_one_recording_whose_report_names_the_ra
     assert nodes[2].json(*command.split())["findings"][0]["ranks"] == [1]
 
 
+def test_sampling_records_again_until_it_is_stopped_on_any_host(cluster):
+    nodes = cluster.start(2)
+    job = cluster.start_job()
+    connect(job)
+    assert "at least 5s" in nodes[1].cli("start", "--steps=3", "--every=1s").stderr
+    first = nodes[1].start(2, "--steps=3", "--every=5s")["recording"]
+
+    def reported():
+        return [each for each in nodes[1].json("status")["automatic_captures"] if each["verdict"]]
+
+    (sample,) = step_until(reported, "the second sample's report", job)
+    assert sample["recording"] != first and "sample" in sample["reason"]
+    assert [each["every_ns"] for each in nodes[0].json("jobs", "--all-hosts")["jobs"]] == [5 * 10**9] * 2
+    assert nodes[1].json("fetch", "--recording", sample["recording"])["steps"]["count"] == 3
+    nodes[1].stop()
+    assert [each["every_ns"] for each in nodes[0].json("jobs", "--all-hosts")["jobs"]] == [0, 0]
+
+
 def test_watch_shows_steps_rate_and_lag_until_the_job_ends(product):
     product.daemon()
     job = start_job(product, ranks=2)

@@ -16,9 +16,15 @@ trap 'rm -rf "$NDTRACE_GPU_PROGRAMS"' EXIT
 nvcc -O2 -std=c++17 -arch=native -o "$NDTRACE_GPU_PROGRAMS/kernels" tests/gpu/jobs/kernels.cu
 
 pytest=(python3 -m pytest -o testpaths=tests/gpu -v --tb=short --durations=5)
-shared=0 alone=0
-deploy/example/with-mps.sh "${pytest[@]}" -n "${NDTRACE_TEST_WORKERS:-3}" --maxschedchunk=1 -m "not alone" "$@" ||
-  shared=$?
-"${pytest[@]}" -m alone -s "$@" || alone=$?
-# pytest exits with 5 when the arguments select no test, which may be so in one of the two passes.
-[[ $shared$alone =~ ^(00|05|50)$ ]]
+failed=0 ran=0
+pass() {
+  local status=0
+  "$@" || status=$?
+  # pytest exits with 5 when the arguments select no test, which may be so in some of the passes.
+  ((status == 5)) || ran=1 failed=$((failed || status))
+}
+side_by_side=(deploy/example/with-mps.sh "${pytest[@]}" --maxschedchunk=1 -rP)
+pass "${side_by_side[@]}" -n "${NDTRACE_TEST_WORKERS:-3}" -m "not alone and not turns" "$@"
+pass "${side_by_side[@]}" -n 6 -m turns "$@"
+pass "${pytest[@]}" -m alone -s "$@"
+((ran && !failed))

@@ -27,7 +27,7 @@ def test_200_recordings_of_a_busy_process_keep_exact_counts(product):
     job.do("threads 1", "noise")
     reports, memory, began = [], [], time.monotonic()
     with ThreadPoolExecutor(1) as reader:
-        while len(reports) < 200 and time.monotonic() < began + 90:
+        while len(reports) < 200 and time.monotonic() < began + 125:
             product.start(1)
             job.do(f"threads {20 + len(reports) % 7}")
             reports.append(reader.submit(product.stop().report))

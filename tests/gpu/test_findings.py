@@ -1,10 +1,8 @@
 """Planted faults are named first, and healthy jobs are not blamed."""
 
 import pytest
-from harness.gpu import WITH_MPS, Training, torchrun
+from harness.gpu import WITH_MPS, torchrun, training_in_turn
 from harness.product import CLI, Capture
-
-pytestmark = pytest.mark.alone
 
 # Each with the rank that gets the faults, if any does.
 JOBS = {
@@ -16,22 +14,23 @@ JOBS = {
 }
 
 
+@pytest.mark.turns
 @pytest.mark.parametrize("name", JOBS)
 def test_a_planted_fault_is_named_first_and_a_healthy_job_has_none(product, name):
     layout, culprit = JOBS[name]
     product.daemon()
+    captures = {}
     # A delay that is short beside the sockets' own costs the step nothing, and rightly gets no finding.
-    job = Training(product, wrapper=[WITH_MPS], fault_ms=20, **layout)
-    job.wait_for_steps(5)
-    reports = {}
-    for fault in ["none"] if culprit is None else ["none", "slow-gpu", "slow-host"]:
-        job.plant(fault, culprit)
-        job.advance(2)
-        product.start(job.ranks)
-        job.advance(10)
-        report = reports[fault] = product.stop().report()
+    with training_in_turn(product, fault_ms=20, **layout) as job:
+        for fault in ["none"] if culprit is None else ["none", "slow-gpu", "slow-host"]:
+            job.plant(fault, culprit)
+            job.advance(2)
+            product.start(job.ranks)
+            job.advance(10)
+            captures[fault] = product.stop()
+    reports = {fault: capture.report() for fault, capture in captures.items()}
+    for fault, report in reports.items():
         print(f"\n{fault}: {report['verdict'][0]} Replay error {report['what_if']['replay_error']:.2%}")
-    job.finish()
 
     for fault, report in reports.items():
         assert report["what_if"]["replay_error"] <= 0.03
@@ -39,6 +38,7 @@ def test_a_planted_fault_is_named_first_and_a_healthy_job_has_none(product, name
         assert blamed == [] if fault == "none" else blamed[:1] == [(fault.replace("-", "_"), [culprit])], fault
 
 
+@pytest.mark.alone
 def test_diff_shows_the_overlap_that_timing_events_remove(product):
     captures = []
     for timing in (None, 1):

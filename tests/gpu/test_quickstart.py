@@ -3,7 +3,9 @@ from harness.product import BUILD, ROOT, Capture, assert_complete
 
 def test_quickstart_records_the_example(product):
     capture = Capture(product, product.new_path("capture"))
-    process = product.spawn([ROOT / "deploy/quickstart.sh", capture.path], {"NDTRACE_BUILD": BUILD}).succeed()
+    installed = BUILD / "share/ndtrace/quickstart.sh"
+    script = installed if installed.exists() else ROOT / "deploy/quickstart.sh"
+    process = product.spawn([script, capture.path], {"NDTRACE_BUILD": BUILD}).succeed()
     assert "adam_update" in process.stdout
     report = capture.report()
     assert_complete(report, ranks=8)

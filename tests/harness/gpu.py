@@ -1,5 +1,7 @@
 """Command lines of the jobs in tests/gpu/jobs."""
 
+import contextlib
+import fcntl
 import os
 import random
 import sys
@@ -61,6 +63,25 @@ class Training:
         (self._control / "fault.new").write_text(f"{kind} {rank}")
         (self._control / "fault.new").rename(self._control / "fault")
 
-    def finish(self):
+    def stop(self):
         (self._control / "stop").touch()
+
+    def finish(self):
+        self.stop()
         self.process.succeed()
+
+
+@contextlib.contextmanager
+def training_in_turn(product, **options):
+    """For tests marked `turns`: their jobs warm up side by side, and then each has the GPU to itself."""
+    with kernels_program().with_name("turns").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        job = Training(product, pause_at=5, **options)
+        job.wait_for_steps(5)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        job.resume(5)
+        try:
+            yield job
+        finally:
+            job.stop()
+    job.process.succeed()

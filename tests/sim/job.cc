@@ -16,8 +16,6 @@ namespace {
 constexpr int64_t kJobStartNs = 100'000 * kSecond;
 constexpr int64_t kLaunchToStartNs = 5 * kMicrosecond;
 constexpr int64_t kBetweenKernelsNs = 1'200;
-constexpr int kQueueDepth = 1'024;
-constexpr uint64_t kSendBufferBytes = 4 << 20;
 constexpr double kBytesPerNsInHost = 200;
 constexpr double kBytesPerNsBetweenHosts = 40;
 constexpr double kNsPerBlock = 250;

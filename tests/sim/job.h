@@ -22,6 +22,9 @@
 
 namespace ndtrace::sim {
 
+inline constexpr int kQueueDepth = 1'024;
+inline constexpr uint64_t kSendBufferBytes = 4 << 20;
+
 // When one rank carried out one instruction.
 struct Timing {
   int64_t launch_ns = 0;

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
+#include "daemon/store/capture.h"
 #include "tests/sim/recording.h"
 
 ABSL_FLAG(uint64_t, seed, 1, "Of the noise, the clocks, and a random layout or fault");
@@ -41,6 +42,8 @@ ABSL_FLAG(std::vector<std::string>, missing_ranks, {}, "Left out of the capture"
 ABSL_FLAG(bool, plugin, true, "Whether NCCL reports its operations");
 ABSL_FLAG(bool, ranges, false, "NVTX ranges around steps and phases");
 ABSL_FLAG(int, ranks_per_host, 8, "Each host writes one part");
+ABSL_FLAG(std::string, job, "", "Another name for the job");
+ABSL_FLAG(std::vector<std::string>, hosts, {}, "Other names for the first hosts");
 ABSL_FLAG(int64_t, clock_offset_ns, 0, "The most that a host's clock is off");
 ABSL_FLAG(double, clock_drift_ppm, 0, "The most that it drifts");
 ABSL_FLAG(bool, segments, false, "Write every record, and not only the digests");
@@ -108,6 +111,20 @@ absl::StatusOr<Config> ConfigFromFlags() {
   return config;
 }
 
+absl::Status Rename(const std::filesystem::path& folder) {
+  const std::string job = absl::GetFlag(FLAGS_job);
+  const std::vector<std::string> hosts = absl::GetFlag(FLAGS_hosts);
+  if (job.empty() && hosts.empty()) return absl::OkStatus();
+  NDT_ASSIGN_OR_RETURN(Capture capture, OpenCapture(folder));
+  for (size_t i = 0; i < capture.parts.size(); ++i) {
+    Part& part = capture.parts[i];
+    if (!job.empty()) part.manifest.set_job(job);
+    if (i < hosts.size()) part.manifest.set_host(hosts[i]);
+    NDT_RETURN_IF_ERROR(WriteManifest(part.folder, part.manifest));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Simulate(const std::filesystem::path& folder) {
   std::error_code error;
   if (std::filesystem::exists(folder, error) && !std::filesystem::is_empty(folder, error)) {
@@ -116,6 +133,7 @@ absl::Status Simulate(const std::filesystem::path& folder) {
   NDT_ASSIGN_OR_RETURN(const Config config, ConfigFromFlags());
   NDT_ASSIGN_OR_RETURN(const Job job, Job::Run(config));
   NDT_RETURN_IF_ERROR(WriteCapture(job, folder, absl::GetFlag(FLAGS_segments) ? Detail::kSegments : Detail::kDigests));
+  NDT_RETURN_IF_ERROR(Rename(folder));
   NDT_ASSIGN_OR_RETURN(const double slowdown, config.fault.kind == Fault::kNone ? 1.0 : TrueSlowdown(job));
 
   std::vector<std::string> ranks;

@@ -61,15 +61,7 @@ absl::StatusOr<Scope> RequestedScope(const Timeline& timeline, const ExportOptio
   }
   Scope scope = {.ranks = std::vector<size_t>(timeline.ranks.size()), .steps = options.steps};
   std::iota(scope.ranks.begin(), scope.ranks.end(), 0);
-  if (options.ranks.empty()) return scope;
-  const std::vector<int> held = GlobalRanks(timeline, scope.ranks);
-  NDT_ASSIGN_OR_RETURN(const std::vector<int> chosen, SelectRanks(options.ranks, timeline.mesh));
-  const absl::flat_hash_set<int> wanted(chosen.begin(), chosen.end());
-  std::erase_if(scope.ranks, [&](size_t index) { return !wanted.contains(timeline.ranks[index].rank); });
-  if (scope.ranks.empty()) {
-    return absl::NotFoundError(
-        absl::StrCat("the capture holds none of the ranks '", options.ranks, "'; choose among ", BriefList(held)));
-  }
+  if (!options.ranks.empty()) NDT_RETURN_IF_ERROR(KeepSelectedRanks(timeline, options.ranks, scope.ranks));
   return scope;
 }
 
@@ -199,6 +191,16 @@ bool KernelsCannotFit(const Timeline& timeline, const Scope& scope, uint64_t max
 }
 
 }  // namespace
+
+absl::Status KeepSelectedRanks(const Timeline& timeline, const std::string& selection, std::vector<size_t>& indices) {
+  const std::vector<int> held = GlobalRanks(timeline, indices);
+  NDT_ASSIGN_OR_RETURN(const std::vector<int> chosen, SelectRanks(selection, timeline.mesh));
+  const absl::flat_hash_set<int> wanted(chosen.begin(), chosen.end());
+  std::erase_if(indices, [&](size_t index) { return !wanted.contains(timeline.ranks[index].rank); });
+  if (!indices.empty()) return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("the capture holds none of the ranks '", selection, "'; choose among ", BriefList(held)));
+}
 
 // An attempt ends as soon as it passes the limit, so a few of them cost little, and no estimate of sizes can be wrong.
 absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOptions& options) {

@@ -35,6 +35,9 @@ struct ExportResult {
   std::vector<std::string> notes;     // Printable. The trace shows them too.
 };
 
+// Of `indices` in Timeline::ranks, keeps those that `selection` names, as for SelectRanks. Fails if none is left.
+absl::Status KeepSelectedRanks(const Timeline& timeline, const std::string& selection, std::vector<size_t>& indices);
+
 // The file is never larger than the limit. On failure, what was at the path is untouched.
 absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOptions& options);
 

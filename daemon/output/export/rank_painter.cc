@@ -11,7 +11,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/timeline/kernel_kinds.h"
+#include "daemon/output/export/rank_work.h"
 
 namespace ndtrace {
 namespace {
@@ -217,20 +217,14 @@ uint64_t RankPainter::PaintLaunch(const Launched& launch) {
 // Communication kernels are passed over here and drawn from the digest, in their place among the others.
 void RankPainter::PaintWork(ProcessReader& reader) {
   const Definitions& definitions = reader.definitions();
-  const auto& stated = rank_.head().communication_patterns();
-  const std::vector<std::string> patterns(stated.begin(), stated.end());
-  std::vector<bool> communicates;
-  for (const std::string& name : definitions.names()) {
-    communicates.push_back(KindOfKernel(name, patterns) == Span::kCommunication);
-  }
-  std::vector<uint32_t> names(communicates.size());
+  const RankWork own(rank_, definitions);
+  std::vector<uint32_t> names(definitions.names().size());
   const ClockMap& to_job = rank_.clock.to_job;
 
   const auto paint = [&](const Work& work) {
-    const uint32_t id = work.name < names.size() ? work.name : 0;
+    const uint32_t id = own.NameOf(work);
     const bool is_kernel = work.kind == pb::ACTIVITY_KERNEL;
-    if (std::min<uint32_t>(work.device, kMaxDevices) != rank_.head().device() || (is_kernel && communicates[id]))
-      return;
+    if (!own.Holds(work) || own.KindOf(work) == Span::kCommunication) return;
     const int64_t start_ns = to_job(work.start_ns);
     if (!Shows(start_ns, start_ns)) return;
     const int64_t end_ns = to_job(work.end_ns);

@@ -67,8 +67,7 @@ absl::Status TraceFile::Commit() {
   MakeRoom(0);
   NDT_RETURN_IF_ERROR(status_);
   if (!named_) {
-    const std::string own = absl::StrCat("/proc/self/fd/", fd_.get());
-    if (linkat(AT_FDCWD, own.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) return Failure();
+    if (linkat(AT_FDCWD, OpenedPath().c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) return Failure();
     named_ = true;
   }
   if (close(fd_.Release()) != 0 || rename(temporary_.c_str(), path_.c_str()) != 0) return Failure();

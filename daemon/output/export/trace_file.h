@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -31,6 +32,9 @@ class TraceFile {
     std::memcpy(Reserve(text.size()), text.data(), text.size());
     used_ += text.size();
   }
+
+  // For a library that writes the file by itself, in place of the above.
+  std::string OpenedPath() const { return "/proc/self/fd/" + std::to_string(fd_.get()); }
 
   uint64_t size() const { return flushed_ + used_; }
   // The first failure to write. Later writes are dropped.

@@ -28,7 +28,7 @@ function cellDetail(cell, showRank) {
   const row = (rank) => [
     element("button.link", { title: "Show in the timeline", onclick: () => showRank(rank.rank) }, rankName(rank)),
     place(rank, ["cp", "tp"]),
-    rank.host,
+    [rank.host, rank.pod].filter(Boolean).join(" · "),
     costBar(rank.step, whole),
     ...MEASURES.map((measure) => duration(rank.step[measure.key])),
   ];

@@ -22,7 +22,7 @@ function describeSlice(slice, others, select) {
   const title = element(
     "h3",
     {},
-    `${slice.phase} on ${[rankName(rank), place(rank), rank.host].filter(Boolean).join(" · ")}`,
+    `${slice.phase} on ${[rankName(rank), place(rank), rank.host, rank.pod].filter(Boolean).join(" · ")}`,
   );
   const length = ["Duration", duration(slice.end - slice.start)];
   if (!slice.calls) {

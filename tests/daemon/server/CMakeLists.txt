@@ -1,1 +1,1 @@
-ndtrace_test(daemon/server ndtrace_server ndtrace_cli)
+ndtrace_test(daemon/server ndtrace_server ndtrace_cli ndtrace_sim)

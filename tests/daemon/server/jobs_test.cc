@@ -92,19 +92,6 @@ TEST_F(JobsTest, OneUsersProcessesAreBoundedAndEndedOnesMakeRoom) {
   EXPECT_EQ(host_->Jobs(kAlice).jobs(0).name(), "three");
 }
 
-TEST(RecentOperations, AQuietCommunicatorOutlastsTheRing) {
-  std::vector<Operation> rows(2 * RecentOperations::kRingSize, {.communicator = 1});
-  for (size_t i = 0; i < rows.size(); ++i) rows[i].sequence = i;
-  rows[3] = {.communicator = 2, .function = pb::FUNCTION_SEND, .sequence = 9, .peer = 5};
-  pb::Operations columns;
-  EncodeRows(rows, columns);
-  RecentOperations ledger;
-  ASSERT_OK(ledger.Add(columns));
-  EXPECT_EQ(ledger.total(), rows.size());
-  EXPECT_EQ(ledger.ring().front().sequence, RecentOperations::kRingSize);
-  EXPECT_EQ(ledger.latest().at({2, pb::FUNCTION_SEND, 5}).sequence, 9);
-}
-
 TEST(Listener, BoundsAUsersOpenConnections) {
   const TempFolder folder;
   const std::filesystem::path path = folder.path() / "socket";

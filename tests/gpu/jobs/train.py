@@ -38,12 +38,15 @@ def parse_arguments():
     parser.add_argument("--tokens", type=int, default=128, help="in each microbatch")
     parser.add_argument("--nvtx", action="store_true", help="name steps and phases with NVTX ranges")
     parser.add_argument("--deterministic", action="store_true", help="needs CUBLAS_WORKSPACE_CONFIG=:4096:8")
+    parser.add_argument("--item", action="store_true", help="wait for the loss in a stream's sync, not in a copy")
     parser.add_argument("--control", type=Path)
     parser.add_argument("--pause-at", type=lambda text: {int(step) for step in text.split(",")}, default=set())
-    parser.add_argument("--fault", choices=["slow-gpu", "slow-host", "sleep", "sigstop", "sigkill", "skip-collective"])
+    parser.add_argument("--fault", choices="slow-gpu slow-host sleep stuck-gpu sigstop sigkill skip-collective".split())
     parser.add_argument("--fault-rank", type=int, default=0)
     parser.add_argument("--fault-step", type=int, default=0, help="the slow faults last from this step on")
-    parser.add_argument("--fault-ms", type=float, default=5, help="for each layer's forward pass, or the one sleep")
+    parser.add_argument(
+        "--fault-ms", type=float, default=5, help="for each layer's forward pass, or the one sleep or spin"
+    )
     args = parser.parse_args()
     if args.data_parallel == "ddp" and args.dp > 1 and args.tp > 1:
         parser.error("PyTorch's DDP does not combine with tensor parallelism; use --data-parallel fsdp")
@@ -73,6 +76,8 @@ class Fault:
                 self._kind, self._first_step = planted, step
         if self._now("sleep"):
             time.sleep(self._ms / 1000)
+        elif self._now("stuck-gpu"):
+            torch.cuda._sleep(int(self._ms * self.CYCLES_PER_MS))
         elif self._now("sigstop"):
             os.kill(os.getpid(), signal.SIGSTOP)
         elif self._now("sigkill"):
@@ -220,7 +225,7 @@ def train(args, rank, device):
                 totals[0].add_(torch.stack(losses).detach().mean())
             if mesh is not None and not fault.skips_collective():
                 dist.all_reduce(totals)
-            loss, stop = totals.tolist()
+            loss, stop = (totals[0].item(), totals[1].item()) if args.item else totals.tolist()
         if rank == 0:
             print(f"step {step} loss {loss / (args.dp * args.tp)!r}", flush=True)
         if args.control:

@@ -1,0 +1,71 @@
+#include "cli/hang.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/analysis/hang.h"
+#include "daemon/output/hang_render.h"
+#include "daemon/server/system.h"
+#include "daemon/store/snapshot_file.h"
+
+namespace ndtrace {
+namespace {
+
+// Agents send their ledgers ten times a second.
+constexpr int64_t kNotableQuietNs = 300 * kMillisecond;
+constexpr int64_t kLongestSecondLookNs = 2500 * kMillisecond;
+constexpr int64_t kNotableAgeNs = 30 * kSecond;
+
+// A silence that has only just begun is waited out, if that takes little time.
+absl::StatusOr<pb::JobSnapshot> AskDaemons(const ControlOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.runtime_dir));
+  NDT_ASSIGN_OR_RETURN(pb::JobSnapshot snapshot, client.Snapshot(options.job));
+  NDT_ASSIGN_OR_RETURN(const Hang hang, AnalyseHang(snapshot));
+  const int64_t wait_ns = hang.threshold_ns - hang.quiet_ns;
+  if (hang.state != "progressing" || hang.quiet_ns < kNotableQuietNs || wait_ns > kLongestSecondLookNs) return snapshot;
+  absl::SleepFor(absl::Nanoseconds(std::max(wait_ns, kNotableQuietNs)));
+  return client.Snapshot(options.job);
+}
+
+}  // namespace
+
+absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnapshot& snapshot) {
+  NDT_RETURN_IF_ERROR(MakeFolders(folder));
+  const absl::StatusOr<pb::JobSnapshot> held = ReadSnapshot(folder);
+  if (held.ok() && (held->name() != snapshot.name() || held->attempt() != snapshot.attempt())) {
+    return absl::AlreadyExistsError(absl::StrCat(folder.string(), " holds the ledgers of job '", held->name(),
+                                                 "', attempt ", held->attempt(), "; give -o another folder"));
+  }
+  return WriteSnapshot(folder, snapshot);
+}
+
+absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json) {
+  NDT_ASSIGN_OR_RETURN(Hang hang, AnalyseHang(snapshot));
+  int64_t taken_ns = 0;
+  for (const pb::HostSnapshot& host : snapshot.hosts()) taken_ns = std::max(taken_ns, host.wall_ns());
+  const int64_t age_ns = absl::GetCurrentTimeNanos() - taken_ns;
+  if (std::ranges::any_of(snapshot.hosts(), &pb::HostSnapshot::saved)) {
+    hang.warnings.push_back(absl::StrCat("This rests on evidence that was saved ", FormatDuration(std::max(age_ns, 0L)),
+                                         " ago. Processes have ended or a daemon was restarted since."));
+  } else if (age_ns > kNotableAgeNs) {
+    hang.warnings.push_back(absl::StrCat("This is how the job stood ", FormatDuration(age_ns), " ago."));
+  }
+  std::cout << (json ? RenderJson(hang, folder.string()) : RenderText(hang));
+  return absl::OkStatus();
+}
+
+absl::Status RunHang(const HangOptions& options) {
+  NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot,
+                       options.capture.empty() ? AskDaemons(options.control) : ReadSnapshot(options.capture));
+  // The answer matters more than its copy.
+  const absl::Status saved = options.output.empty() ? absl::OkStatus() : SaveSnapshot(options.output, snapshot);
+  NDT_RETURN_IF_ERROR(PrintHang(snapshot, saved.ok() ? options.output : "", options.control.json));
+  if (saved.ok() && !options.output.empty()) std::cerr << "Saved in " << Printable(options.output.string()) << "\n";
+  return saved;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,108 @@
+#include "daemon/analysis/hang.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "daemon/analysis/hang_inquiry.h"
+#include "daemon/timeline/ranks.h"
+#include "proto/records.h"
+
+namespace ndtrace {
+namespace {
+
+void Conclude(const HangRoster& roster, Hang& hang, bool all_ended) {
+  const auto any = [&](auto holds) { return std::ranges::any_of(roster.processes, holds); };
+  const bool graphs = any([](auto* each) { return each->ledger().graphs(); });
+  const std::string silence = "No NCCL operation has been enqueued for " + FormatDuration(hang.quiet_ns);
+  if (graphs) {
+    hang.warnings.emplace_back("The job has NCCL operations in CUDA graphs, whose replays may not reach the ledger.");
+  }
+  std::vector<int> withheld;
+  for (int node = 0; node < roster.size(); ++node) {
+    const pb::ProcessSnapshot& process = *roster.processes[node];
+    if (process.device().withheld() && process.state() == pb::ProcessSnapshot::RUNNING)
+      withheld.push_back(roster.ranks[node]);
+  }
+  if (!withheld.empty()) {
+    hang.warnings.push_back(
+        absl::StrCat("CUPTI gives no records on ", NameRanks(withheld),
+                     ", so a stuck kernel there cannot be named. It does so while a thread waits for "
+                     "its GPU in a copy to pageable memory, as in Tensor.tolist()."));
+  }
+  if (all_ended) {
+    hang.state = "ended";
+    hang.summary =
+        hang.findings.empty() ? "The job has ended, and no rank stands out as the cause." : "The job has ended.";
+  } else if (!hang.findings.empty()) {
+    hang.state = "hung";
+    hang.summary = silence + ".";
+  } else if (!roster.missing_ranks.empty()) {
+    hang.state = "inconclusive";
+    hang.summary = silence + ", and some ranks' ledgers are lacking. If they are on other hosts, see --hosts.";
+  } else if (!any([](auto* each) { return each->device().state() == pb::GpuSnapshot::UNKNOWN; })) {
+    hang.state = "paused";
+    hang.summary = silence + ", and no rank waits for another in NCCL.";
+  } else {
+    hang.state = "inconclusive";
+    if (graphs) {
+      hang.summary = silence + ", which is no sign of a hang while graphs are replayed.";
+    } else if (!withheld.empty()) {
+      hang.summary = silence + ", and every operation was entered by all its ranks. Some GPU is likely to be stuck.";
+    } else {
+      hang.summary = silence +
+                     ", and every operation was entered by all its ranks. Either they share a pause, such as a "
+                     "checkpoint, or all entered and none finished. A recording begun before the silence tells which.";
+    }
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot) {
+  NDT_ASSIGN_OR_RETURN(const HangRoster roster, HangRoster::Of(snapshot));
+  Hang hang{.job = snapshot.name(), .attempt = snapshot.attempt(), .ranks = roster.size()};
+  hang.missing_ranks = roster.missing_ranks;
+  for (const pb::HostSnapshot& host : snapshot.hosts()) {
+    if (!host.problem().empty()) hang.failed_hosts.emplace_back(host.host(), host.problem());
+  }
+  if (!hang.missing_ranks.empty())
+    hang.warnings.push_back("There is no ledger of " + NameRanks(hang.missing_ranks) + ".");
+
+  hang.quiet_ns = roster.size() == 0 ? 0 : kMaxTime;
+  int64_t step_ns = 0;
+  bool all_ended = roster.size() > 0, all_busy = roster.size() > 0, halted = false, communicates = false;
+  for (int node = 0; node < roster.size(); ++node) {
+    const pb::ProcessSnapshot& process = *roster.processes[node];
+    hang.quiet_ns = std::min(hang.quiet_ns, process.quiet_ns());
+    hang.lost_operations += process.lost_operations();
+    step_ns = std::max(step_ns, process.step_ns());
+    all_ended &= roster.Ended(node);
+    all_busy &= process.device().state() == pb::GpuSnapshot::BUSY;
+    halted |= process.state() != pb::ProcessSnapshot::RUNNING;
+    communicates |= !process.ledger().channels().empty() || process.ledger().graphs() ||
+                    process.device().state() == pb::GpuSnapshot::STUCK;
+  }
+  const int64_t pause_ns = std::max(kLeastHangNs, 2 * step_ns);
+  hang.threshold_ns = halted ? kLeastHangNs : pause_ns;
+  if (!communicates && !halted) {
+    hang.state = "inconclusive";
+    hang.summary = "No NCCL operation of the job has reached a daemon, so there is nothing to judge by.";
+  } else if (!all_ended && (hang.quiet_ns < hang.threshold_ns || all_busy)) {
+    hang.state = "progressing";
+    hang.summary = absl::StrCat(
+        "The job is making progress: its last NCCL operation was enqueued ", FormatDuration(hang.quiet_ns),
+        " ago, and ",
+        all_busy ? "its GPUs are finishing work" : "a silence counts from " + FormatDuration(hang.threshold_ns), ".");
+  } else {
+    // A watchdog ends a victim of a hang first.
+    const std::vector<int> first = roster.FirstToEnd();
+    const auto early = [&](int node) { return hang.quiet_ns - roster.processes[node]->silent_ns() < pause_ns; };
+    FindRoots(roster, first, std::ranges::any_of(first, early), hang);
+    Conclude(roster, hang, all_ended);
+  }
+  return hang;
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,66 @@
+#pragma once
+
+// Finds out, from a snapshot, whom a job's ranks are waiting for.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/clock.h"
+#include "proto/snapshot.pb.h"
+
+namespace ndtrace {
+
+// A job counts as making progress until its ledgers have been silent for this long, and for two steps.
+inline constexpr int64_t kLeastHangNs = 2 * kSecond;
+
+struct HangOperation {
+  std::string function;
+  uint64_t communicator = 0;  // Its hash.
+  uint64_t sequence = 0;
+  std::optional<uint64_t> bytes;
+  std::optional<int> peer;  // Global.
+  std::vector<int> group;   // The communicator's known members.
+};
+
+struct HangRoot {
+  int rank = 0;
+  std::string host;
+  std::string gpu;
+  int pid = 0;
+  std::optional<HangOperation> operation;
+  std::string kernel;
+};
+
+struct HangFinding {
+  std::string cause;            // As docs/hangs.md lists them.
+  std::vector<int> ranks;       // Roots only.
+  std::vector<int> candidates;  // Some of these may be victims.
+  std::string summary;
+  std::vector<HangRoot> roots;  // Those of `ranks` that have a process.
+};
+
+struct Hang {
+  std::string job;
+  uint32_t attempt = 0;
+  std::string state;  // "hung", "progressing", "paused", "inconclusive" or "ended".
+  std::string summary;
+  int64_t quiet_ns = 0;
+  int64_t threshold_ns = 0;
+  int ranks = 0;
+  std::vector<HangFinding> findings;
+  std::vector<int> victims;
+
+  std::vector<int> missing_ranks;
+  std::vector<std::pair<std::string, std::string>> failed_hosts;  // With their problems.
+  uint64_t lost_operations = 0;
+  std::vector<std::string> warnings;
+};
+
+// Fails if the snapshot is malformed.
+absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot);
+
+}  // namespace ndtrace

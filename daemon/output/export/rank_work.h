@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/limits.h"
+#include "daemon/timeline/kernel_kinds.h"
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+// Sorts the activities in a process's segments as one rank's digest did.
+class RankWork {
+ public:
+  RankWork(const Rank& rank, const Definitions& definitions) : device_(rank.head().device()) {
+    const auto& stated = rank.head().communication_patterns();
+    const std::vector<std::string> patterns(stated.begin(), stated.end());
+    for (const std::string& name : definitions.names()) kinds_.push_back(KindOfKernel(name, patterns));
+  }
+
+  // A process may drive several GPUs, and each is a rank.
+  bool Holds(const Work& work) const { return std::min<uint32_t>(work.device, kMaxDevices) == device_; }
+  // Always an index of Definitions::names.
+  uint32_t NameOf(const Work& work) const { return work.name < kinds_.size() ? work.name : 0; }
+  // Copies and memsets belong to compute spans.
+  Span::Kind KindOf(const Work& work) const {
+    return work.kind == pb::ACTIVITY_KERNEL ? kinds_[NameOf(work)] : Span::kCompute;
+  }
+
+ private:
+  uint32_t device_;
+  std::vector<Span::Kind> kinds_;
+};
+
+}  // namespace ndtrace

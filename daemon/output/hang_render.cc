@@ -1,0 +1,95 @@
+#include "daemon/output/hang_render.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/text.h"
+#include "daemon/timeline/ranks.h"
+
+namespace ndtrace {
+namespace {
+
+using HangJson = nlohmann::ordered_json;
+
+constexpr size_t kHangFindingsShown = 16;
+
+template <typename T>
+HangJson ValueOrNull(const std::optional<T>& value) {
+  return value ? HangJson(*value) : HangJson();
+}
+
+HangJson RootJson(const HangRoot& root) {
+  HangJson operation;
+  if (root.operation) {
+    operation = {{"function", root.operation->function},
+                 {"sequence", root.operation->sequence},
+                 {"bytes", ValueOrNull(root.operation->bytes)},
+                 {"communicator", absl::StrFormat("%016x", root.operation->communicator)},
+                 {"group", root.operation->group},
+                 {"peer", ValueOrNull(root.operation->peer)}};
+  }
+  return {{"rank", root.rank},      {"host", Printable(root.host)},
+          {"pid", root.pid},        {"gpu", Printable(root.gpu)},
+          {"operation", operation}, {"kernel", root.kernel.empty() ? HangJson() : HangJson(Printable(root.kernel))}};
+}
+
+}  // namespace
+
+std::string RenderText(const Hang& hang) {
+  std::string text;
+  const auto line = [&](const auto&... pieces) { absl::StrAppend(&text, Printable(absl::StrCat(pieces...)), "\n"); };
+  line("Job '", hang.job, "', attempt ", hang.attempt, ", ", Plural(hang.ranks, "rank"), ": ", hang.state, ".");
+  line(hang.summary);
+  if (!hang.findings.empty()) line("");
+  std::vector<int> further;
+  for (size_t i = 0; i < hang.findings.size(); ++i) {
+    const HangFinding& finding = hang.findings[i];
+    if (i < kHangFindingsShown || finding.ranks.empty()) {
+      line(finding.summary);
+    } else {
+      further.insert(further.end(), finding.ranks.begin(), finding.ranks.end());
+    }
+  }
+  if (!further.empty()) line("Further roots, which --json describes: ", NameRanks(further), ".");
+  if (!hang.victims.empty()) line("Held up by that: ", NameRanks(hang.victims), ".");
+  if (!hang.failed_hosts.empty() || !hang.warnings.empty()) line("");
+  std::map<std::string, std::vector<std::string>> by_problem;
+  for (const auto& [host, problem] : hang.failed_hosts) by_problem[problem].push_back(host);
+  for (const auto& [problem, hosts] : by_problem) line("No answer from ", ListSome(hosts), ": ", problem);
+  for (const std::string& warning : hang.warnings) line(warning);
+  return text;
+}
+
+std::string RenderJson(const Hang& hang, const std::string& capture) {
+  HangJson findings = HangJson::array(), hosts = HangJson::array(), failed = HangJson::array();
+  HangJson warnings = HangJson::array();
+  for (const HangFinding& finding : hang.findings) {
+    HangJson roots = HangJson::array();
+    for (const HangRoot& root : finding.roots) roots.push_back(RootJson(root));
+    findings.push_back({{"kind", "hang"},
+                        {"cause", finding.cause},
+                        {"ranks", finding.ranks},
+                        {"candidates", finding.candidates},
+                        {"summary", Printable(finding.summary)},
+                        {"roots", roots}});
+  }
+  for (const auto& [host, problem] : hang.failed_hosts) {
+    hosts.push_back(Printable(host));
+    failed.push_back({{"host", Printable(host)}, {"problem", Printable(problem)}});
+  }
+  for (const std::string& warning : hang.warnings) warnings.push_back(Printable(warning));
+  HangJson document = {{"job", Printable(hang.job)}, {"attempt", hang.attempt},
+                       {"state", hang.state},        {"summary", Printable(hang.summary)},
+                       {"quiet_ns", hang.quiet_ns},  {"findings", findings},
+                       {"victims", hang.victims},    {"failed_hosts", failed}};
+  document["quality"] = {{"lost_records", hang.lost_operations},
+                         {"missing_ranks", hang.missing_ranks},
+                         {"missing_hosts", hosts},
+                         {"warnings", warnings}};
+  if (!capture.empty()) document["capture"] = Printable(capture);
+  return document.dump(2) + "\n";
+}
+
+}  // namespace ndtrace

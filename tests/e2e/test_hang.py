@@ -1,0 +1,166 @@
+"""`hang` on stuck jobs: on one host and several, recorded or not, and after they have been killed."""
+
+import signal
+
+import pytest
+from harness.fakes import FAKE_ENV, FAKE_JOB, spooled_kernels, start_job
+from harness.processes import wait_until
+from harness.product import CLI
+from harness.prometheus import SERVE_METRICS, metric_values
+
+CALLS = ["AllGather:4096", "ReduceScatter:2048", "AllReduce:1024"]
+STEPS = 6
+
+
+def calls(*which):
+    return "; ".join(f"eager 1; nccl 1 5 {call}" for call in which)
+
+
+def train(job):
+    for rank, process in enumerate(job):
+        process.do(f"comm 1 {rank} {len(job)}", *[calls(*CALLS)] * STEPS)
+
+
+def step_but_for(job, culprit, *its_calls):
+    for rank, process in enumerate(job):
+        if rank != culprit or its_calls:
+            process.do(calls(*(its_calls if rank == culprit else CALLS)))
+
+
+def verdict(product, *arguments, states=("hung",)):
+    def ask():
+        answer = product.poll("hang", *arguments)
+        return answer and answer["state"] in states and answer
+
+    return wait_until(ask, f"the state {states}", timeout_s=30)
+
+
+def roots(answer):
+    return [(finding["cause"], finding["ranks"]) for finding in answer["findings"]]
+
+
+@pytest.mark.parametrize(
+    "cause, its_calls, halt",
+    [
+        ("never_entered", [], None),
+        ("stopped", [], signal.SIGSTOP),
+        ("dead", [], signal.SIGKILL),
+        ("skipped", CALLS[1:], None),
+        ("other_size", ["AllGather:8192", *CALLS[1:]], None),
+        ("other_operation", ["Broadcast:4096:0", *CALLS[1:]], None),
+    ],
+)
+def test_each_cause_is_told_apart(product, cause, its_calls, halt):
+    product.daemon()
+    job = start_job(product, ranks=3)
+    train(job)
+    wait_until(lambda: [rank["operations"] for rank in product.ranks()] == [3 * STEPS] * 3, "the ledgers")
+    if halt:
+        job[1].signal(halt)
+    step_but_for(job, 1, *its_calls)
+    answer = verdict(product)
+    assert (roots(answer), answer["victims"]) == ([(cause, [1])], [0, 2])
+    (root,) = answer["findings"][0]["roots"]
+    assert (root["pid"], root["operation"]["group"]) == (job[1].pid, [0, 1, 2]) and root["gpu"].startswith("GPU-")
+    if cause != "other_operation":
+        assert (root["operation"]["function"], root["operation"]["sequence"]) == ("AllGather", STEPS)
+    saved = product.new_path("evidence")
+    assert "Held up by that: ranks 0" in product.cli("hang", "-o", saved).succeed().stdout
+    assert roots(product.json("hang", saved)) == roots(answer)
+
+
+def test_a_recording_names_the_stuck_kernel(product):
+    product.daemon()
+    job = start_job(product, ranks=2)
+    product.start(2)
+    train(job)
+    job[0].send("kernel spin<'&\"> -1 7; " + calls(CALLS[0]))
+    job[1].send("nccl 1 -1 " + CALLS[0])
+    answer = verdict(product)
+    assert (roots(answer), answer["findings"][0]["roots"][0]["kernel"]) == ([("stuck_kernel", [0])], "spin<'&\">")
+    assert roots(product.json("hang")) == roots(answer)
+
+
+def test_a_shared_pause_is_no_hang_and_a_recording_tells_it_from_a_stuck_network(product):
+    product.daemon()
+    job = start_job(product, ranks=2)
+    train(job)
+    assert verdict(product, states=["inconclusive"])["findings"] == []
+    product.start(2)
+    step_but_for(job, None)
+    assert verdict(product, states=["paused"])["findings"] == []
+    for process in job:
+        process.send("nccl 1 -1 " + CALLS[0])
+    (finding,) = verdict(product)["findings"]
+    assert (finding["cause"], finding["ranks"], finding["candidates"]) == ("none_finished", [], [0, 1])
+    assert f"AllGather #{STEPS + 1}" in finding["summary"]
+
+
+def test_the_daemons_notice_a_stall_and_keep_its_evidence(cluster):
+    nodes = cluster.start(3, "--stall-after=2s", SERVE_METRICS)
+    job = cluster.start_job()
+    train(job)
+    job[2].signal(signal.SIGSTOP)
+    step_but_for(job, 2)
+    wait_until(
+        lambda: all(each["stalled_ns"] > 0 for each in nodes[1].json("jobs", "--all-hosts")["jobs"]), "the stall"
+    )
+    assert nodes[1].cli("jobs", "--all-hosts").stdout.count("stalled for") == 3
+    assert metric_values(nodes[2].ndtraced, "ndtrace_job_stalled_seconds")[0] >= 2
+    wait_until(lambda: all(list(node.state.glob("ledgers/*/snapshot")) for node in nodes), "the evidence")
+    assert any("is stalled" in node.ndtraced.stderr for node in nodes)
+    for process in job:  # As a watchdog does, beginning with a victim.
+        process.kill()
+    nodes[2].ndtraced.kill()
+    nodes[2].launch()
+    saved = nodes[0].new_path("ledgers")
+    wait_until(lambda: not any(each["alive"] for each in nodes[0].json("jobs", "--all-hosts")["jobs"]), "the deaths")
+    for answer in nodes[1].json("hang"), nodes[0].json("fetch", "-o", saved), nodes[0].json("hang", saved):
+        assert roots(answer) == [("stopped", [2])]
+        assert answer["findings"][0]["roots"][0]["host"] == "node2"
+        assert "evidence that was saved" in " ".join(answer["quality"]["warnings"])
+
+
+def test_a_host_that_does_not_answer_is_listed_and_its_ranks_are_only_candidates(cluster):
+    nodes = cluster.start(3, "--peer-timeout=1s")
+    job = cluster.start_job()
+    train(job)
+    nodes[1].ndtraced.signal(signal.SIGSTOP)
+    step_but_for(job, 1)
+    answer = verdict(nodes[0])
+    assert (roots(answer), answer["findings"][0]["candidates"]) == ([("unknown", [])], [1])
+    assert (answer["quality"]["missing_hosts"], answer["quality"]["missing_ranks"]) == ([nodes[1].address], [1])
+
+
+def test_the_capture_of_a_job_that_crashed_says_who_went_first(product):
+    product.daemon()
+    job = start_job(product, ranks=2)
+    product.start(2)
+    train(job)
+    wait_until(lambda: spooled_kernels(product) == [6 * STEPS] * 2, "the kernels")
+    job[1].kill()
+    verdict(product)
+    job[0].kill()
+    assert roots(product.json("hang", product.stop().path)) == [("dead", [1])]
+
+
+def test_a_shared_folder_is_read_while_the_job_runs_and_after_it_is_cancelled(product):
+    folder = product.new_path("shared")
+    env = {**FAKE_ENV, "SLURM_JOB_ID": 7, "SLURM_STEP_NUM_TASKS": 3}
+    job = [product.spawn([CLI, "run", "-o", folder, "--", FAKE_JOB], {**env, "SLURM_PROCID": r}) for r in range(3)]
+    train(job)
+    step_but_for(job, 1)
+    assert roots(verdict(product, folder)) == [("never_entered", [1])]
+    for run in job:
+        run.kill()
+    assert roots(product.json("hang", folder)) == [("never_entered", [1])]
+
+
+def test_a_folder_without_ledgers_or_with_damaged_ones_is_named(product):
+    empty = product.new_path("empty")
+    empty.mkdir()
+    assert "holds no snapshot" in product.cli("hang", empty).stderr
+    (empty / "snapshot").write_bytes(b"nonsense")
+    refusal = product.cli("hang", empty)
+    assert refusal.exit_code == 1 and str(empty / "snapshot") in refusal.stderr
+    assert product.cli("hang", empty, "--job", "x").exit_code == 2
