@@ -79,12 +79,23 @@ install_cuda_headers() {
     cuda-nvtx-dev cuda-crt
 }
 
+# Only ndtrace-sql needs it. This release asks no more of a machine than Debian 12's C++ library.
+install_duckdb() {
+  [[ ! -f $deps/duckdb/include/duckdb.h ]] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "Without micromamba there is no DuckDB, so the build will lack SQL and Parquet." >&2
+    return 0
+  fi
+  micromamba create -q -y -p "$deps/duckdb" -c conda-forge --no-deps libduckdb=0.10.3 libduckdb-devel=0.10.3
+}
+
 if ! command -v apt-get >/dev/null; then
   echo "This script needs Debian 12. Build there (a container will do) and copy the three binaries." >&2
   exit 1
 fi
-install_packages g++ cmake ninja-build dpkg-dev xz-utils patch libgrpc++-dev libgrpc-dev protobuf-compiler \
+install_packages g++ cmake ninja-build dpkg-dev xz-utils patch file python3 libgrpc++-dev libgrpc-dev protobuf-compiler \
   protobuf-compiler-grpc libprotobuf-dev libabsl-dev libre2-dev libc-ares-dev libssl-dev zlib1g-dev libzstd-dev \
   libcli11-dev nlohmann-json3-dev libsimdjson-dev "$@"
 build_static_libraries
 install_cuda_headers
+install_duckdb

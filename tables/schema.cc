@@ -1,0 +1,194 @@
+#include "tables/schema.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/statistics.h"
+#include "base/text.h"
+
+namespace ndtrace {
+namespace {
+
+using ColumnList = std::vector<TableColumn>;
+
+// `row` is the TableRow. The value is worked out only if the condition holds, and is NULL otherwise.
+#define NDT_CELL(name, type, Held, condition, value)                                                     \
+  TableColumn {                                                                                          \
+    name, TableColumn::type,                                                                             \
+        [](const TableRow& row) { return (condition) ? Cell(std::in_place_type<Held>, value) : Cell(); } \
+  }
+#define NDT_BOOLEAN(name, value) NDT_CELL(name, kBoolean, bool, true, value)
+#define NDT_INTEGER_IF(condition, name, value) NDT_CELL(name, kInteger, int64_t, condition, value)
+#define NDT_INTEGER(name, value) NDT_INTEGER_IF(true, name, value)
+#define NDT_NUMBER(name, value) NDT_INTEGER_IF((value) >= 0, name, value)  // Negative for unknown.
+#define NDT_TEXT_IF(condition, name, value) NDT_CELL(name, kText, std::string_view, condition, value)
+#define NDT_TEXT(name, value) NDT_TEXT_IF(!(value).empty(), name, value)
+#define NDT_USERS_TEXT(name, value) NDT_CELL(name, kText, std::string, !(value).empty(), Printable(value))
+
+const Span& KernelOf(const TableRow& row) { return row.data->digest.spans[row.kernel.value_or(0)]; }
+const SpanOperation& OperationOf(const TableRow& row) { return row.data->digest.operations[row.operation]; }
+const Match& MatchOf(const TableRow& row) { return row.data->matches[row.operation]; }
+const pb::Manifest& ManifestOf(const TableRow& row) { return row.timeline().capture.parts[row.rank().part].manifest; }
+int CoordinateOf(const TableRow& row, Axis axis) { return row.timeline().mesh.Coordinate(row.rank().rank, axis); }
+bool Waited(const TableRow& row) { return row.label.matched && row.start_ns; }
+
+int64_t StartUnixNs(const TableRow& row) {
+  const Part& part = row.timeline().capture.parts[row.rank().part];
+  return row.head().first_start_ns() + part.Entry(row.rank().files.instance).to_host_ns() +
+         part.manifest.host_to_wall_ns();
+}
+
+uint64_t LostRecords(const TableRow& row) {
+  uint64_t lost = 0;
+  for (const Account& account : row.rank().accounts) lost += account.lost();
+  return lost;
+}
+
+int64_t SumOverPass(const TableRow& row, int64_t Span::*field) {
+  int64_t sum = 0;
+  for (uint32_t span = row.pass->first_span; span < row.pass->end_span; ++span) {
+    sum += row.data->digest.spans[span].*field;
+  }
+  return sum;
+}
+
+std::string_view HowMatched(const TableRow& row) {
+  if (!row.label.matched) return "none";
+  const auto whole = [](const Match& match) { return match.state == Match::kWhole; };
+  return std::ranges::all_of(row.data->MatchesOf(row.kernel.value_or(0)), whole) ? "whole" : "partial";
+}
+
+int CommunicatorSize(const TableRow& row) {
+  const int group = MatchOf(row).group;
+  return group >= 0 && row.timeline().groups[group].size_known ? row.timeline().groups[group].size() : -1;
+}
+
+Cell BusBandwidth(const TableRow& row) {
+  const std::optional<Bandwidth> bandwidth = row.timeline().BandwidthOf(*row.data, row.kernel.value_or(0));
+  return bandwidth && row.start_ns && bandwidth->bus > 0 ? Cell(bandwidth->bus) : Cell();
+}
+
+ColumnList Joined(std::initializer_list<ColumnList> lists) {
+  ColumnList all = {NDT_TEXT("job", row.source.job), NDT_TEXT("host", row.source.hosts[row.rank().part]),
+                    NDT_TEXT("capture", row.source.capture), NDT_INTEGER("rank", row.rank().rank)};
+  for (const ColumnList& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+ColumnList TimeColumns(const char* duration = "duration_ns") {
+  return {NDT_INTEGER_IF(row.start_ns, "start_ns", row.start_ns.value_or(0)),
+          NDT_INTEGER_IF(row.start_ns, "end_ns", row.start_ns.value_or(0) + row.duration_ns),
+          NDT_INTEGER_IF(row.start_ns, duration, row.duration_ns)};
+}
+
+ColumnList LaunchColumn() { return {NDT_INTEGER_IF(row.launch_ns, "launch_ns", row.launch_ns.value_or(0))}; }
+
+ColumnList StepColumns() {
+  return {NDT_NUMBER("step", row.step),
+          NDT_CELL("warm_up", kBoolean, bool, row.step >= 0, row.timeline().steps[row.step].warm_up)};
+}
+
+ColumnList LabelColumns() {
+  return {NDT_NUMBER("microbatch", row.label.microbatch),
+          NDT_TEXT_IF(row.labelled, "phase", PhaseName(row.label.phase)),
+          NDT_TEXT_IF(row.labelled, "phase_source", SourceName(row.label.source))};
+}
+
+ColumnList CommunicationColumns() {
+  return {NDT_TEXT_IF(row.label.axis != kNoAxis, "axis", AxisName(row.label.axis)),
+          NDT_TEXT_IF(row.kernel, "matched", HowMatched(row)),
+          NDT_INTEGER_IF(Waited(row), "wait_ns", row.label.wait_ns),
+          NDT_INTEGER_IF(Waited(row), "transfer_ns", row.duration_ns - row.label.wait_ns),
+          NDT_INTEGER_IF(Waited(row) && row.label.wait_ns > 0 && row.label.waited_for >= 0, "waited_for",
+                         row.timeline().ranks[row.label.waited_for].rank),
+          NDT_INTEGER_IF(row.kernel && row.start_ns, "exposed_ns", KernelOf(row).exposed_ns)};
+}
+
+ColumnList RankColumns() {
+  const ColumnList identity = {NDT_TEXT("job_name", row.source.job),
+                               NDT_TEXT("host_name", row.source.hosts[row.rank().part]),
+                               NDT_INTEGER("world_size", row.timeline().mesh.world_size),
+                               NDT_TEXT("rank_source", row.rank().rank_source),
+                               NDT_USERS_TEXT("gpu_uuid", row.rank().gpu_uuid),
+                               NDT_USERS_TEXT("gpu_name", row.rank().gpu_name),
+                               NDT_NUMBER("pp", CoordinateOf(row, kPp)),
+                               NDT_NUMBER("dp", CoordinateOf(row, kDp)),
+                               NDT_NUMBER("cp", CoordinateOf(row, kCp)),
+                               NDT_NUMBER("tp", CoordinateOf(row, kTp)),
+                               NDT_NUMBER("ep", CoordinateOf(row, kEp))};
+  const ColumnList totals = {
+      NDT_INTEGER_IF(row.start_ns && ManifestOf(row).host_to_wall_ns() != 0, "start_unix_ns", StartUnixNs(row)),
+      NDT_INTEGER("kernels", row.head().kernels()),
+      NDT_INTEGER("copies", row.head().copies()),
+      NDT_INTEGER("memsets", row.head().memsets()),
+      NDT_BOOLEAN("has_kernels", row.source.has_kernels[row.index]),
+      NDT_INTEGER("idle_ns", row.head().idle_ns()),
+      NDT_INTEGER("compute_ns", row.head().compute_ns()),
+      NDT_INTEGER("communication_ns", row.head().communication_ns()),
+      NDT_CELL("overlap_ratio", kReal, double, row.head().communication_ns() > 0,
+               Share(row.head().hidden_ns(), row.head().communication_ns())),
+      NDT_INTEGER("clock_offset_ns", row.rank().clock.middle_offset_ns),
+      NDT_INTEGER_IF(row.rank().clock.bound_ns, "clock_bound_ns", row.rank().clock.bound_ns.value_or(0)),
+      NDT_TEXT("clock_source", row.rank().clock.source),
+      NDT_INTEGER("lost_records", LostRecords(row)),
+      NDT_BOOLEAN("complete", row.rank().complete)};
+  return Joined({identity, TimeColumns("span_ns"), totals});
+}
+
+ColumnList BreakdownColumns() {
+  return {NDT_INTEGER("compute_kernels", std::llround(row.profile->kernels)),
+          NDT_INTEGER("compute_ns", std::llround(row.profile->time.compute)),
+          NDT_INTEGER("transfer_ns", std::llround(Sum(row.profile->time.transfer))),
+          NDT_INTEGER("wait_ns", std::llround(Sum(row.profile->time.wait))),
+          NDT_INTEGER("bubble_ns", std::llround(row.profile->time.bubble)),
+          NDT_INTEGER("idle_host_ns", std::llround(row.profile->time.idle_host)),
+          NDT_INTEGER("idle_stream_ns", std::llround(row.profile->time.idle_stream)),
+          NDT_INTEGER("hidden_ns", std::llround(Sum(row.profile->time.hidden)))};
+}
+
+ColumnList PassColumns() {
+  return {NDT_INTEGER_IF(row.pass != nullptr, "compute_ns", SumOverPass(row, &Span::busy_ns)),
+          NDT_INTEGER_IF(row.pass != nullptr, "idle_host_ns", SumOverPass(row, &Span::idle_host_ns))};
+}
+
+ColumnList OperationColumns() {
+  return {NDT_TEXT("operation", NameAt(kFunctions, OperationOf(row).function)),
+          NDT_TEXT("communicator", row.name),
+          NDT_NUMBER("communicator_size", CommunicatorSize(row)),
+          NDT_INTEGER_IF(MatchOf(row).id != 0, "match_id", static_cast<int64_t>(MatchOf(row).id)),
+          NDT_NUMBER("peer", MatchOf(row).peer),
+          NDT_INTEGER_IF(OperationOf(row).bytes != 0, "bytes", OperationOf(row).bytes),
+          NDT_TEXT("algorithm", NameAt(kAlgorithms, OperationOf(row).algorithm)),
+          NDT_TEXT("protocol", NameAt(kProtocols, OperationOf(row).protocol)),
+          NDT_BOOLEAN("first_in_kernel", row.operation == row.label.first_operation),
+          NDT_BOOLEAN("kernel_inferred", OperationOf(row).has(SpanOperation::kInferredKernel)),
+          {"bus_bytes_per_s", TableColumn::kReal, BusBandwidth}};
+}
+
+ColumnList ActivityColumns() {
+  return {NDT_TEXT("kind", row.kind),
+          NDT_TEXT("name", row.name),
+          NDT_INTEGER("stream", row.work->stream),
+          NDT_INTEGER_IF(row.work->thread != 0, "thread", row.work->thread),
+          NDT_INTEGER_IF(row.work->size != 0 && row.work->kind == pb::ACTIVITY_KERNEL, "blocks", row.work->size),
+          NDT_INTEGER_IF(row.work->size != 0 && row.work->kind != pb::ACTIVITY_KERNEL, "bytes", row.work->size),
+          NDT_BOOLEAN("in_graph", row.work->graph_node != 0)};
+}
+
+}  // namespace
+
+const std::vector<Table>& Tables() {
+  static const auto& tables = *new std::vector<Table>{
+      {"kernels", ReadKernelRows,
+       Joined({StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), ActivityColumns()})},
+      {"operations", ReadOperationRows,
+       Joined(
+           {StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), CommunicationColumns(), OperationColumns()})},
+      {"phases", ReadPhaseRows,
+       Joined({StepColumns(), LabelColumns(), TimeColumns(), PassColumns(), CommunicationColumns()})},
+      {"steps", ReadStepRows, Joined({StepColumns(), TimeColumns(), BreakdownColumns()})},
+      {"ranks", ReadRankRow, RankColumns()}};
+  return tables;
+}
+
+}  // namespace ndtrace

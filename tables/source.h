@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "daemon/timeline/timeline.h"
+#include "tables/request.h"
+
+namespace ndtrace {
+
+// What the tables show of a capture. Until it is opened, they are empty. It does not change during a statement.
+class TableSource {
+ public:
+  absl::Status Open(const TablesRequest& request);
+
+  // Thread-safe.
+  void Note(const std::string& text);
+  // Printable: those above, and the timeline's warnings.
+  std::vector<std::string> Notes() const;
+  // Says which of the chosen ranks have no rows in the table of kernels.
+  void NoteLackingKernels(const char* remedy);
+
+  Timeline timeline;
+  std::vector<size_t> chosen;      // In Timeline::ranks.
+  std::vector<bool> has_kernels;   // By rank.
+  std::string job;                 // Printable,
+  std::vector<std::string> hosts;  // as are these, by part.
+  std::string capture;             // Names the clock that job time is.
+  std::atomic<bool> kernels_were_read = false;
+
+ private:
+  absl::Status AddFetched(const std::string& folder);
+  absl::Status Choose(const TablesRequest& request);
+
+  mutable std::mutex mutex_;
+  std::set<std::string> notes_;
+};
+
+}  // namespace ndtrace
