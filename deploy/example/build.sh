@@ -5,8 +5,8 @@
 set -euo pipefail
 
 program=${1:?Usage: deploy/example/build.sh PROGRAM}
-root=$(cd "$(dirname "$0")/../.." && pwd)
-deps=${NDTRACE_DEPS:-$root/.deps}
+here=$(cd "$(dirname "$0")" && pwd)
+deps=${NDTRACE_DEPS:-${here%/*/*}/.deps}
 
 # Installs packages under $deps/NAME, for the CUDA version that the driver supports.
 from_conda() {
@@ -43,5 +43,5 @@ if ! find_nccl; then
   find_nccl
 fi
 
-nvcc -O2 -std=c++17 "-arch=${CUDA_ARCH:-native}" -I "$include" -o "$program" "$root/deploy/example/train.cu" \
+nvcc -O2 -std=c++17 "-arch=${CUDA_ARCH:-native}" -I "$include" -o "$program" "$here/train.cu" \
   -Xlinker "$library" -Xlinker "-rpath=${library%/*}" -ldl -lpthread

@@ -1,4 +1,4 @@
-"""A launcher that initialises CUDA, as torchrun does, is neither a rank nor a job."""
+"""Jobs and ranks under each launcher's variables. tests/deploy runs the real launchers."""
 
 import sys
 
@@ -26,6 +26,7 @@ for line in sys.stdin:
     ids=["plain", "named", "slurm"],
 )
 def test_the_launcher_is_not_counted(product, env):
+    """It initialises CUDA, as torchrun does, but is neither a rank nor a job."""
     product.daemon()
     launcher = product.inject([sys.executable, "-c", LAUNCHER, FAKE_JOB], {**FAKE_ENV, **env})
     launcher.wait_for(lambda: [rank["rank"] for rank in product.ranks()] == [0, 1], "both workers")
@@ -34,3 +35,51 @@ def test_the_launcher_is_not_counted(product, env):
     launcher.send("eager 5")
     launcher.wait_for(lambda: launcher.stdout.count("done") == 2, "the kernels")
     assert_complete(product.stop().report(), ranks=2)
+
+
+TORCH = "RANK={} WORLD_SIZE=2 MASTER_ADDR=node1 MASTER_PORT=29500"
+SRUN = "SLURM_JOB_ID=42 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID="
+# The job's name, and a rank's variables.
+LAUNCHERS = {
+    "torchrun": ("node1:29500", TORCH + " TORCHELASTIC_RUN_ID=none"),
+    "torchrun with --rdzv-id": ("llama", TORCH + " TORCHELASTIC_RUN_ID=llama"),
+    "deepspeed": ("node1:29500", TORCH + " CROSS_RANK=0"),
+    "srun, with or without enroot": ("42", SRUN + "{}"),
+    "torchrun under srun": ("42", f"{SRUN}0 {TORCH} TORCHELASTIC_RUN_ID=llama"),
+    "Open MPI": ("1234", "PMIX_NAMESPACE=1234 OMPI_COMM_WORLD_RANK={} OMPI_COMM_WORLD_SIZE=2"),
+    "Open MPI under sbatch": ("42", SRUN + "0 PMIX_NAMESPACE=1234 OMPI_COMM_WORLD_RANK={} OMPI_COMM_WORLD_SIZE=2"),
+    "MPICH": ("named", "NDTRACE_JOB=named PMI_RANK={} PMI_SIZE=2"),
+    "Ray Train": ("01000000", TORCH + " RAY_JOB_ID=01000000"),
+    "Docker and Kubernetes": ("train", TORCH + " TORCHELASTIC_RUN_ID=none NDTRACE_JOB=train"),
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_job_and_its_ranks_are_found(product, launcher):
+    name, variables = LAUNCHERS[launcher]
+    product.daemon()
+    for rank in (1, 0):
+        job = product.inject([FAKE_JOB], {**FAKE_ENV, **dict(v.split("=") for v in variables.format(rank).split())})
+    product.wait_for_ranks(job, 2, "--job", name)
+    assert sorted(rank["rank"] for rank in product.ranks("--job", name)) == [0, 1]
+
+
+def test_reports_name_the_pod(product):
+    pods = ["train-0", "train-1", "train-2", "train-3\x1b[2J"]
+    step = "push step; kernel gemm {} 7; nccl 1 100 AllReduce:4096; pop"
+    product.daemon()
+    common = {**FAKE_ENV, "NDTRACE_JOB": "train", "WORLD_SIZE": 4}
+    job = [product.inject([FAKE_JOB], {**common, "RANK": rank, "NDTRACE_POD": pod}) for rank, pod in enumerate(pods)]
+    product.wait_for_ranks(job[0], 4)
+    product.start(4)
+    for rank, process in enumerate(job):
+        process.send(f"comm 1 {rank} 4", *[step.format(40_000 if rank == 3 else 20_000)] * 12)
+    for process in job:
+        process.do("sync")
+    capture = product.stop()
+    report = capture.report()
+    assert [rank["pod"] for rank in report["ranks"]] == [*pods[:3], "train-3\\x1b[2J"]
+    (slow,) = (finding for finding in report["findings"] if finding["kind"] == "slow_gpu")
+    assert "pod train-3" in slow["summary"]
+    text = product.cli("report", capture.path).succeed().stdout
+    assert "train-0" in text and "\x1b" not in text

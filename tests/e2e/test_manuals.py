@@ -1,0 +1,102 @@
+"""What is installed beside the programs agrees with them."""
+
+import re
+import shutil
+
+import pytest
+from harness.fakes import FAKE_ENV, FAKE_JOB
+from harness.product import BUILD, CLI, DAEMON, ROOT
+
+CONFIGURATION = ROOT / "deploy/package/ndtraced.conf"
+
+
+def flags_of(product, *command):
+    text = product.spawn([*command, "--help"]).succeed().stdout
+    return set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", text, re.MULTILINE)) - {"--help"}
+
+
+def commands_of(product):
+    return re.findall(r"^  (\w+)", product.cli("--help").stdout.partition("Subcommands:")[2], re.MULTILINE)
+
+
+def complete(product, *words):
+    script = 'source "$0"; COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)); _ndtrace "$1" "${@: -1}" "${@: -2:1}"'
+    shell = ["bash", "-c", script + '; echo "${COMPREPLY[@]}"', BUILD / "manuals/completion.bash", *words]
+    return set(product.spawn(shell).succeed().stdout.split())
+
+
+def test_completion_offers_every_command_and_flag(product):
+    commands = commands_of(product)
+    assert complete(product, "ndtrace-cli", "") == set(commands) >= {"run", "doctor"}
+    for command in commands:
+        assert complete(product, "ndtrace-cli", command, "--") == flags_of(product, CLI, command) | {"--help"}
+    assert complete(product, "/usr/bin/ndtraced", "--") == flags_of(product, DAEMON) | {"--help"}
+    assert complete(product, "ndtrace-cli", "sto") == {"stop"}
+    for words in (["report", ""], ["start", "--job", "-"], ["run", "--", "torchrun", "--"]):
+        assert complete(product, "ndtrace-cli", *words) == set()
+
+
+def test_the_man_pages_render_with_every_flag(product):
+    def render(page):
+        man = product.spawn(["groff", "-man", "-ww", "-Tascii", "-P-cbou", BUILD / "manuals" / page]).succeed()
+        assert man.stderr == ""
+        return man.stdout
+
+    sections = dict(re.findall(r"^   (\w+) \[OPTIONS\](.*?)(?=^ {0,3}\S)", render("ndtrace-cli.1"), re.M | re.S))
+    assert list(sections) == commands_of(product)
+    for command, text in [*(([CLI, name], text) for name, text in sections.items()), ([DAEMON], render("ndtraced.8"))]:
+        assert set(re.findall(r"^ {7}(?:-\w, )?(--[\w-]+)", text, re.MULTILINE)) == flags_of(product, *command)
+
+
+def test_the_page_of_commands_is_up_to_date(product):
+    page = ROOT / "docs/commands.md"
+    copy = product.new_path("commands.md")
+    shutil.copy(page, copy)
+    product.spawn([ROOT / "deploy/package/manuals.py", BUILD / "bin", "--update", copy]).succeed()
+    assert page.read_text() == copy.read_text(), "run: deploy/package/manuals.py build/bin --update docs/commands.md"
+
+
+def test_the_page_of_commands_has_every_variable():
+    sources = [path.read_text() for folder in ("agent", "cli", "daemon") for path in (ROOT / folder).rglob("*.cc")]
+    variables = set(re.findall(r'"(NDTRACE_[A-Z_]+)"', "".join(sources)))
+    assert "NDTRACE_JOB" in variables
+    assert variables <= set(re.findall(r"NDTRACE_\w+", (ROOT / "docs/commands.md").read_text()))
+
+
+@pytest.mark.parametrize("uncommented", [False, True], ids=["as_shipped", "every_setting"])
+def test_the_configuration_file_has_every_setting_and_is_accepted(product, cluster, uncommented):
+    text = CONFIGURATION.read_text()
+    names = re.findall(r"^# ([\w-]+) = ", text, re.MULTILINE)
+    assert {f"--{name}" for name in names} == flags_of(product, DAEMON) - {"--config", "--version"}
+    product.spawn([ROOT / "deploy/make-certificates.sh", "certificates", "node"]).succeed()
+    path = product.new_path("ndtraced.conf")
+    path.write_text(re.sub(r"^# ", "", text, flags=re.MULTILINE) if uncommented else text)
+    # Flags override the file, and keep this daemon to itself.
+    folders = [f"--runtime-dir={product.scratch}/run", f"--state-dir={product.state}"]
+    network = ["--metrics-listen=off", f"--peer-listen=127.0.0.1:{cluster.port}", "--certificates=certificates/node"]
+    product.daemon("--config", path, *folders, *network)
+
+
+def test_every_library_that_is_built_in_has_its_licence_listed():
+    libraries = set(re.findall(r"\b[\w+-]+-dev\b", (ROOT / "deploy/install-deps.sh").read_text()))
+    libraries = {name for name in libraries if name.startswith(("lib", "nlohmann"))}
+    assert "libssl-dev" in libraries
+    assert libraries <= set(re.findall(r"`(.*?)`", (ROOT / "THIRD-PARTY.md").read_text()))
+
+
+def test_an_installation_works_after_it_is_moved(product):
+    product.spawn(["cmake", "--install", BUILD, "--prefix", product.scratch / "first"]).succeed()
+    prefix = (product.scratch / "first").rename(product.scratch / "moved here")
+    agent = prefix / "lib/ndtrace/libagent.so"
+    assert (prefix / "lib/libagent.so").resolve() == agent
+    assert "Apache" in (prefix / "share/doc/ndtrace/third-party/libabsl-dev").read_text()
+    product.spawn([prefix / "bin/ndtrace-cli", "run", "-o", "capture", "--", FAKE_JOB, "eager 7"], FAKE_ENV).succeed()
+    assert product.json("report", "capture")["ranks"][0]["kernels"] == 7
+
+    def prolog(injected):
+        script = prefix / "share/ndtrace/slurm/task-prolog.sh"
+        return product.spawn([script], {"CUDA_INJECTION64_PATH": injected}).succeed().stdout
+
+    assert (prolog(None), prolog(agent), prolog("/other.so")) == (f"export CUDA_INJECTION64_PATH={agent}\n", "", "")
+    agent.unlink()
+    assert (prolog(None), prolog(agent)) == ("", "unset CUDA_INJECTION64_PATH\n")
