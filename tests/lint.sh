@@ -20,7 +20,7 @@ check '*.cc *.h *.cu' clang-format --dry-run --Werror
 check '*.py' black --quiet --check --diff
 check '*.py' flake8
 check '*.py :!tests' mypy
-check '*.sh .ci/run' shellcheck
+check '*.sh .ci/run deploy/package/debian/p*' shellcheck
 # A Node that is not Debian's does not look for Debian's modules by itself.
 NODE_PATH=/usr/share/nodejs check '*.js' eslint --format unix --max-warnings 0
 check 'daemon/output/page/*.js' tsc --allowJs --checkJs --noEmit --skipLibCheck --target es2020

@@ -9,7 +9,8 @@ stage() { echo "== $1 (at $SECONDS s)"; }
 
 stage Install
 packages=(libgtest-dev libgmock-dev clang-format clang-tidy jq black flake8 mypy shellcheck eslint python3-pytest
-  python3-pytest-xdist openssl iproute2 chromium fonts-liberation node-typescript)
+  python3-pytest-xdist openssl iproute2 chromium fonts-liberation node-typescript systemd groff-base
+  libclang-rt-dev)
 command -v node >/dev/null || packages+=(nodejs)
 deploy/install-deps.sh "${packages[@]}"
 if ! compgen -G "$NDTRACE_DEPS/perfetto/conda-meta/viztracer-*" >/dev/null; then
@@ -45,6 +46,9 @@ tests/lint.sh
 
 stage "Unit tests"
 ctest --test-dir "$NDTRACE_BUILD" --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 300
+
+stage Fuzzers
+NDTRACE_FUZZ_SEED=1 tests/fuzz/run.sh 8
 
 stage "End-to-end tests"
 # They mostly wait, so there are more workers than a small machine has cores.

@@ -1,0 +1,16 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+add_library(bare-cupti MODULE bare_cupti.cc)
+target_link_libraries(bare-cupti PRIVATE agent_cupti)
+target_link_options(bare-cupti PRIVATE LINKER:--exclude-libs,ALL)
+
+add_executable(ledger-cost ledger_cost.cc)
+target_link_libraries(ledger-cost PRIVATE ${CMAKE_DL_LIBS})
+
+add_executable(ingest-load ingest_load.cc)
+target_link_libraries(ingest-load PRIVATE agent_uplink ndtrace_sim)
+
+add_executable(hung-cluster hung_cluster.cc)
+target_compile_options(hung-cluster PRIVATE -O0)
+target_link_libraries(hung-cluster PRIVATE ndtrace_server ndtrace_sim)

@@ -1,0 +1,104 @@
+"""Trains GPT-2 small in bf16 on random tokens, as its input's lines tell it to. Each is answered with "done".
+
+  launch-bound N, gpu-bound N   makes N steps of 1 x 128 or 16 x 1024 tokens; answers their seconds, as JSON
+  until-told                    makes launch-bound steps until the next line comes; answers likewise
+  call FUNCTION                 one of the library named by the first argument
+  profiler-start, profiler-stop torch.profiler, for CUDA only
+"""
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import select
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+WIDTH, HEADS, LAYERS, WORDS, CONTEXT = 768, 12, 12, 50257, 1024
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(2))
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norms[0](x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(functional.gelu(self.up(self.norms[1](x))))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+
+    def forward(self, tokens):
+        x = self.blocks(self.words(tokens) + self.places.weight[: tokens.shape[1]])
+        return functional.cross_entropy(functional.linear(x, self.words.weight).flatten(0, 1), tokens.flatten())
+
+
+@contextlib.contextmanager
+def on_fixed_cores():
+    """Keeps the two launching threads from wandering, which is most of the noise. A tool's own threads stay free."""
+    cores = sorted(os.sched_getaffinity(0))
+    tasks = [task for task in Path("/proc/self/task").iterdir() if "pt_autograd" in (task / "comm").read_text()]
+    threads = [os.getpid(), *(int(task.name) for task in tasks)]
+    for thread, core in zip(threads, cores[::-2]):
+        os.sched_setaffinity(thread, [core])
+    yield
+    for thread in threads:
+        os.sched_setaffinity(thread, cores)
+
+
+def main():
+    torch.set_default_device("cuda")
+    model = Model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    batches = {"launch-bound": torch.randint(WORDS, (1, 128)), "gpu-bound": torch.randint(WORDS, (16, CONTEXT))}
+    torch.set_default_device(None)
+
+    def step(batch):
+        began = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    step(batches["launch-bound"])
+    gc.disable()
+    for line in sys.stdin.buffer.raw:
+        command, _, argument = line.decode().strip().partition(" ")
+        times = []
+        if command in batches:
+            with on_fixed_cores():
+                times = [step(batches[command]) for _ in range(int(argument) + 1)][1:]
+            torch.cuda.empty_cache()  # Many copies share the GPU.
+        elif command == "until-told":
+            step(batches["launch-bound"])
+            while not select.select([sys.stdin], [], [], 0)[0]:
+                times.append(step(batches["launch-bound"]))
+        elif command == "call":
+            assert getattr(ctypes.CDLL(sys.argv[1]), argument)() == 0
+        elif command == "profiler-start":
+            profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            profiler.start()
+        elif command == "profiler-stop":
+            profiler.stop()
+        print("done", json.dumps(times), flush=True)
+
+
+if __name__ == "__main__":
+    main()

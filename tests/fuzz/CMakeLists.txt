@@ -1,0 +1,15 @@
+# libFuzzer's engine is a plain archive, which g++ can link too. Only clang's build has coverage for it to follow.
+file(GLOB runtimes /usr/lib/llvm-14/lib/clang/*/lib/linux)
+find_library(LIBFUZZER clang_rt.fuzzer_no_main-${CMAKE_SYSTEM_PROCESSOR} PATHS ${runtimes} REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(ndtrace-fuzz ${sources})
+target_compile_options(ndtrace-fuzz PRIVATE -O0)
+target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_server ndtrace_export ndtrace_import ndtrace_sim ${LIBFUZZER})
+set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+
+if(NDTRACE_SANITIZER STREQUAL "address")
+  foreach(library base proto clock store timeline analysis output export import server)
+    target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link)
+  endforeach()
+endif()

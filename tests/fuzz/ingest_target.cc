@@ -1,0 +1,176 @@
+// The daemon's side towards agents, from a batch's bytes to the report on what was stored. An input is a script of
+// batches on several streams, and of what happens between them.
+
+#include <array>
+
+#include "daemon/server/host.h"
+#include "daemon/server/metrics.h"
+#include "tests/fuzz/captures.h"
+
+namespace ndtrace::fuzz {
+namespace {
+
+// Numbers 1 to kStreams are batches on that stream. The last stream is another user's.
+constexpr uint32_t kStreams = 4;
+enum IngestField : uint32_t { kCloseStream = kStreams + 1, kPassMs, kRestart, kStart, kStop, kFetch };
+
+constexpr Caller kOwner{1000};
+constexpr uint64_t kFirstRecording = 2;
+
+class Session {
+ public:
+  explicit Session(const fs::path& folder) : options_{.name = "node", .clock_id = "boot", .state_dir = folder} {
+    options_.max_processes = options_.max_jobs = 3;
+    options_.now = [this] { return now_ns_; };
+    options_.start_ticks = [](pid_t /*pid*/) { return 0; };
+    options_.write_digests = WriteDigests;
+    Restart();
+  }
+
+  void Take(const Field& field) {
+    if (field.number <= kStreams) Receive(field.number - 1, field.bytes);
+    if (field.number == kCloseStream) Close(field.value % kStreams);
+    if (field.number == kPassMs) Pass(field.value % 1'000'000 * kMillisecond);
+    if (field.number == kRestart) Restart();
+    if (field.number == kStop) NoteOutcome(host_->Stop(kOwner, {}, now_ns_).status());
+    if (field.number == kFetch) Fetch();
+    if (pb::StartRequest request; field.number == kStart && request.ParseFromString(field.bytes)) {
+      NoteOutcome(host_->Start(kOwner, request, {next_recording_++, now_ns_}).status());
+    }
+  }
+
+ private:
+  void Restart() {
+    streams_ = {};
+    host_.emplace(options_);
+    host_->Restore();
+    host_->Interrupt();  // Start and Stop then do their part, and wait for no answer.
+  }
+
+  void Receive(size_t index, const std::string& bytes) {
+    AgentStream& stream = streams_[index];
+    stream.uid = kOwner.uid + (index == kStreams - 1);
+    pb::Batch batch;
+    const absl::Status status =
+        batch.ParseFromString(bytes) ? host_->Receive(stream, batch).status() : absl::InvalidArgumentError("no batch");
+    NoteOutcome(status);
+    if (!status.ok()) Close(index);
+  }
+
+  void Close(size_t index) {
+    host_->Close(streams_[index]);
+    streams_[index] = {};
+  }
+
+  void Pass(int64_t duration_ns) {
+    now_ns_ += duration_ns;
+    host_->Tick();
+    host_->KeepDisk();
+    host_->FindSlowedJobs();
+    const pb::HostJobs jobs = host_->Jobs(kOwner);
+    for (const pb::JobSummary& job : jobs.jobs()) Require(job.uid() == kOwner.uid, "another user's job shows");
+    NoteOutcome(host_->Status(kOwner, {}).status());
+    RenderMetrics(host_->Measures(), options_.state_dir);
+  }
+
+  // Whatever the daemon has chosen to store, it must be able to read.
+  void Fetch() {
+    const absl::StatusOr<PartFiles> part = host_->Fetch(kOwner, {});
+    NoteOutcome(part.status());
+    if (!part.ok() || part->files.empty()) return;
+    Require(part->head.digest_problem().empty(), part->head.digest_problem());
+    const fs::path folder = part->files[0].path.parent_path();
+    RequireOk(ReadManifest(folder).status());
+    const absl::StatusOr<Timeline> timeline = Timeline::Open(folder, {});
+    RequireOk(timeline.status());
+    CheckOutputs(*timeline, Extra::kNothing, folder);
+  }
+
+  int64_t now_ns_ = 1000 * kSecond;
+  uint64_t next_recording_ = kFirstRecording;
+  HostOptions options_;
+  std::optional<Host> host_;
+  std::array<AgentStream, kStreams> streams_;
+};
+
+void RunIngest(std::string_view input, const fs::path& folder) {
+  Session session(folder);
+  for (const Field& field : ParseFields(input).value_or(Fields())) session.Take(field);
+}
+
+// What the simulator leaves out: CUPTI's own clock, losses, graphs and API calls.
+void AddRareRecords(int64_t time_ns, pb::Records& records) {
+  for (const int64_t at_ns : {time_ns, time_ns + kSecond, time_ns + 2 * kSecond}) {
+    pb::ClockSample& sample = *records.mutable_meta()->add_clock();
+    sample.set_cupti(at_ns);
+    sample.set_monotonic_ns(at_ns);
+    sample.set_uncertainty_ns(100);
+  }
+  (*records.mutable_meta()->add_tallies()->mutable_lost())["no_buffer"] = 2;
+  pb::Ledger& ledger = *records.mutable_ledger();
+  EncodeRows(std::vector<PlanLaunch>{{time_ns, 1, 1, 900}}, *ledger.mutable_plan_launches());
+  EncodeRows(std::vector<GraphNode>{{time_ns, 5, 0, 6}, {time_ns, 6, 900}}, *ledger.mutable_graph_nodes());
+  EncodeRows(std::vector<ApiCall>{{time_ns, 10, 1, 1, 1}}, *records.mutable_device()->mutable_api_calls());
+}
+
+// The batches that would have given this segment. The first only says hello.
+std::vector<pb::Batch> BatchesOf(const fs::path& segment, uint64_t recording) {
+  std::vector<pb::Batch> batches(1);
+  for (Field block : BlocksOf(segment)) {
+    block.number += pb::Records::kMetaFieldNumber - static_cast<int>(pb::BLOCK_META);
+    pb::Batch& batch = batches.emplace_back();
+    Require(batch.mutable_records()->ParseFromString(JoinFields({block})), "a block holds no records");
+    batch.set_recording(recording);
+    batch.mutable_status()->set_state(pb::AGENT_RECORDING);
+    batch.mutable_status()->set_recording(recording);
+  }
+  *batches[0].mutable_records()->mutable_meta()->mutable_process() = batches[1].records().meta().process();
+  int64_t end_ns = 0;
+  for (pb::Batch& batch : batches) {
+    batch.set_sequence(&batch - batches.data() + 1);
+    if (batch.records().meta().end_ns() == 0) continue;
+    end_ns = batch.records().meta().end_ns();
+    batch.mutable_records()->mutable_meta()->clear_end_ns();
+  }
+  batches.push_back(batches[1]);
+  batches.back().set_sequence(batches.size());
+  batches.back().clear_records();
+  batches.back().mutable_records()->mutable_meta()->set_end_ns(end_ns);
+  AddRareRecords(end_ns, *batches.back().mutable_records());
+  return batches;
+}
+
+std::vector<std::string> IngestSeeds(const fs::path& folder) {
+  std::vector<std::string> seeds;
+  for (const fs::path& path : SimulateCaptures(folder)) {
+    const Capture capture = OpenCapture(path).value();
+    const bool asked = seeds.size() % 2 == 0;
+    Fields hellos, records;
+    for (const ProcessFiles& files : capture.parts[0].processes) {
+      const uint32_t stream = hellos.size() + 1;
+      for (const pb::Batch& batch : BatchesOf(files.segments[0], asked ? kFirstRecording : kSelfStarted)) {
+        (batch.sequence() == 1 ? hellos : records).push_back(Field::Bytes(stream, batch.SerializeAsString()));
+      }
+      records.push_back(Field::Number(kPassMs, 100));
+    }
+    pb::StartRequest request;
+    if (seeds.size() == 2) request.set_keep_ns(kSecond);
+    if (seeds.size() == 4) request.set_steps(2);
+    Fields script = hellos;
+    if (asked) script.push_back(Field::Bytes(kStart, request.SerializeAsString()));
+    if (seeds.size() == 2) {
+      script.push_back(Field::Number(kRestart, 0));
+      std::ranges::copy(hellos, std::back_inserter(script));
+    }
+    std::ranges::move(records, std::back_inserter(script));
+    for (const uint32_t step : {kStop, kCloseStream, kPassMs, kFetch}) script.push_back(Field::Number(step, 20'000));
+    seeds.push_back(JoinFields(script));
+  }
+  return seeds;
+}
+
+}  // namespace
+
+const Target kIngestTarget = {"ingest", RunIngest, IngestSeeds, MutateMessage};
+
+}  // namespace ndtrace::fuzz

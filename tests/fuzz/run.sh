@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs each fuzzer for some seconds, and fails on a finding, which it leaves in the build's fuzz/ folder.
+# Usage: tests/fuzz/run.sh SECONDS [TARGET...]
+# NDTRACE_BUILD is a build with the tests. That of `tests/sanitize.sh address` also has coverage to guide them.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+build=${NDTRACE_BUILD:-build}
+seconds=${1:?give the seconds for each fuzzer}
+targets=("${@:2}")
+((${#targets[@]})) || targets=(ingest capture import)
+
+fuzz() {
+  local target=$1 folder=$build/fuzz/$1
+  local fuzzer=("$build/tests/bin/ndtrace-fuzz" "--target=$target")
+  "${fuzzer[@]}" "--write-seeds=$folder"
+  if "${fuzzer[@]}" "-max_total_time=$seconds" "-seed=${NDTRACE_FUZZ_SEED:-0}" -max_len=200000 -timeout=20 \
+    -rss_limit_mb=2048 "-artifact_prefix=$folder-" "$folder" >"$folder.log" 2>&1; then
+    echo "$target: $(grep DONE "$folder.log")"
+  else
+    tail -n 60 "$folder.log"
+    return 1
+  fi
+}
+export -f fuzz
+export build seconds
+# shellcheck disable=SC2016
+printf '%s\n' "${targets[@]}" | xargs -n 1 -P "$(nproc)" bash -ec 'fuzz "$0"'
