@@ -12,5 +12,5 @@ add_executable(ingest-load ingest_load.cc)
 target_link_libraries(ingest-load PRIVATE agent_uplink ndtrace_sim)
 
 add_executable(hung-cluster hung_cluster.cc)
-target_compile_options(hung-cluster PRIVATE -O0)
+target_compile_options(hung-cluster PRIVATE -O1)
 target_link_libraries(hung-cluster PRIVATE ndtrace_server ndtrace_sim)

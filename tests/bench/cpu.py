@@ -99,11 +99,14 @@ def hang(product, args):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     cluster = product.spawn([PROGRAMS / "hung-cluster", product.scratch, f"127.{random.randrange(1, 255)}", port])
-    culprit = int(cluster.wait_for(lambda: cluster.stdout, "the hosts"))
+    culprit = int(cluster.wait_for(lambda: cluster.stdout, "the simulation"))
+    cluster.wait_for(lambda: len(list(product.scratch.glob("*/control.sock"))) == 255, "the hosts")
+    first = ["--runtime-dir", product.scratch / "0"]
+    cluster.wait_for(lambda: product.json("hang", *first)["findings"], "the silence to count")
     times = []
     for _ in range(args.runs):
         began = time.monotonic()
-        answer = product.json("hang", "--runtime-dir", product.scratch / "0")
+        answer = product.json("hang", *first)
         times.append(time.monotonic() - began)
         assert [finding["ranks"] for finding in answer["findings"]] == [[culprit]], answer["findings"]
         assert (len(answer["failed_hosts"]), len(answer["quality"]["missing_ranks"])) == (1, 8)

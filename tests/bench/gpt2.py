@@ -6,21 +6,18 @@
   profiler-start, profiler-stop torch.profiler, for CUDA only
 """
 
-import contextlib
 import ctypes
 import gc
 import json
-import os
 import select
 import sys
 import time
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-WIDTH, HEADS, LAYERS, WORDS, CONTEXT = 768, 12, 12, 50257, 1024
+WIDTH, HEADS, LAYERS, WORDS, CONTEXT = 768, 12, 12, 50304, 1024
 
 
 class Block(nn.Module):
@@ -47,19 +44,6 @@ class Model(nn.Module):
         return functional.cross_entropy(functional.linear(x, self.words.weight).flatten(0, 1), tokens.flatten())
 
 
-@contextlib.contextmanager
-def on_fixed_cores():
-    """Keeps the two launching threads from wandering, which is most of the noise. A tool's own threads stay free."""
-    cores = sorted(os.sched_getaffinity(0))
-    tasks = [task for task in Path("/proc/self/task").iterdir() if "pt_autograd" in (task / "comm").read_text()]
-    threads = [os.getpid(), *(int(task.name) for task in tasks)]
-    for thread, core in zip(threads, cores[::-2]):
-        os.sched_setaffinity(thread, [core])
-    yield
-    for thread in threads:
-        os.sched_setaffinity(thread, cores)
-
-
 def main():
     torch.set_default_device("cuda")
     model = Model()
@@ -83,8 +67,7 @@ def main():
         command, _, argument = line.decode().strip().partition(" ")
         times = []
         if command in batches:
-            with on_fixed_cores():
-                times = [step(batches[command]) for _ in range(int(argument) + 1)][1:]
+            times = [step(batches[command]) for _ in range(int(argument) + 1)][1:]
             torch.cuda.empty_cache()  # Many copies share the GPU.
         elif command == "until-told":
             step(batches["launch-bound"])

@@ -73,7 +73,9 @@ def print_overheads(trainers):
     arms = {arm: [each for each in trainers if each.arm == arm] for arm in dict.fromkeys(t.arm for t in trainers)}
 
     def step_s(trainer, workload, phase):
-        return mean(map(median, trainer.times[workload, phase]))
+        turns = trainer.times[workload, phase]
+        # A median would leave the sampled steps out.
+        return mean(map(median, turns)) if "sampling" in trainer.arm else median(sum(turns, []))
 
     def paired(arm, workload, phase):
         def ratios(of):
@@ -109,7 +111,7 @@ def training(product, args):
             for trainer in measured[:: (-1) ** turn]:
                 trainer.measure("launch-bound", phase, 6)
         for trainer in measured if then else []:
-            trainer.measure("gpu-bound", phase, 3)
+            trainer.measure("gpu-bound", phase, 5)
         for trainer in measured if then else []:
             trainer.switch(then)
     print_overheads(trainers)

@@ -1,12 +1,11 @@
-// hung-cluster FOLDER SUBNET PORT serves 256 hosts of a simulated hung job of 2,048 ranks, in one process, at
-// SUBNET.X.Y:PORT on loopback. The last host takes connections and never answers. The first host's sockets are in
-// FOLDER/0. It prints the culprit when it is ready, and ends with its input.
+// hung-cluster FOLDER SUBNET PORT serves the 256 hosts of a simulated hung job of 2,048 ranks, each in a process of its
+// own, at SUBNET.X.Y:PORT on loopback. The last host takes connections and never answers. Host N's sockets are in
+// FOLDER/N. It prints the culprit, and ends with its input.
 
 #include <arpa/inet.h>
 #include <poll.h>
 
 #include <cstdio>
-#include <deque>
 
 #include "absl/strings/str_cat.h"
 #include "daemon/server/host.h"
@@ -26,11 +25,29 @@ void ListenInSilence(const HostPort& address) {
   if (bind(fd, reinterpret_cast<sockaddr*>(&where), sizeof where) != 0 || listen(fd, 64) != 0) std::abort();
 }
 
+[[noreturn]] void ServeHost(const sim::Job& job, const std::vector<sim::HungRank>& ranks, int number,
+                            const ServerOptions& options) {
+  Host host({.name = absl::StrCat("sim", number), .state_dir = options.runtime_dir, .least_stall_ns = kMaxDuration});
+  std::vector<AgentStream> streams(job.config().ranks_per_host, {.uid = getuid(), .pid = getpid()});
+  int rank = number * streams.size();
+  for (AgentStream& stream : streams) {
+    pb::Batch batch;
+    batch.set_sequence(1);
+    *batch.mutable_records()->mutable_meta() = sim::DefinitionsOf(job, rank);
+    EncodeRows(ranks[rank++].enqueued, *batch.mutable_records()->mutable_ledger()->mutable_operations());
+    host.Receive(stream, batch).IgnoreError();
+  }
+  const std::unique_ptr<Server> server = Server::Start(host, options).value();
+  for (pollfd input{STDIN_FILENO, POLLIN}; poll(&input, 1, 500) == 0;) {
+    for (AgentStream& stream : streams) host.Receive(stream, {}).IgnoreError();
+  }
+  _exit(0);
+}
+
 int Main(const std::filesystem::path& folder, const std::string& subnet, uint16_t port) {
-  RaiseOpenFileLimit();
-  const sim::Layout layout = {.pp = 8, .dp = 32, .tp = 8, .microbatches = 16, .layers = 4};
-  const sim::Job job = sim::Job::Run({.layout = layout, .steps = 7}).value();
-  const sim::HangFault fault = sim::RandomHangFault(job, sim::HangFault::kSkip, 4, 1).value();
+  const sim::Layout layout = {.pp = 8, .dp = 32, .tp = 8, .microbatches = 16, .layers = 4, .kernels_per_layer = 128};
+  const sim::Job job = sim::Job::Run({.layout = layout, .steps = 6}).value();
+  const sim::HangFault fault = sim::RandomHangFault(job, sim::HangFault::kSkip, 3, 1).value();
   const std::vector<sim::HungRank> ranks = sim::RunUntilHung(job, std::array{fault}).value();
 
   const auto address_of = [&](int host) {
@@ -38,32 +55,14 @@ int Main(const std::filesystem::path& folder, const std::string& subnet, uint16_
   };
   PeerOptions peers;
   for (int host = 0; host < kHosts; ++host) peers.hosts.push_back(address_of(host).ToString());
-  ListenInSilence(address_of(kHosts - 1));
-  std::deque<Host> hosts;
-  std::vector<AgentStream> streams(job.world_size() - job.config().ranks_per_host, {.uid = getuid(), .pid = getpid()});
   for (int host = 0; host < kHosts - 1; ++host) {
-    const std::filesystem::path own = folder / absl::StrCat(host);
-    hosts.emplace_back(
-        HostOptions{.name = absl::StrCat("sim", host), .state_dir = own, .least_stall_ns = kMaxDuration});
     peers.listen = address_of(host);
-    // The process ends without shutting them down.
-    [[maybe_unused]] Server* server =
-        Server::Start(hosts.back(), {.runtime_dir = own, .peers = peers}).value().release();
+    if (fork() == 0) ServeHost(job, ranks, host, {.runtime_dir = folder / absl::StrCat(host), .peers = peers});
   }
-  for (size_t rank = 0; rank < streams.size(); ++rank) {
-    pb::Batch batch;
-    batch.set_sequence(1);
-    *batch.mutable_records()->mutable_meta() = sim::DefinitionsOf(job, rank);
-    EncodeRows(ranks[rank].enqueued, *batch.mutable_records()->mutable_ledger()->mutable_operations());
-    hosts[job.HostOf(rank)].Receive(streams[rank], batch).IgnoreError();
-  }
-  pollfd input{STDIN_FILENO, POLLIN};
-  for (int beats = 0; poll(&input, 1, 500) == 0; ++beats) {
-    for (size_t rank = 0; rank < streams.size(); ++rank)
-      hosts[job.HostOf(rank)].Receive(streams[rank], {}).IgnoreError();
-    if (beats == 4) std::printf("%d\n", fault.rank), std::fflush(stdout);
-  }
-  _exit(0);
+  ListenInSilence(address_of(kHosts - 1));
+  std::printf("%d\n", fault.rank);
+  std::fflush(stdout);
+  return std::getchar() == EOF ? 0 : 1;
 }
 
 }  // namespace
