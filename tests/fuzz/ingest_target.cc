@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "daemon/output/hang_render.h"
 #include "daemon/server/host.h"
 #include "daemon/server/metrics.h"
 #include "tests/fuzz/captures.h"
@@ -70,6 +71,11 @@ class Session {
     const pb::HostJobs jobs = host_->Jobs(kOwner);
     for (const pb::JobSummary& job : jobs.jobs()) Require(job.uid() == kOwner.uid, "another user's job shows");
     NoteOutcome(host_->Status(kOwner, {}).status());
+    if (const absl::StatusOr<pb::JobSnapshot> snapshot = host_->SnapshotLedgers(kOwner, {}); snapshot.ok()) {
+      const absl::StatusOr<Hang> hang = AnalyseHang(*snapshot);
+      RequireOk(hang.status());
+      NoteOutcome(RenderText(*hang));
+    }
     RenderMetrics(host_->Measures(), options_.state_dir);
   }
 

@@ -13,8 +13,9 @@ fuzz() {
   local target=$1 folder=$build/fuzz/$1
   local fuzzer=("$build/tests/bin/ndtrace-fuzz" "--target=$target")
   "${fuzzer[@]}" "--write-seeds=$folder"
+  # The default schedule takes quadratic time in the features, of which these targets have 200,000.
   if "${fuzzer[@]}" "-max_total_time=$seconds" "-seed=${NDTRACE_FUZZ_SEED:-0}" -max_len=200000 -timeout=20 \
-    -rss_limit_mb=2048 "-artifact_prefix=$folder-" "$folder" >"$folder.log" 2>&1; then
+    -entropic=0 -rss_limit_mb=2048 "-artifact_prefix=$folder-" "$folder" >"$folder.log" 2>&1; then
     echo "$target: $(grep DONE "$folder.log")"
   else
     tail -n 60 "$folder.log"
@@ -22,6 +23,6 @@ fuzz() {
   fi
 }
 export -f fuzz
-export build seconds
+export build seconds UBSAN_OPTIONS=${UBSAN_OPTIONS:-halt_on_error=1:print_stacktrace=1}
 # shellcheck disable=SC2016
 printf '%s\n' "${targets[@]}" | xargs -n 1 -P "$(nproc)" bash -ec 'fuzz "$0"'
