@@ -35,6 +35,7 @@ def as_flags(container, folders, fields):
 
 def test_the_image_as_daemon_and_as_job(boot, packages):
     machine = boot()
+    machine.sh("mount -t cgroup2 -o ro cgroup2 /sys/fs/cgroup")  # crun refuses a mix of both versions.
     scratch = machine.scratch
     podman = ["podman", f"--root={scratch}/images", f"--runroot={scratch}/podman", f"--tmpdir={scratch}/podman-tmp"]
     podman += ["--storage-driver=vfs", "--events-backend=none", "--cgroup-manager=cgroupfs", "--runtime=crun"]

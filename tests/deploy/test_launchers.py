@@ -84,7 +84,7 @@ def test_deepspeed_on_many_nodes(boot, with_file):
     packages = TOOLS / "deepspeed/lib/python3.12/site-packages"
     login = f"LD_LIBRARY_PATH={machine.env['LD_LIBRARY_PATH']} NDTRACE_RUNTIME_DIR={machine.env['NDTRACE_RUNTIME_DIR']}"
     (machine.folder / "ssh").write_text(
-        f'#!/bin/bash\nexec env -i PATH=/usr/bin:/bin HOME="$PWD" DS_ACCELERATOR=cpu {login} sh -c "${{@: -1}}"\n'
+        f'#!/bin/bash\nexec env -i PATH=/usr/bin:/bin HOME="$PWD" DS_ACCELERATOR=cuda {login} sh -c "${{@: -1}}"\n'
     )
     (machine.folder / "ssh").chmod(0o755)
     (machine.folder / "hjson.py").touch()  # DeepSpeed imports it, but only a training configuration needs it.
@@ -98,7 +98,7 @@ def test_deepspeed_on_many_nodes(boot, with_file):
     env = {
         "PYTHONPATH": f"{packages}:{machine.folder}",
         "PATH": f"{machine.folder}:/usr/bin:/bin",
-        "DS_ACCELERATOR": "cpu",
+        "DS_ACCELERATOR": "cuda",
     }
     deepspeed = machine.inject(
         [*runner, "--master_addr=127.0.0.1", "--no_python", "--no_local_rank", script], {**env, "HOME": machine.folder}

@@ -71,6 +71,6 @@ def test_the_unit_under_systemd(product, packages):
     guest = os.path.join(os.path.dirname(__file__), "under_systemd.sh")
     product.spawn(["sh", "-ec", script, "sh", TOOLS / "systemd", FAKES, packages, guest], cwd=product.scratch).succeed()
     kernel = "console=ttyS0 quiet panic=-1 rdinit=/sbin/init systemd.unit=test.service systemd.mask=getty.target"
-    qemu = ["qemu-system-x86_64", "-m", "2G", "-nic", "none", "-nographic", "-no-reboot", "-append", kernel]
+    qemu = ["qemu-system-x86_64", "-m", "4G", "-nic", "none", "-nographic", "-no-reboot", "-append", kernel]
     console = product.spawn([*qemu, "-kernel", TOOLS / "vmlinuz", "-initrd", product.scratch / "initrd"])
     assert "Every step passed" in console.succeed(timeout_s=900).stdout

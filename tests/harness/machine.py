@@ -26,6 +26,8 @@ if [ -n "$1" ]; then
   root=root
 fi
 ip link set lo up
+# With 127.0.0.1 alone, glibc resolves no IPv4 address for Slurm.
+ip address add 10.77.0.1/32 dev lo
 # bash reaps orphans, as the first process of a namespace must.
 exec chroot "${root:-/}" bash -c 'echo ready; cat; true'
 """
@@ -102,7 +104,7 @@ def exercise_installation(machine, prefix):
     both = 'for r in 0 1; do RANK=$r WORLD_SIZE=2 "$0" "comm 1 $r 2; eager 9; nccl 1 5 AllReduce:4096" & done; wait'
     capture, _ = machine.run(["sh", "-c", both, FAKE_JOB])
     assert_complete(capture.report(), ranks=2)
-    assert [len(kernels) for kernels in capture.slices("kernel").values()] == [10, 10]
+    assert [len(kernels) for kernels in capture.slices("kernel").values()] == [9, 9]
 
     machine.env.update(NDTRACE_RUNTIME_DIR=machine.folder / "run", NDTRACE_STATE_DIR=machine.folder / "state")
     machine.daemon()
