@@ -92,7 +92,7 @@ class MeshInference {
     for (size_t index = 0; index < traffic_.size(); ++index) {
       const int rank = timeline_.ranks[index].rank;
       for (const auto& [key, counts] : traffic_[index].peers) {
-        if (!uses_[key.first].pipeline) continue;
+        if (!uses_[key.first].pipeline || key.second == rank) continue;
         neighbours[rank].insert(key.second);
         if (key.second >= 0) stride = std::min(stride, std::abs(key.second - rank));
       }

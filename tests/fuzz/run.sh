@@ -13,9 +13,10 @@ fuzz() {
   local target=$1 folder=$build/fuzz/$1
   local fuzzer=("$build/tests/bin/ndtrace-fuzz" "--target=$target")
   "${fuzzer[@]}" "--write-seeds=$folder"
+  [[ ! -d tests/fuzz/findings/$target ]] || cp "tests/fuzz/findings/$target"/* "$folder"
   # The default schedule takes quadratic time in the features, of which these targets have 200,000.
   if "${fuzzer[@]}" "-max_total_time=$seconds" "-seed=${NDTRACE_FUZZ_SEED:-0}" -max_len=200000 -timeout=20 \
-    -entropic=0 -rss_limit_mb=2048 "-artifact_prefix=$folder-" "$folder" >"$folder.log" 2>&1; then
+    -entropic=0 -print_funcs=0 -rss_limit_mb=2048 "-artifact_prefix=$folder-" "$folder" >"$folder.log" 2>&1; then
     echo "$target: $(grep DONE "$folder.log")"
   else
     tail -n 60 "$folder.log"
