@@ -41,9 +41,11 @@ int InitializeInjectionNvtx2(const void* (*get_export_table)(unsigned id)) {
 
 // NCCL takes the newest of these that it knows and finds. It wants data, but they are indirect functions, so that dlsym
 // asks the agent each time what to return.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define NDT_NCCL_PLUGIN(version)                                            \
   AnyFunction* ResolvePluginV##version() { return ResolvePlugin(version); } \
   [[gnu::ifunc("ResolvePluginV" #version)]] void ncclProfiler_v##version()
+// NOLINTEND(bugprone-macro-parentheses)
 NDT_NCCL_PLUGIN(1);
 NDT_NCCL_PLUGIN(2);
 NDT_NCCL_PLUGIN(3);

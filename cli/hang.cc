@@ -62,7 +62,7 @@ absl::Status RunHang(const HangOptions& options) {
   NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot,
                        options.capture.empty() ? AskDaemons(options.control) : ReadSnapshot(options.capture));
   // The answer matters more than its copy.
-  const absl::Status saved = options.output.empty() ? absl::OkStatus() : SaveSnapshot(options.output, snapshot);
+  absl::Status saved = options.output.empty() ? absl::OkStatus() : SaveSnapshot(options.output, snapshot);
   NDT_RETURN_IF_ERROR(PrintHang(snapshot, saved.ok() ? options.output : "", options.control.json));
   if (saved.ok() && !options.output.empty()) std::cerr << "Saved in " << Printable(options.output.string()) << "\n";
   return saved;

@@ -19,7 +19,7 @@ namespace {
 
 absl::StatusOr<std::string> FindSqlProgram() {
   std::error_code error;
-  const std::string path = std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("ndtrace-sql");
+  std::string path = std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("ndtrace-sql");
   if (access(path.c_str(), X_OK) == 0) return path;
   return absl::NotFoundError(absl::StrCat("SQL and Parquet need the program ", path,
                                           ", which is missing. Install the whole ndtrace package, or run "
@@ -35,11 +35,11 @@ TablesRequest RequestFor(const std::filesystem::path& capture, const TimelineOpt
           .json = json ? "1" : ""};
 }
 
-absl::Status BecomeSqlProgram(std::string program, TablesRequest request) {
-  std::vector<char*> arguments = {program.data()};
-  for (const auto field : kTablesArguments) arguments.push_back((request.*field).data());
+absl::Status BecomeSqlProgram(const std::string& program, const TablesRequest& request) {
+  std::vector<const char*> arguments = {program.c_str()};
+  for (const auto field : kTablesArguments) arguments.push_back((request.*field).c_str());
   arguments.push_back(nullptr);
-  execv(program.c_str(), arguments.data());
+  execv(program.c_str(), const_cast<char**>(arguments.data()));
   return absl::ErrnoToStatus(errno, "cannot run " + program);
 }
 

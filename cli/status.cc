@@ -73,7 +73,7 @@ absl::Status WatchStatus(StatusOptions options, absl::StatusOr<pb::StatusReply> 
     } else {
       // A restarted daemon knows the job again once its agents have reconnected.
       if (MonotonicNs() - answered_ns > kWatchPatienceNs + options.interval_ns) return reply.status();
-      std::cerr << "Trying again: " << Printable(std::string(reply.status().message())) << "\n";
+      std::cerr << "Trying again: " << Printable(absl::StrCat(reply.status().message())) << "\n";
     }
     std::this_thread::sleep_for(std::chrono::nanoseconds(options.interval_ns));
   }

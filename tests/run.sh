@@ -8,7 +8,7 @@ export NDTRACE_DEPS=${NDTRACE_DEPS:-$PWD/.deps} NDTRACE_BUILD=${NDTRACE_BUILD:-$
 stage() { echo "== $1 (at $SECONDS s)"; }
 
 stage Install
-packages=(libgtest-dev libgmock-dev clang-format clang-tidy jq black flake8 mypy shellcheck eslint python3-pytest
+packages=(libgtest-dev libgmock-dev clang-format jq black flake8 mypy shellcheck eslint python3-pytest
   python3-pytest-xdist openssl iproute2 chromium fonts-liberation node-typescript systemd groff-base
   libclang-rt-dev)
 command -v node >/dev/null || packages+=(nodejs)
@@ -35,6 +35,10 @@ fi
 if ! compgen -G "$NDTRACE_DEPS/cupti12/conda-meta/cuda-cupti-dev-*" >/dev/null; then
   micromamba create -q -y -p "$NDTRACE_DEPS/cupti12" -c conda-forge --no-deps cuda-cupti-dev=12.2.142 \
     cuda-cudart-dev_linux-64=12.2.140 cuda-crt-dev_linux-64=12.2.140
+fi
+if [[ ! -x $NDTRACE_DEPS/tidy/bin/clang-tidy ]]; then
+  # Debian's takes several times as long, since it searches the system's headers too.
+  micromamba create -q -y -p "$NDTRACE_DEPS/tidy" -c conda-forge clang-tools=22.1.0 clang-22=22.1.0
 fi
 
 stage Build

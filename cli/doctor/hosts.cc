@@ -32,7 +32,7 @@ Check CheckSockets(const std::filesystem::path& runtime_dir, const absl::StatusO
   for (const absl::Status& status : {agents, control, reply.status()}) {
     if (status.ok()) continue;
     return {"sockets", Check::kFailed,
-            absl::IsUnimplemented(status) ? "the daemon is older than this program" : std::string(status.message()),
+            absl::IsUnimplemented(status) ? "the daemon is older than this program" : absl::StrCat(status.message()),
             absl::IsPermissionDenied(status) ? "chmod 755 the runtime folder and those above it" : kRestartDaemon};
   }
   return {"sockets", Check::kOk, absl::StrCat("the daemon in ", runtime_dir.string(), " answers")};

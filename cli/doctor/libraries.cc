@@ -42,6 +42,7 @@ void* OpenLibrary(const std::string& path) { return dlopen(path.c_str(), RTLD_NO
 
 // Glob patterns of the folders in which pip and conda put NVIDIA's libraries for the python3 on the PATH.
 std::vector<std::string> PythonLibraryFolders() {
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
   FILE* python = popen(
       "timeout 20 python3 -c 'import sys; print(*(p + \"/nvidia/*/lib\" for p in sys.path if p), sys.prefix + "
       "\"/lib\", "
@@ -97,7 +98,7 @@ Checks CheckCupti(const std::vector<std::string>& python_folders, bool has_drive
   if (library.empty()) library = FindInFolders(python_folders, "libcupti.so.[0-9][0-9]");
   const absl::StatusOr<cupti::Api> api = cupti::OpenApi({library, Env("CUDA_HOME")});
   if (!api.ok()) {
-    return {{"cupti", Check::kFailed, std::string(api.status().message()),
+    return {{"cupti", Check::kFailed, absl::StrCat(api.status().message()),
              "Activate the job's Python environment, as PyTorch brings CUPTI. Or install that of CUDA 12 or 13, and "
              "set NDTRACE_CUPTI to its libcupti.so"}};
   }
@@ -161,7 +162,7 @@ Checks CheckAgent(const absl::StatusOr<std::filesystem::path>& own_agent, bool h
   const auto fail = [](const std::string& detail, const std::string& fix) {
     return Checks{{"agent", Check::kFailed, detail, fix}};
   };
-  if (chosen.empty() && !own_agent.ok()) return fail(std::string(own_agent.status().message()), use_own);
+  if (chosen.empty() && !own_agent.ok()) return fail(absl::StrCat(own_agent.status().message()), use_own);
   const std::string path = chosen.empty() ? own_agent->string() : chosen;
   void* agent = OpenLibrary(path);
   if (agent == nullptr) {

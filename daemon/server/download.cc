@@ -34,7 +34,7 @@ absl::StatusOr<std::filesystem::path> MakeCaptureFolder(const std::string& label
   const std::string stem =
       absl::StrCat("ndtrace-", safe, absl::FormatTime("-%Y%m%d-%H%M%S", absl::Now(), absl::LocalTimeZone()));
   for (int number = 1;; ++number) {
-    const std::string name = number == 1 ? stem : absl::StrCat(stem, "-", number);
+    std::string name = number == 1 ? stem : absl::StrCat(stem, "-", number);
     if (mkdir(name.c_str(), 0777) == 0) return name;
     if (errno != EEXIST) {
       return absl::ErrnoToStatus(errno, "cannot make a folder for the capture here; choose a place with -o");

@@ -87,7 +87,7 @@ absl::StatusOr<std::optional<pb::Directive>> Host::Receive(AgentStream& stream, 
   process.heard_ns = now();
   process.dead = false;
   if (HasDefinitions(batch.records().meta())) {
-    if (const absl::Status room = MakeRoom(process.uid, 0); !room.ok()) {
+    if (absl::Status room = MakeRoom(process.uid, 0); !room.ok()) {
       process.refusal = absl::StrCat("the daemon refused its data: ", room.message());
       return room;
     }

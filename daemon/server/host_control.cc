@@ -121,7 +121,7 @@ absl::StatusOr<std::shared_ptr<Job>> Host::Select(const Caller& caller, const pb
         "there are ", distinct.size(), " jobs (", absl::StrJoin(names, ", "),
         names.size() < distinct.size() ? ", ..." : "", "); choose one with ", selector.has_name() ? "--uid" : "--job"));
   }
-  const std::shared_ptr<Job> job =
+  std::shared_ptr<Job> job =
       *std::max_element(jobs.begin(), jobs.end(), [](const auto& a, const auto& b) { return a->attempt < b->attempt; });
   if (purpose != Purpose::kInspect && job->recordings.empty()) {
     return absl::FailedPreconditionError(

@@ -149,7 +149,7 @@ void Host::RestoreRequest(Job& job, Recording& recording, int64_t age_ns) const 
 
 absl::StatusOr<std::shared_ptr<const std::filesystem::path>> Host::Snapshot(const Recording& recording,
                                                                             const pb::Manifest& manifest) const {
-  const std::shared_ptr<const std::filesystem::path> folder(
+  std::shared_ptr<const std::filesystem::path> folder(
       new std::filesystem::path(options_.state_dir / kSnapshotsFolder / PartName(RandomId())),
       [](const std::filesystem::path* path) {
         std::error_code ignored;
@@ -161,8 +161,9 @@ absl::StatusOr<std::shared_ptr<const std::filesystem::path>> Host::Snapshot(cons
   NDT_ASSIGN_OR_RETURN(const std::vector<ProcessFiles> processes, ListProcesses(recording.part));
   for (const ProcessFiles& files : processes) {
     // Segments go oldest first, so linking the newest first leaves no gap.
-    for (auto segment = files.segments.rbegin(); segment != files.segments.rend(); ++segment) {
-      if (link(segment->c_str(), (*folder / segment->filename()).c_str()) == 0) continue;
+    for (size_t i = files.segments.size(); i-- > 0;) {
+      const std::filesystem::path& segment = files.segments[i];
+      if (link(segment.c_str(), (*folder / segment.filename()).c_str()) == 0) continue;
       if (errno == ENOENT) break;
       return absl::ErrnoToStatus(errno, "cannot make hard links in the daemon's state folder for a snapshot");
     }

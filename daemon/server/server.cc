@@ -283,7 +283,7 @@ class GrpcServer final : public Server {
   GrpcServer(Host& host, ServerOptions options, Listener agents, Listener clients)
       : host_(host),
         options_(std::move(options)),
-        responder_(host, options.probes),
+        responder_(host, options_.probes),
         ingest_(host, options_),
         control_(responder_, options_),
         peer_(responder_, options_),

@@ -50,7 +50,7 @@ absl::Status WriteSnapshot(const std::filesystem::path& folder, const pb::JobSna
 
 absl::StatusOr<pb::JobSnapshot> ReadSnapshot(const std::filesystem::path& folder) {
   if (std::error_code error; std::filesystem::exists(folder / kSnapshotName, error)) return ReadSnapshotFile(folder);
-  const absl::Status none = absl::NotFoundError(absl::StrCat(
+  absl::Status none = absl::NotFoundError(absl::StrCat(
       folder.string(), " holds no snapshot of the ledgers; `ndtrace-cli hang -o DIR` and `ndtrace-cli run` save one"));
   const absl::StatusOr<Capture> capture = OpenCapture(folder);
   if (!capture.ok()) return absl::IsNotFound(capture.status()) ? none : capture.status();

@@ -45,6 +45,17 @@ bool IsTime(int64_t ns) { return ns >= 0 && ns <= kMaxTime; }
 bool IsDuration(int64_t ns) { return ns >= 0 && ns <= kMaxDuration; }
 
 // A checksum shows only that the file is as it was written.
+bool HeadIsSound(const pb::DigestHead& head) {
+  const auto sound_total = [](const pb::KernelTotal& total) {
+    return IsDuration(total.total_ns()) && IsDuration(total.longest_ns());
+  };
+  return IsTime(head.first_start_ns()) && IsTime(head.last_end_ns()) && IsTime(head.idle_ns()) &&
+         std::ranges::all_of(
+             std::array{head.compute_ns(), head.communication_ns(), head.hidden_ns(), head.clock_uncertainty_ns()},
+             IsDuration) &&
+         std::ranges::all_of(head.kernel_totals(), sound_total);
+}
+
 bool RowsAreSound(const Digest& digest, size_t spans) {
   const auto sound_span = [](const Span& span) {
     return IsTime(span.start_ns) && IsTime(span.launch_ns) && span.kind <= Span::kCommunication &&
@@ -104,7 +115,7 @@ absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files
       return rows;
     };
   }
-  if (digests.empty() || !file->damage().empty())
+  if (digests.empty() || !file->damage().empty() || !std::ranges::all_of(digests, HeadIsSound, &LazyDigest::head))
     return absl::DataLossError(absl::StrCat(files.digest.string(), " is damaged"));
   return digests;
 }

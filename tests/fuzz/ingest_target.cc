@@ -132,8 +132,9 @@ std::vector<pb::Batch> BatchesOf(const fs::path& segment, uint64_t recording) {
   }
   *batches[0].mutable_records()->mutable_meta()->mutable_process() = batches[1].records().meta().process();
   int64_t end_ns = 0;
+  uint64_t sequence = 0;
   for (pb::Batch& batch : batches) {
-    batch.set_sequence(&batch - batches.data() + 1);
+    batch.set_sequence(++sequence);
     if (batch.records().meta().end_ns() == 0) continue;
     end_ns = batch.records().meta().end_ns();
     batch.mutable_records()->mutable_meta()->clear_end_ns();
