@@ -234,7 +234,7 @@ absl::StatusOr<fs::path> AssemblePart(const Staging& staging, pb::Manifest manif
                                       std::span<const StagedRank* const> ranks) {
   manifest.set_part(RandomId());
   manifest.set_host(ranks[0]->host);
-  NDT_ASSIGN_OR_RETURN(const fs::path part, staging.MakeFolder(PartName(manifest.part())));
+  NDT_ASSIGN_OR_RETURN(fs::path part, staging.MakeFolder(PartName(manifest.part())));
   TimeRange times;
   for (const StagedRank* rank : ranks) {
     pb::ProcessEntry& entry = *manifest.add_processes();
