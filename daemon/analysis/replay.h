@@ -7,6 +7,7 @@
 // The order seen may be stricter than the job's real dependencies, so savings tend to be understated.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -63,6 +64,11 @@ class Replay {
   // `times(rank index, task)` gives TaskTimes. Thread-safe.
   std::vector<double> Run(auto times) const;
 
+  // Several runs for little more than the cost of one, which is mostly that of fetching the tasks. In run i a task
+  // keeps its measured times if bit i of `measured(rank index, task)` is set, and otherwise takes `times`.
+  static constexpr size_t kRunsAtOnce = 12;
+  std::array<std::vector<double>, kRunsAtOnce> RunMixed(const auto& times, auto measured) const;
+
   // For each rank, the share of the longest chain of dependencies that runs on it, with the times as measured.
   std::vector<double> CriticalShares() const;
 
@@ -117,6 +123,50 @@ std::vector<double> Replay::Run(auto times) const {
   for (int step = 0; step < steps_; ++step) ends_ns[step] = ends_ns[step + 1] - ends_ns[step];
   ends_ns.pop_back();
   return ends_ns;
+}
+
+std::array<std::vector<double>, Replay::kRunsAtOnce> Replay::RunMixed(const auto& times, auto measured) const {
+  using Each = std::array<double, kRunsAtOnce>;
+  struct Begun {
+    Each began_ns;
+    Each work_ns;
+  };
+  const auto raise = [](Each& to, const Each& by) {
+    for (size_t i = 0; i < kRunsAtOnce; ++i) to[i] = std::max(to[i], by[i]);
+  };
+  Each never;
+  never.fill(-1e30);
+  std::vector<Each> done_ns(ranks_.size()), ready_ns(meetings_, never), ends_ns(steps_ + 1);
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) done_ns[rank].fill(start_ns_[rank]);
+  // Few tasks are under way at a time, so their places are used again.
+  std::vector<Begun> begun;
+  std::vector<uint32_t> place_of(tasks_), vacant;
+  ForEachEvent([&](uint32_t rank, const Task& task, size_t slot, bool ends, std::span<const uint64_t> meetings) {
+    if (!ends) {
+      if (vacant.empty()) vacant.push_back(begun.size()), begun.emplace_back();
+      Begun& own = begun[place_of[slot] = vacant.back()];
+      vacant.pop_back();
+      const TaskTimes choices[] = {times(rank, task), task.Scaled(1, 1)};
+      const uint32_t bits = measured(rank, task);
+      for (size_t i = 0; i < kRunsAtOnce; ++i) {
+        own.began_ns[i] = done_ns[rank][i] + choices[bits >> i & 1].gap_ns;
+        own.work_ns[i] = choices[bits >> i & 1].work_ns;
+      }
+      for (const uint64_t meeting : meetings) raise(ready_ns[meeting], own.began_ns);
+      return;
+    }
+    const Begun& own = begun[vacant.emplace_back(place_of[slot])];
+    Each end_ns = own.began_ns;
+    for (const uint64_t meeting : meetings) raise(end_ns, task.needs_peers ? ready_ns[meeting] : never);
+    for (size_t i = 0; i < kRunsAtOnce; ++i) end_ns[i] += own.work_ns[i];
+    raise(done_ns[rank], end_ns);
+    raise(ends_ns[task.step + 1], end_ns);
+  });
+  std::array<std::vector<double>, kRunsAtOnce> steps_ns;
+  for (size_t i = 0; i < kRunsAtOnce; ++i) {
+    for (int step = 0; step < steps_; ++step) steps_ns[i].push_back(ends_ns[step + 1][i] - ends_ns[step][i]);
+  }
+  return steps_ns;
 }
 
 }  // namespace ndtrace

@@ -135,19 +135,6 @@ WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, ReplayWind
   if (what_if.ideal_ns <= 0) return {};
   what_if.slowdown = what_if.replayed_ns / what_if.ideal_ns;
 
-  const auto blame = [&](const std::vector<int>& choices, auto belongs) {
-    std::vector<WhatIf::Part> parts(choices.size());
-    ParallelFor(choices.size(), [&](size_t i) {
-      const double step_ns = MeanStepNs(timeline, replay.Run([&](uint32_t rank, const Task& task) {
-        return belongs(choices[i], rank, task) ? task.Scaled(1, 1) : ideal(rank, task);
-      }));
-      const double share = Share(step_ns - what_if.ideal_ns, what_if.replayed_ns - what_if.ideal_ns);
-      parts[i] = {choices[i], step_ns / what_if.ideal_ns, std::clamp(share, 0.0, 1.0)};
-      return absl::OkStatus();
-    }).IgnoreError();
-    std::stable_sort(parts.begin(), parts.end(), [](const auto& a, const auto& b) { return a.slowdown > b.slowdown; });
-    return parts;
-  };
   std::vector<int> stage_of, stages(timeline.mesh.size(kPp) > 1 ? timeline.mesh.size(kPp) : 0), phases;
   std::iota(stages.begin(), stages.end(), 0);
   std::array<bool, kPhaseCount> occurs{};
@@ -158,11 +145,36 @@ WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, ReplayWind
   for (int phase = 0; phase < kPhaseCount; ++phase) {
     if (occurs[phase]) phases.push_back(phase);
   }
-  what_if.workers =
-      blame(LikeliestWorkers(replay, ideal), [](int worker, int rank, const Task&) { return rank == worker; });
-  what_if.stages = blame(stages, [&](int stage, int rank, const Task&) { return stage_of[rank] == stage; });
-  what_if.operations =
-      blame(phases, [](int phase, int, const Task& task) { return static_cast<int>(task.phase) == phase; });
+  // Each trial leaves one worker, stage or phase as it was measured.
+  enum Kind : uint8_t { kWorker, kStage, kPhase };
+  std::vector<std::pair<Kind, int>> trials;
+  for (const int worker : LikeliestWorkers(replay, ideal)) trials.emplace_back(kWorker, worker);
+  for (const int stage : stages) trials.emplace_back(kStage, stage);
+  for (const int phase : phases) trials.emplace_back(kPhase, phase);
+  std::vector<double> trials_ns(trials.size());
+  ParallelFor((trials.size() + Replay::kRunsAtOnce - 1) / Replay::kRunsAtOnce, [&](size_t batch) {
+    const size_t first = batch * Replay::kRunsAtOnce, count = std::min(Replay::kRunsAtOnce, trials.size() - first);
+    std::vector<uint32_t> by_rank(stage_of.size());
+    std::array<uint32_t, kPhaseCount> by_phase{};
+    for (size_t i = 0; i < count; ++i) {
+      const auto [kind, choice] = trials[first + i];
+      if (kind == kPhase) by_phase[choice] |= 1 << i;
+      if (kind == kWorker) by_rank[choice] |= 1 << i;
+      for (size_t rank = 0; kind == kStage && rank < by_rank.size(); ++rank)
+        by_rank[rank] |= (stage_of[rank] == choice) << i;
+    }
+    const auto runs = replay.RunMixed(
+        ideal, [&](uint32_t rank, const Task& task) { return by_rank[rank] | by_phase[static_cast<int>(task.phase)]; });
+    for (size_t i = 0; i < count; ++i) trials_ns[first + i] = MeanStepNs(timeline, runs[i]);
+    return absl::OkStatus();
+  }).IgnoreError();
+  const std::array lists = {&what_if.workers, &what_if.stages, &what_if.operations};
+  for (size_t i = 0; i < trials.size(); ++i) {
+    const double share = Share(trials_ns[i] - what_if.ideal_ns, what_if.replayed_ns - what_if.ideal_ns);
+    lists[trials[i].first]->push_back({trials[i].second, trials_ns[i] / what_if.ideal_ns, std::clamp(share, 0.0, 1.0)});
+  }
+  for (std::vector<WhatIf::Part>* parts : lists)
+    std::ranges::stable_sort(*parts, std::greater(), &WhatIf::Part::slowdown);
   return what_if;
 }
 

@@ -13,7 +13,7 @@ from harness.cost import COLUMNS, cost_of, median_cost
 from harness.product import BUILD, CLI
 
 MESHES = {400: ["--pp=5", "--dp=10"], 4096: ["--pp=8", "--dp=64"]}
-JOB = "--tp=8 --sharding=zero1 --microbatches=16 --layers=4 --kernels_per_layer=26 --steps=10".split()
+JOB = "--tp=8 --sharding=zero1 --microbatches=16 --layers=7 --kernels_per_layer=14 --steps=10".split()
 SLOW_RANK = 123
 
 
@@ -35,7 +35,7 @@ def measure(folder, ranks, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--folder", type=Path, help="keeps the captures, which take a minute to make")
+    parser.add_argument("--folder", type=Path, help="keeps the captures, which take several minutes to make")
     args = parser.parse_args()
     print(f"ranks | steps | kernels a rank and step | operations | {COLUMNS}")
     with tempfile.TemporaryDirectory() as scratch:
