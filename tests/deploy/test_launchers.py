@@ -35,6 +35,7 @@ def node(boot):
 def test_slurm_with_the_task_prolog(node):
     node.user = None
     node.sh('printf %s "$1" >/etc/slurm/slurm.conf; install -d -o munge /run/munge', SLURM_CONF)
+    node.sh("echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf; mount -t tmpfs unused /sys/fs/cgroup")
     node.sh("setpriv --reuid=munge --regid=munge --init-groups munged")
     node.spawn(["slurmctld", "-D"])
     slurmd = node.spawn(["slurmd", "-D"])
@@ -84,7 +85,8 @@ def test_deepspeed_on_many_nodes(boot, with_file):
     packages = TOOLS / "deepspeed/lib/python3.12/site-packages"
     login = f"LD_LIBRARY_PATH={machine.env['LD_LIBRARY_PATH']} NDTRACE_RUNTIME_DIR={machine.env['NDTRACE_RUNTIME_DIR']}"
     (machine.folder / "ssh").write_text(
-        f'#!/bin/bash\nexec env -i PATH=/usr/bin:/bin HOME="$PWD" DS_ACCELERATOR=cuda {login} sh -c "${{@: -1}}"\n'
+        "#!/bin/bash\nwhile [[ $1 != node? ]]; do shift; done\n"
+        f'exec env -i PATH=/usr/bin:/bin HOME="$PWD" DS_ACCELERATOR=cuda {login} sh -c "${{*:2}}"\n'
     )
     (machine.folder / "ssh").chmod(0o755)
     (machine.folder / "hjson.py").touch()  # DeepSpeed imports it, but only a training configuration needs it.
