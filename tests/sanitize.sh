@@ -12,14 +12,13 @@ cmake --build "$NDTRACE_BUILD" --parallel "$(nproc)"
 # Every process reports into this folder, whatever its user and whether or not a test looks at its exit code.
 reports=$(mktemp -d)
 chmod 1777 "$reports"
-export NDTRACE_SANITIZER=$1
 export ASAN_OPTIONS=log_path=$reports/address UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
-export TSAN_OPTIONS=log_path=$reports/thread:suppressions=$PWD/tests/thread.suppressions:die_after_fork=0
+export TSAN_OPTIONS=log_path=$reports/thread:die_after_fork=0
 failed=0
 suites=()
 [[ $1 == address ]] || suites=(-R 'agent|server|clock|peer')
 ctest --test-dir "$NDTRACE_BUILD" --parallel "$(nproc)" --output-on-failure "${suites[@]}" || failed=1
-/usr/bin/python3 -m pytest -o testpaths=tests/e2e -n "$(nproc)" --tb=short -m "not unsanitized" "${@:2}" || failed=1
+/usr/bin/python3 -m pytest -o testpaths=tests/e2e -n "$(nproc)" --tb=short "${@:2}" || failed=1
 if ! rmdir "$reports" 2>/dev/null; then
   cat "$reports"/* | grep '^SUMMARY' | sort | uniq -c
   echo "The sanitizer's reports are in $reports" >&2
