@@ -45,8 +45,9 @@ stage Build
 cmake -S . -B "$NDTRACE_BUILD" -G Ninja -DNDTRACE_TESTS=ON -DCMAKE_UNITY_BUILD=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 cmake --build "$NDTRACE_BUILD" --parallel "$(nproc)"
 
-stage Lint
-tests/lint.sh
+# The lint takes the CPU time that the tests leave.
+nice -n 19 tests/lint.sh >"$NDTRACE_BUILD/lint.log" 2>&1 &
+lint=$!
 
 stage "Unit tests"
 ctest --test-dir "$NDTRACE_BUILD" --parallel "$(nproc)" --output-on-failure --no-tests=error --timeout 300
@@ -57,6 +58,12 @@ NDTRACE_FUZZ_SEED=1 tests/fuzz/run.sh 8
 stage "End-to-end tests"
 # They mostly wait, so there are more workers than a small machine has cores.
 /usr/bin/python3 -m pytest -n 4 --tb=short tests/e2e
+
+stage Lint
+wait "$lint" || {
+  cat "$NDTRACE_BUILD/lint.log"
+  exit 1
+}
 
 stage "GPU tests"
 tests/gpu/run.sh
