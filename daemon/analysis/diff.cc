@@ -110,6 +110,8 @@ Diff Compare(const Analysed& before, const Analysed& after) {
             .phases = ChangesBetween(PhasesOf(before.report), PhasesOf(after.report)),
             .kernels = ChangesBetween(KernelsOf(before.report), KernelsOf(after.report))};
   auto old_settings = SettingsOf(before.timeline), new_settings = SettingsOf(after.timeline);
+  // A very short process, or an imported trace, may not name its GPU.
+  if (old_settings["GPU"].empty() || new_settings["GPU"].empty()) old_settings["GPU"] = new_settings["GPU"];
   for (const auto& [name, value] : new_settings) old_settings.try_emplace(name);
   for (const auto& [name, value] : old_settings) {
     if (value != new_settings[name]) diff.settings.push_back({name, value, new_settings[name]});
