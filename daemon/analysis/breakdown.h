@@ -12,6 +12,13 @@ using ByAxis = std::array<double, kAxisCount + 1>;  // The last is for communica
 
 inline double Sum(const ByAxis& values) { return std::reduce(values.begin(), values.end()); }
 
+// How one span's exposed communication divides.
+struct ExposedTime {
+  double waited_ns = 0;
+  bool for_other_stage = false;
+};
+ExposedTime DivideExposedTime(const Timeline& timeline, size_t index, const Span& span, const SpanLabel& label);
+
 // Where a GPU's time goes, in nanoseconds. But for `hidden`, no instant is counted twice.
 struct Breakdown {
   double compute = 0;
@@ -27,7 +34,7 @@ struct Breakdown {
   double total() const { return compute + exposed() + bubble + idle_host + idle_stream; }
 
   void Add(const Breakdown& other, double weight = 1);
-  void AddSpan(const Timeline& timeline, int rank, const Span& span, const SpanLabel& label);
+  void AddSpan(const Span& span, Axis axis, ExposedTime exposed);
 };
 
 // The parts of a step, by the Phase of their compute. Transfers between stages belong to no pass.

@@ -60,7 +60,7 @@ bool CouldOverlap(const RankTimeline& rank, size_t index) {
          20 * spans[next].busy_ns > spans[index].duration_ns - label.wait_ns && spans[next].kernels > 1;
 }
 
-void AddPasses(const Timeline& timeline, const RankTimeline& rank, double weight, RankProfile& profile) {
+void AddPasses(const Timeline& timeline, const RankTimeline& rank, RankProfile& profile) {
   for (const Pass& pass : rank.passes) {
     if (pass.step < 0 && !timeline.steps.empty()) continue;
     const int64_t span_ns = pass.end_ns - pass.start_ns;
@@ -68,7 +68,7 @@ void AddPasses(const Timeline& timeline, const RankTimeline& rank, double weight
     ++total.count;
     total.total_ns += span_ns;
     if (pass.step >= 0 && timeline.steps[pass.step].warm_up) continue;
-    profile.phase_ns[static_cast<int>(pass.phase)] += weight * span_ns;
+    profile.phase_ns[static_cast<int>(pass.phase)] += span_ns;
     if (pass.microbatch < 0) continue;
     profile.microbatches.resize(std::max<size_t>(profile.microbatches.size(), pass.microbatch + 1));
     PassProfile& own = profile.microbatches[pass.microbatch][pass.phase == Phase::kBackward];
@@ -78,21 +78,6 @@ void AddPasses(const Timeline& timeline, const RankTimeline& rank, double weight
       own.gpu_ns += rank.digest.spans[span].busy_ns;
       own.host_gap_ns += rank.digest.spans[span].idle_host_ns;
     }
-  }
-}
-
-void AddRanges(const RankTimeline& rank, RankProfile& profile) {
-  for (const ProjectedRange& projected : rank.ranges) {
-    const Range& range = rank.digest.ranges[projected.range];
-    std::string name = rank.digest.range_names[range.name];
-    // "step 12" and "step 13" are one timer.
-    if (const size_t last = name.find_last_not_of("0123456789"); last != std::string::npos && last + 1 < name.size()) {
-      if (name[last] == ' ' || name[last] == '#') name.erase(last);
-    }
-    if (profile.ranges.size() == kMaxRangeNames && !profile.ranges.contains(name)) continue;
-    RangeTotal& total = profile.ranges[name];
-    total = {total.count + 1, total.host_ns + range.duration_ns,
-             total.gpu_span_ns + projected.end_ns - projected.start_ns, total.gpu_busy_ns + projected.busy_ns};
   }
 }
 
@@ -112,64 +97,98 @@ std::vector<int> SteadySteps(const Timeline& timeline) {
   return steps;
 }
 
-RankProfile ProfileRank(const Timeline& timeline, size_t index, const RankTimeline& rank) {
-  RankProfile profile{std::vector<StepProfile>(timeline.steps.size())};
-  int steady = 0;
-  for (const RankStep& step : rank.steps) {
-    profile.steps[step.step] = {true, static_cast<double>(step.end_ns - step.start_ns)};
-    steady += !timeline.steps[step.step].warm_up;
-  }
-  const double weight = 1.0 / std::max(steady, 1);
-  const bool sampled = IsSampled(timeline);
-  double kernels = 0;
-  for (size_t i = 0; i < rank.labels.size(); ++i) {
-    const SpanLabel& label = rank.labels[i];
-    if (label.step < 0 && !timeline.steps.empty()) continue;
-    Span span = rank.digest.spans[i];
-    if (sampled) span.idle_host_ns = span.idle_stream_ns = span.launch_delay_ns = 0, span.blocks = 0;
-    Breakdown own;
-    own.AddSpan(timeline, timeline.ranks[index].rank, span, label);
-    const int phase = static_cast<int>(label.phase);
-    if (span.communicates()) {
-      PhaseTotal& total = profile.phases[phase];
-      total = {total.count + 1, total.total_ns + span.duration_ns, total.wait_ns + label.wait_ns,
-               total.exposed_ns + span.exposed_ns};
+void RankProfiler::AddRanges(const RankTimeline& rank) {
+  const auto before = std::exchange(last_ranges_, {});
+  for (const ProjectedRange& projected : rank.ranges) {
+    const Range& range = rank.digest.ranges[projected.range];
+    std::string name = rank.digest.range_names[range.name];
+    // "step 12" and "step 13" are one timer.
+    if (const size_t last = name.find_last_not_of("0123456789"); last != std::string::npos && last + 1 < name.size()) {
+      if (name[last] == ' ' || name[last] == '#') name.erase(last);
     }
-    if (label.step >= 0) {
-      StepProfile& step = profile.steps[label.step];
-      step.time.Add(own);
-      if (!span.communicates()) step.blocks += span.blocks, step.kernels += span.kernels;
-      if (timeline.steps[label.step].warm_up) continue;
+    if (profile_.ranges.size() == kMaxRangeNames && !profile_.ranges.contains(name)) continue;
+    RangeTotal& total = profile_.ranges[name];
+    const std::tuple key(range.begin_ns, range.duration_ns, range.thread, range.name);
+    auto& [start_ns, end_ns] = last_ranges_[key] = {projected.start_ns, projected.end_ns};
+    if (const auto begun = before.find(key); begun != before.end()) {
+      start_ns = std::min(start_ns, begun->second.first);
+      end_ns = std::max(end_ns, begun->second.second);
+      total.gpu_span_ns -= begun->second.second - begun->second.first;
     } else {
-      profile.time.Add(own);
+      ++total.count;
+      total.host_ns += range.duration_ns;
     }
-    profile.parts[IsPipelinePhase(label.phase) ? kPipelinePart : static_cast<int>(label.during)].Add(own, weight);
-    profile.launch_delay_ns += span.launch_delay_ns;
-    kernels += span.launch_ns != 0 ? span.kernels : 0;
-    if (!span.communicates()) continue;
-    profile.phase_ns[phase] += weight * span.duration_ns;
-    profile.phase_exposed_ns[phase] += weight * span.exposed_ns;
-    SampleLink(timeline, index, rank, i, profile);
-    if (!sampled && CouldOverlap(rank, i)) {
-      profile.overlappable_ns += weight * span.duration_ns;
-      profile.overlappable_hidden_ns += weight * span.hidden_ns;
-    }
+    total.gpu_span_ns += end_ns - start_ns;
+    total.gpu_busy_ns += projected.busy_ns;
   }
-  profile.launch_delay_ns = Share(profile.launch_delay_ns, kernels);
+}
 
-  const pb::DigestHead& head = timeline.ranks[index].head();
-  if (timeline.steps.empty()) profile.duration_ns = head.last_end_ns() - head.first_start_ns();
-  for (const RankStep& own : rank.steps) {
-    StepProfile& step = profile.steps[own.step];
-    if (sampled) CountGapsAsWaits(timeline, step, timeline.steps[own.step].duration_ns);
-    if (timeline.steps[own.step].warm_up) continue;
-    profile.time.Add(step.time, weight);
-    profile.duration_ns += weight * step.duration_ns;
+void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
+  const SpanLabel& label = rank.labels[index];
+  if (label.step < 0 && !timeline_.steps.empty()) return;
+  Span span = rank.digest.spans[index];
+  if (sampled_) span.idle_host_ns = span.idle_stream_ns = span.launch_delay_ns = 0, span.blocks = 0;
+  const ExposedTime exposed = DivideExposedTime(timeline_, index_, span, label);
+  const int phase = static_cast<int>(label.phase);
+  if (span.communicates()) {
+    PhaseTotal& total = profile_.phases[phase];
+    total = {total.count + 1, total.total_ns + span.duration_ns, total.wait_ns + label.wait_ns,
+             total.exposed_ns + span.exposed_ns};
   }
-  if (sampled) profile.parts[kPipelinePart].bubble = profile.time.bubble;
-  AddPasses(timeline, rank, weight, profile);
-  AddRanges(rank, profile);
-  return profile;
+  if (label.step >= 0) {
+    StepProfile& step = profile_.steps[label.step];
+    step.time.AddSpan(span, label.axis, exposed);
+    if (!span.communicates()) step.blocks += span.blocks, step.kernels += span.kernels;
+    if (timeline_.steps[label.step].warm_up) return;
+  } else {
+    profile_.time.AddSpan(span, label.axis, exposed);
+  }
+  const int part = IsPipelinePhase(label.phase) ? kPipelinePart : static_cast<int>(label.during);
+  profile_.parts[part].AddSpan(span, label.axis, exposed);
+  profile_.launch_delay_ns += span.launch_delay_ns;
+  kernels_ += span.launch_ns != 0 ? span.kernels : 0;
+  if (!span.communicates()) return;
+  profile_.phase_ns[phase] += span.duration_ns;
+  profile_.phase_exposed_ns[phase] += span.exposed_ns;
+  SampleLink(timeline_, index_, rank, index, profile_);
+  if (!sampled_ && CouldOverlap(rank, index)) {
+    profile_.overlappable_ns += span.duration_ns;
+    profile_.overlappable_hidden_ns += span.hidden_ns;
+  }
+}
+
+void RankProfiler::Add(const RankTimeline& rank) {
+  for (const RankStep& step : rank.steps) {
+    profile_.steps[step.step] = {true, static_cast<double>(step.end_ns - step.start_ns)};
+  }
+  for (size_t span = 0; span < rank.labels.size(); ++span) AddSpan(rank, span);
+  AddPasses(timeline_, rank, profile_);
+  AddRanges(rank);
+}
+
+RankProfile RankProfiler::Finish() && {
+  std::vector<int> steady = SteadySteps(timeline_);
+  std::erase_if(steady, [&](int step) { return !profile_.steps[step].present; });
+  const double weight = 1.0 / std::max<size_t>(steady.size(), 1);
+  for (Breakdown& part : profile_.parts) part.Add(std::exchange(part, {}), weight);
+  for (double& ns : profile_.phase_ns) ns *= weight;
+  for (double& ns : profile_.phase_exposed_ns) ns *= weight;
+  profile_.overlappable_ns *= weight;
+  profile_.overlappable_hidden_ns *= weight;
+  profile_.launch_delay_ns = Share(profile_.launch_delay_ns, kernels_);
+
+  const pb::DigestHead& head = timeline_.ranks[index_].head();
+  if (timeline_.steps.empty()) profile_.duration_ns = head.last_end_ns() - head.first_start_ns();
+  for (size_t step = 0; sampled_ && step < profile_.steps.size(); ++step) {
+    if (profile_.steps[step].present)
+      CountGapsAsWaits(timeline_, profile_.steps[step], timeline_.steps[step].duration_ns);
+  }
+  for (const int step : steady) {
+    profile_.time.Add(profile_.steps[step].time, weight);
+    profile_.duration_ns += weight * profile_.steps[step].duration_ns;
+  }
+  if (sampled_) profile_.parts[kPipelinePart].bubble = profile_.time.bubble;
+  return std::move(profile_);
 }
 
 }  // namespace ndtrace

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "daemon/analysis/breakdown.h"
@@ -78,12 +79,33 @@ struct RankProfile {
   std::map<LinkKey, LinkSamples> links;                  // Each operation is sampled on one of its ranks.
 };
 
-RankProfile ProfileRank(const Timeline& timeline, size_t index, const RankTimeline& rank);
-
 // The numbers of the steps after warm-up.
 std::vector<int> SteadySteps(const Timeline& timeline);
 
 // Whether the capture is of separate steps whose spans hold no waits, and whose gaps therefore are the waits.
 inline bool IsSampled(const Timeline& timeline) { return timeline.capture.parts.front().manifest.sampled_steps(); }
+
+// Takes a rank's stretches in order.
+class RankProfiler {
+ public:
+  RankProfiler(const Timeline& timeline, size_t index) : timeline_(timeline), index_(index) {
+    profile_.steps.resize(timeline.steps.size());
+  }
+
+  void Add(const RankTimeline& rank);
+  RankProfile Finish() &&;
+
+ private:
+  void AddSpan(const RankTimeline& rank, size_t index);
+  void AddRanges(const RankTimeline& rank);
+
+  const Timeline& timeline_;
+  const size_t index_;
+  const bool sampled_ = IsSampled(timeline_);
+  RankProfile profile_;  // With sums in place of means.
+  double kernels_ = 0;
+  // The GPU's start and end under each range of the stretch before, by its beginning, duration, thread and name.
+  absl::flat_hash_map<std::tuple<int64_t, int64_t, uint32_t, uint32_t>, std::pair<int64_t, int64_t>> last_ranges_;
+};
 
 }  // namespace ndtrace

@@ -1,6 +1,5 @@
 #include "daemon/analysis/replay.h"
 
-#include <deque>
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
@@ -27,7 +26,8 @@ void Replay::NumberMeetings() {
   meetings_ = numbers.size();
 }
 
-// Each rank runs until it needs a meeting that some rank has yet to begin.
+// Each rank runs until it needs a meeting that some rank has yet to begin. The last to be released runs next, so that
+// a few ranks get far at a time and their tasks stay in the cache.
 void Replay::Schedule() {
   constexpr int kNobody = -1;
   std::vector<uint32_t> absent(meetings_), next(ranks_.size());
@@ -37,8 +37,8 @@ void Replay::Schedule() {
   // The ranks that wait for one meeting form a list.
   std::vector<int> first_waiter(meetings_, kNobody), next_waiter(ranks_.size(), kNobody);
   std::vector<uint64_t> awaited(ranks_.size());
-  std::deque<uint32_t> runnable(ranks_.size());
-  std::iota(runnable.begin(), runnable.end(), 0);
+  std::vector<uint32_t> runnable(ranks_.size());
+  std::iota(runnable.rbegin(), runnable.rend(), 0);
   const auto release = [&](uint64_t meeting) {
     absent[meeting] = 0;
     for (int rank = std::exchange(first_waiter[meeting], kNobody); rank != kNobody; rank = next_waiter[rank]) {
@@ -63,8 +63,9 @@ void Replay::Schedule() {
     }
   };
   for (uint32_t stuck = 0; stuck < ranks_.size();) {
-    for (; !runnable.empty(); runnable.pop_front()) {
-      const uint32_t rank = runnable.front(), before = next[rank];
+    while (!runnable.empty()) {
+      const uint32_t rank = runnable.back(), before = next[rank];
+      runnable.pop_back();
       advance(rank);
       if (next[rank] > before) turns_.push_back({rank, next[rank] - before});
     }

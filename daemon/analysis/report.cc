@@ -22,7 +22,7 @@ void SumUpRanks(const Timeline& timeline, Report& report) {
   const auto counts = [](const RankProfile& rank) { return rank.duration_ns > 0; };
   const double weight = Share(1, std::ranges::count_if(report.ranks, counts));
   const auto stage_of = [&](size_t index) -> StageReport& {
-    return report.stages[std::max(timeline.mesh.Coordinate(timeline.ranks[index].rank, kPp), 0)];
+    return report.stages[std::max(timeline.ranks[index].stage, 0)];
   };
   report.stages.resize(timeline.mesh.size(kPp));
   for (size_t index = 0; index < report.ranks.size(); ++index) stage_of(index).ranks += counts(report.ranks[index]);
@@ -128,8 +128,9 @@ void Investigate(const Timeline& timeline, const Replay& replay, Report& report)
   }
   FindLostOverlap(inquiry);
   const WhatIf& what_if = report.what_if;
-  for (Finding& finding : inquiry.findings) {
-    if (!finding.fixed || what_if.steps == 0) continue;
+  ParallelFor(inquiry.findings.size(), [&](size_t number) {
+    Finding& finding = inquiry.findings[number];
+    if (!finding.fixed || what_if.steps == 0) return absl::OkStatus();
     const double fixed_ns = MeanStepNs(timeline, replay.Run(std::exchange(finding.fixed, nullptr)));
     finding.saving = std::max(1 - fixed_ns / what_if.replayed_ns, 0.0);
     double critical = 0;
@@ -137,10 +138,11 @@ void Investigate(const Timeline& timeline, const Replay& replay, Report& report)
       if (std::ranges::binary_search(finding.ranks, timeline.ranks[index].rank))
         critical += what_if.critical_shares[index];
     }
-    if (finding.kind == "slow_link" || timeline.matched_operations == 0) continue;
+    if (finding.kind == "slow_link" || timeline.matched_operations == 0) return absl::OkStatus();
     finding.evidence.push_back(
         absl::StrCat("followed from rank to rank, the waits lead here for ", FormatShare(critical), " of the step"));
-  }
+    return absl::OkStatus();
+  }).IgnoreError();
   std::stable_sort(inquiry.findings.begin(), inquiry.findings.end(),
                    [](const Finding& a, const Finding& b) { return a.saving > b.saving; });
   report.findings = std::move(inquiry.findings);
@@ -155,9 +157,14 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline) {
   const ReplayWindow window = ChooseWindow(timeline);
   std::vector<RankTasks> tasks(timeline.ranks.size());
   NDT_RETURN_IF_ERROR(ParallelFor(timeline.ranks.size(), [&](size_t index) -> absl::Status {
-    NDT_ASSIGN_OR_RETURN(const RankTimeline rank, timeline.Load(index));
-    report.ranks[index] = ProfileRank(timeline, index, rank);
-    tasks[index] = MakeTasks(timeline, rank, window.first, window.count);
+    RankProfiler profiler(timeline, index);
+    TaskMaker task_maker(timeline, window.first, window.count);
+    NDT_RETURN_IF_ERROR(timeline.ForEachStretch(index, [&](const RankTimeline& stretch) {
+      profiler.Add(stretch);
+      task_maker.Add(stretch);
+    }));
+    report.ranks[index] = std::move(profiler).Finish();
+    tasks[index] = std::move(task_maker).Finish();
     return absl::OkStatus();
   }));
   SumUpRanks(timeline, report);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <map>
 #include <numeric>
 
@@ -34,6 +35,7 @@ class Ideal {
       std::vector<float>& pass_ns = ranks_[rank].pass_scales;
       for (const Task& task : replay.ranks()[rank].tasks) {
         host_ns[rank] += task.host_ns;
+        takes_time_[static_cast<int>(task.phase)] |= task.work_ns > 0;
         if (task.communicates()) {
           transfers_ns[KindOf(task)].push_back(task.work_ns);
           continue;
@@ -43,8 +45,7 @@ class Ideal {
         pass_ns[task.kind] += GpuWork(task);
         work_ns[static_cast<int>(task.phase)] += GpuWork(task);
       }
-      if (!pass_ns.empty())
-        host_by_stage[timeline.mesh.Coordinate(timeline.ranks[rank].rank, kPp)].push_back(host_ns[rank]);
+      if (!pass_ns.empty()) host_by_stage[timeline.ranks[rank].stage].push_back(host_ns[rank]);
     }
     for (size_t kind = 0; kind < transfer_ns_.size(); ++kind)
       transfer_ns_[kind] = Median(std::move(transfers_ns[kind]));
@@ -52,7 +53,7 @@ class Ideal {
     std::map<int, double> usual_host_ns;
     for (auto& [stage, values] : host_by_stage) usual_host_ns[stage] = Median(std::move(values));
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-      const double usual_ns = usual_host_ns[timeline.mesh.Coordinate(timeline.ranks[rank].rank, kPp)];
+      const double usual_ns = usual_host_ns[timeline.ranks[rank].stage];
       ranks_[rank].host_scale = host_ns[rank] > usual_ns ? usual_ns / host_ns[rank] : 1;
       for (float& scale : ranks_[rank].pass_scales) scale = Share(1, scale);
     }
@@ -63,6 +64,8 @@ class Ideal {
     if (task.communicates()) return {task.Scaled(1, host_scale).gap_ns, transfer_ns_[KindOf(task)]};
     return task.Scaled(pass_ns_[static_cast<int>(task.phase)] * ranks_[rank].pass_scales[task.kind], host_scale);
   }
+
+  bool takes_time(int phase) const { return takes_time_[phase]; }
 
  private:
   static constexpr size_t kSizes = 65;
@@ -75,27 +78,85 @@ class Ideal {
   static double GpuWork(const Task& task) { return task.Scaled(1, 0).work_ns; }
 
   std::vector<RankScales> ranks_;
+  std::array<bool, kPhaseCount> takes_time_{};
   std::array<double, kPhaseCount> pass_ns_{};
   std::array<double, kPhaseCount * kSizes> transfer_ns_{};
 };
 
 // Those whose own tasks are furthest above the ideal.
 std::vector<int> LikeliestWorkers(const Replay& replay, const Ideal& ideal) {
-  std::vector<std::pair<double, int>> excess;
-  for (int rank = 0; rank < replay.ranks().size(); ++rank) {
+  std::vector<std::pair<double, int>> excess(replay.ranks().size());
+  ParallelFor(excess.size(), [&](size_t rank) {
     double excess_ns = 0;
     for (const Task& task : replay.ranks()[rank].tasks) {
       const TaskTimes times = ideal(rank, task);
       excess_ns += task.gap_ns + task.work_ns - times.gap_ns - times.work_ns;
     }
-    excess.emplace_back(-excess_ns, rank);
-  }
+    excess[rank] = {-excess_ns, rank};
+    return absl::OkStatus();
+  }).IgnoreError();
   std::ranges::sort(excess);
   excess.resize(std::min(excess.size(), std::max(kFewestWorkers, kWorkerBudget / replay.tasks())));
   std::vector<int> workers;
   workers.reserve(excess.size());
   for (const auto& [ignored, rank] : excess) workers.push_back(rank);
   return workers;
+}
+
+// A replay in which this worker, stage or phase is as it was measured, and the rest is ideal.
+struct Trial {
+  enum Kind : uint8_t { kWorker, kStage, kPhase, kNothing };
+  Kind kind;
+  int which = 0;
+  double step_ns = 0;
+};
+
+// The first leaves nothing as it was.
+std::vector<Trial> PlanTrials(const Timeline& timeline, const Replay& replay, const Ideal& ideal) {
+  std::vector<Trial> trials = {{Trial::kNothing}};
+  for (const int worker : LikeliestWorkers(replay, ideal)) trials.push_back({Trial::kWorker, worker});
+  const int stages = timeline.mesh.size(kPp);
+  for (int stage = 0; stages > 1 && stage < stages; ++stage) trials.push_back({Trial::kStage, stage});
+  for (int phase = 0; phase < kPhaseCount; ++phase) {
+    if (ideal.takes_time(phase)) trials.push_back({Trial::kPhase, phase});
+  }
+  return trials;
+}
+
+void RunTrials(const Timeline& timeline, const Replay& replay, const Ideal& ideal, std::span<Trial> trials) {
+  std::vector<uint32_t> by_rank(timeline.ranks.size());
+  std::array<uint32_t, kPhaseCount> by_phase{};
+  for (size_t i = 0; i < trials.size(); ++i) {
+    const Trial& trial = trials[i];
+    if (trial.kind == Trial::kPhase) by_phase[trial.which] |= 1 << i;
+    if (trial.kind == Trial::kWorker) by_rank[trial.which] |= 1 << i;
+    for (size_t rank = 0; trial.kind == Trial::kStage && rank < by_rank.size(); ++rank) {
+      by_rank[rank] |= (timeline.ranks[rank].stage == trial.which) << i;
+    }
+  }
+  const auto runs = replay.RunMixed(
+      ideal, [&](uint32_t rank, const Task& task) { return by_rank[rank] | by_phase[static_cast<int>(task.phase)]; });
+  for (size_t i = 0; i < trials.size(); ++i) trials[i].step_ns = MeanStepNs(timeline, runs[i]);
+}
+
+// Fills what needs only the times as they were measured.
+WhatIf ReplayAsMeasured(const Timeline& timeline, const Replay& replay, ReplayWindow window) {
+  WhatIf what_if{.steps = window.count, .critical_shares = replay.CriticalShares()};
+  const std::vector<double> replayed_ns = replay.Run([](uint32_t, const Task& task) { return task.Scaled(1, 1); });
+  std::vector<double> measured_ns, errors;
+  int64_t began_ns = -kMaxTime;
+  for (const RankTasks& rank : replay.ranks())
+    began_ns = rank.tasks.empty() ? began_ns : std::max(began_ns, rank.start_ns);
+  for (int step = 0; step < window.count; ++step) {
+    const JobStep& measured = timeline.steps[window.first + step];
+    measured_ns.push_back(IsSampled(timeline) ? measured.duration_ns : measured.end_ns - began_ns);
+    began_ns = measured.end_ns;
+    errors.push_back(Share(std::abs(replayed_ns[step] - measured_ns.back()), measured_ns.back()));
+  }
+  what_if.error = Median(errors);
+  what_if.measured_ns = MeanStepNs(timeline, measured_ns);
+  what_if.replayed_ns = MeanStepNs(timeline, replayed_ns);
+  return what_if;
 }
 
 }  // namespace
@@ -115,63 +176,24 @@ double MeanStepNs(const Timeline& timeline, const std::vector<double>& steps_ns)
 
 WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, ReplayWindow window) {
   if (replay.tasks() == 0) return {};
-  WhatIf what_if{.steps = window.count, .critical_shares = replay.CriticalShares()};
-  const std::vector<double> replayed_ns = replay.Run([](uint32_t, const Task& task) { return task.Scaled(1, 1); });
-  std::vector<double> measured_ns, errors;
-  int64_t began_ns = -kMaxTime;
-  for (const RankTasks& rank : replay.ranks())
-    began_ns = rank.tasks.empty() ? began_ns : std::max(began_ns, rank.start_ns);
-  for (int step = 0; step < window.count; ++step) {
-    const JobStep& measured = timeline.steps[window.first + step];
-    measured_ns.push_back(IsSampled(timeline) ? measured.duration_ns : measured.end_ns - began_ns);
-    began_ns = measured.end_ns;
-    errors.push_back(Share(std::abs(replayed_ns[step] - measured_ns.back()), measured_ns.back()));
-  }
+  std::future<WhatIf> measured =
+      std::async(std::launch::async, [&] { return ReplayAsMeasured(timeline, replay, window); });
   const Ideal ideal(timeline, replay);
-  what_if.error = Median(errors);
-  what_if.measured_ns = MeanStepNs(timeline, measured_ns);
-  what_if.replayed_ns = MeanStepNs(timeline, replayed_ns);
-  what_if.ideal_ns = MeanStepNs(timeline, replay.Run(std::cref(ideal)));
-  if (what_if.ideal_ns <= 0) return {};
-  what_if.slowdown = what_if.replayed_ns / what_if.ideal_ns;
-
-  std::vector<int> stage_of, stages(timeline.mesh.size(kPp) > 1 ? timeline.mesh.size(kPp) : 0), phases;
-  std::iota(stages.begin(), stages.end(), 0);
-  std::array<bool, kPhaseCount> occurs{};
-  for (size_t rank = 0; rank < timeline.ranks.size(); ++rank) {
-    stage_of.push_back(timeline.mesh.Coordinate(timeline.ranks[rank].rank, kPp));
-    for (const Task& task : replay.ranks()[rank].tasks) occurs[static_cast<int>(task.phase)] |= task.work_ns > 0;
-  }
-  for (int phase = 0; phase < kPhaseCount; ++phase) {
-    if (occurs[phase]) phases.push_back(phase);
-  }
-  // Each trial leaves one worker, stage or phase as it was measured.
-  enum Kind : uint8_t { kWorker, kStage, kPhase };
-  std::vector<std::pair<Kind, int>> trials;
-  for (const int worker : LikeliestWorkers(replay, ideal)) trials.emplace_back(kWorker, worker);
-  for (const int stage : stages) trials.emplace_back(kStage, stage);
-  for (const int phase : phases) trials.emplace_back(kPhase, phase);
-  std::vector<double> trials_ns(trials.size());
+  std::vector<Trial> trials = PlanTrials(timeline, replay, ideal);
   ParallelFor((trials.size() + Replay::kRunsAtOnce - 1) / Replay::kRunsAtOnce, [&](size_t batch) {
-    const size_t first = batch * Replay::kRunsAtOnce, count = std::min(Replay::kRunsAtOnce, trials.size() - first);
-    std::vector<uint32_t> by_rank(stage_of.size());
-    std::array<uint32_t, kPhaseCount> by_phase{};
-    for (size_t i = 0; i < count; ++i) {
-      const auto [kind, choice] = trials[first + i];
-      if (kind == kPhase) by_phase[choice] |= 1 << i;
-      if (kind == kWorker) by_rank[choice] |= 1 << i;
-      for (size_t rank = 0; kind == kStage && rank < by_rank.size(); ++rank)
-        by_rank[rank] |= (stage_of[rank] == choice) << i;
-    }
-    const auto runs = replay.RunMixed(
-        ideal, [&](uint32_t rank, const Task& task) { return by_rank[rank] | by_phase[static_cast<int>(task.phase)]; });
-    for (size_t i = 0; i < count; ++i) trials_ns[first + i] = MeanStepNs(timeline, runs[i]);
+    const std::span<Trial> rest = std::span(trials).subspan(batch * Replay::kRunsAtOnce);
+    RunTrials(timeline, replay, ideal, rest.first(std::min(Replay::kRunsAtOnce, rest.size())));
     return absl::OkStatus();
   }).IgnoreError();
+
+  WhatIf what_if = measured.get();
+  what_if.ideal_ns = trials.front().step_ns;
+  if (what_if.ideal_ns <= 0) return {};
+  what_if.slowdown = what_if.replayed_ns / what_if.ideal_ns;
   const std::array lists = {&what_if.workers, &what_if.stages, &what_if.operations};
-  for (size_t i = 0; i < trials.size(); ++i) {
-    const double share = Share(trials_ns[i] - what_if.ideal_ns, what_if.replayed_ns - what_if.ideal_ns);
-    lists[trials[i].first]->push_back({trials[i].second, trials_ns[i] / what_if.ideal_ns, std::clamp(share, 0.0, 1.0)});
+  for (const Trial& trial : std::span(trials).subspan(1)) {
+    const double share = Share(trial.step_ns - what_if.ideal_ns, what_if.replayed_ns - what_if.ideal_ns);
+    lists[trial.kind]->push_back({trial.which, trial.step_ns / what_if.ideal_ns, std::clamp(share, 0.0, 1.0)});
   }
   for (std::vector<WhatIf::Part>* parts : lists)
     std::ranges::stable_sort(*parts, std::greater(), &WhatIf::Part::slowdown);

@@ -3,15 +3,24 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/statistics.h"
+
 namespace ndtrace {
 
-int64_t ClockMap::OffsetAt(int64_t time_ns) const {
+ClockMap::ClockMap(std::vector<Point> points) : points_(std::move(points)) {
+  for (size_t i = 1; i < points_.size(); ++i) {
+    const Point &from = points_[i - 1], &to = points_[i];
+    slopes_.push_back(Share(to.offset_ns - from.offset_ns, to.time_ns - from.time_ns));
+  }
+}
+
+int64_t ClockMap::Interpolate(int64_t time_ns) const {
   if (time_ns <= points_.front().time_ns) return points_.front().offset_ns;
-  if (time_ns >= points_.back().time_ns) return points_.back().offset_ns;
   const auto next = std::ranges::upper_bound(points_, time_ns, {}, &Point::time_ns);
   const Point& from = next[-1];
-  const double part = static_cast<double>(time_ns - from.time_ns) / static_cast<double>(next->time_ns - from.time_ns);
-  return from.offset_ns + std::llround(part * static_cast<double>(next->offset_ns - from.offset_ns));
+  const double change_ns = static_cast<double>(time_ns - from.time_ns) * slopes_[&from - points_.data()];
+  // Rounded as std::llround does, without the call.
+  return from.offset_ns + static_cast<int64_t>(change_ns + std::copysign(0.5, change_ns));
 }
 
 ClockMap ClockMap::Inverse() const {

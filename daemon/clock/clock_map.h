@@ -18,9 +18,11 @@ class ClockMap {
   ClockMap() : ClockMap(0) {}
   explicit ClockMap(int64_t offset_ns) : points_{{0, offset_ns}} {}
   // Needs at least one point, in order of time.
-  explicit ClockMap(std::vector<Point> points) : points_(std::move(points)) {}
+  explicit ClockMap(std::vector<Point> points);
 
-  int64_t OffsetAt(int64_t time_ns) const;
+  int64_t OffsetAt(int64_t time_ns) const {
+    return time_ns >= points_.back().time_ns || points_.size() == 1 ? points_.back().offset_ns : Interpolate(time_ns);
+  }
   int64_t operator()(int64_t time_ns) const { return time_ns + OffsetAt(time_ns); }
 
   ClockMap Inverse() const;
@@ -30,7 +32,10 @@ class ClockMap {
   const std::vector<Point>& points() const { return points_; }
 
  private:
+  int64_t Interpolate(int64_t time_ns) const;
+
   std::vector<Point> points_;
+  std::vector<double> slopes_;  // From each point to the next.
 };
 
 // How a rank's times get onto job time, which is the lowest rank's monotonic clock.

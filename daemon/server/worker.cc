@@ -92,7 +92,7 @@ absl::StatusOr<StepCount> CountRecordedSteps(const std::filesystem::path& part) 
   for (const ProcessFiles& files : processes) {
     NDT_ASSIGN_OR_RETURN(const std::vector<LazyDigest> digests, OpenDigests(files));
     for (const LazyDigest& lazy : digests) {
-      NDT_ASSIGN_OR_RETURN(Digest digest, lazy.read_rows());
+      NDT_ASSIGN_OR_RETURN(Digest digest, lazy.ReadRows());
       digest.head = lazy.head;
       const StepBounds bounds = FindSteps(digest, /*use_ranges=*/true, /*sampled=*/false);
       if (bounds.steps.empty()) continue;

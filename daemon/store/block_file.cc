@@ -153,7 +153,16 @@ absl::StatusOr<BlockReader> BlockReader::Open(const std::filesystem::path& path)
   return reader;
 }
 
+absl::Status BlockReader::Damaged(const Block& block) const {
+  return absl::DataLossError(absl::StrCat(path_.string(), " has a damaged block at byte ", block.offset));
+}
+
 absl::Status BlockReader::Read(const Block& block, google::protobuf::MessageLite& message) const {
+  NDT_ASSIGN_OR_RETURN(const std::string plain, ReadSerialized(block));
+  return message.ParseFromString(plain) ? absl::OkStatus() : Damaged(block);
+}
+
+absl::StatusOr<std::string> BlockReader::ReadSerialized(const Block& block) const {
   thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(), ZSTD_freeDCtx);
   const Fd fd = OpenToRead(path_);
   if (!fd.valid()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path_.string()));
@@ -161,11 +170,10 @@ absl::Status BlockReader::Read(const Block& block, google::protobuf::MessageLite
   std::string plain(block.plain_bytes, '\0');
   if (!ReadAt(fd, stored.data(), stored.size(), block.offset) ||
       Checksum(stored.data(), stored.size()) != block.checksum ||
-      ZSTD_decompressDCtx(context.get(), plain.data(), plain.size(), stored.data(), stored.size()) != plain.size() ||
-      !message.ParseFromString(plain)) {
-    return absl::DataLossError(absl::StrCat(path_.string(), " has a damaged block at byte ", block.offset));
+      ZSTD_decompressDCtx(context.get(), plain.data(), plain.size(), stored.data(), stored.size()) != plain.size()) {
+    return Damaged(block);
   }
-  return absl::OkStatus();
+  return plain;
 }
 
 }  // namespace ndtrace

@@ -57,6 +57,7 @@ class BlockReader {
 
   // Fails with DataLoss if the payload is damaged.
   absl::Status Read(const Block& block, google::protobuf::MessageLite& message) const;
+  absl::StatusOr<std::string> ReadSerialized(const Block& block) const;
 
   const std::filesystem::path& path() const { return path_; }
   const std::vector<Block>& blocks() const { return blocks_; }
@@ -64,6 +65,8 @@ class BlockReader {
   const std::string& damage() const { return damage_; }
 
  private:
+  absl::Status Damaged(const Block& block) const;
+
   std::filesystem::path path_;
   std::vector<Block> blocks_;
   std::string damage_;

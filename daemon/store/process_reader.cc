@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "proto/packed_columns.h"
 
 namespace ndtrace {
 namespace {
@@ -20,6 +21,13 @@ std::vector<int64_t> EarliestFromHere(const auto& blocks, auto earliest) {
   std::vector<int64_t> times(blocks.size() + 1, std::numeric_limits<int64_t>::max());
   for (size_t i = blocks.size(); i-- > 0;) times[i] = std::min(times[i + 1], earliest(blocks[i]));
   return times;
+}
+
+template <typename Row>
+absl::Status CheckRange(const std::vector<Row>& rows, int64_t Row::*field, uint64_t most) {
+  const bool valid =
+      std::ranges::all_of(rows, [&](const Row& row) { return static_cast<uint64_t>(row.*field) <= most; });
+  return valid ? absl::OkStatus() : absl::DataLossError("a record's time is out of range");
 }
 
 // Brings a vector whose first `sorted` entries are in order into order.
@@ -55,9 +63,7 @@ class ProcessReader::LaunchWindow {
   void ReadUpTo(int64_t time_ns) {
     if (launches_.size() > 2 * kLaunchesKept) launches_.erase(launches_.begin(), launches_.end() - kLaunchesKept);
     for (; next_block_ < reader_.launch_blocks_.size() && earliest_[next_block_] <= time_ns; ++next_block_) {
-      rows_.clear();
-      if (!reader_.ReadRecords(reader_.launch_blocks_[next_block_], message_, {pb::RECORD_LAUNCH})) continue;
-      DecodeRows(message_, rows_).IgnoreError();
+      reader_.ReadLaunches(reader_.launch_blocks_[next_block_], rows_);
       const size_t sorted = launches_.size();
       for (const Launch& row : rows_) launches_.push_back({unwrap_(row.correlation), row.time_ns, row.thread});
       MergeTail(launches_, sorted, [](const Entry& a, const Entry& b) { return a.order < b.order; });
@@ -86,7 +92,6 @@ class ProcessReader::LaunchWindow {
   ProcessReader& reader_;
   const std::vector<int64_t> earliest_;
   size_t next_block_ = 0;
-  pb::Launches message_;
   std::vector<Launch> rows_;
   std::vector<Entry> launches_;
   size_t cursor_ = 0;
@@ -121,9 +126,7 @@ absl::StatusOr<ProcessReader> ProcessReader::Open(std::span<const std::filesyste
 void ProcessReader::ReadMeta(const Located& located, std::vector<pb::ClockSample>& samples) {
   pb::Meta meta;
   if (!Read(located, meta)) return;
-  if (const absl::Status status = definitions_.Merge(meta); !status.ok()) {
-    Warn(absl::StrCat(segments_[located.segment].path().string(), ": ", status.message()));
-  }
+  Accept(located, definitions_.Merge(meta));
   samples.insert(samples.end(), meta.clock().begin(), meta.clock().end());
   if (!meta.tallies().empty()) *recording_.mutable_tallies() = meta.tallies();
   for (const std::string& note : meta.notes()) {
@@ -143,15 +146,39 @@ bool ProcessReader::Read(const Located& located, google::protobuf::MessageLite& 
   return status.ok();
 }
 
-bool ProcessReader::ReadRecords(const Located& located, auto& message, std::initializer_list<pb::RecordKind> kinds) {
-  if (!Read(located, message)) return false;
-  const absl::StatusOr<Extent> extent = Measure(message);
-  if (!extent.ok()) {
-    Warn(absl::StrCat(segments_[located.segment].path().string(), ": ", extent.status().message()));
-    return false;
-  }
-  for (const pb::RecordKind kind : kinds) stored_[kind] += extent->counts[kind];
-  return true;
+bool ProcessReader::Accept(const Located& located, const absl::Status& status) {
+  if (!status.ok()) Warn(absl::StrCat(segments_[located.segment].path().string(), ": ", status.message()));
+  return status.ok();
+}
+
+std::string ProcessReader::ReadSerialized(const Located& located) {
+  absl::StatusOr<std::string> block = segments_[located.segment].ReadSerialized(located.block);
+  if (!block.ok()) Warn(absl::StrCat(block.status().message()));
+  return std::move(block).value_or("");
+}
+
+void ProcessReader::ReadLaunches(const Located& located, std::vector<Launch>& launches) {
+  launches.clear();
+  absl::Status status = DecodePackedRows(ReadSerialized(located), launches);
+  status.Update(CheckRange(launches, &Launch::time_ns, kMaxTime));
+  if (!Accept(located, status)) launches.clear();
+  stored_[pb::RECORD_LAUNCH] += launches.size();
+}
+
+void ProcessReader::ReadDevice(const Located& located, std::vector<Activity>& activities, std::vector<ApiCall>& calls) {
+  activities.clear();
+  calls.clear();
+  absl::Status status = ForEachField(ReadSerialized(located), [&](int number, std::string_view bytes) {
+    if (number == pb::DeviceRecords::kActivitiesFieldNumber) return DecodePackedRows(bytes, activities);
+    return number == pb::DeviceRecords::kApiCallsFieldNumber ? DecodePackedRows(bytes, calls) : absl::OkStatus();
+  });
+  status.Update(CheckRange(activities, &Activity::start, kMaxTime));
+  status.Update(CheckRange(activities, &Activity::duration, kMaxDuration));
+  status.Update(CheckRange(calls, &ApiCall::start, kMaxTime));
+  status.Update(CheckRange(calls, &ApiCall::duration, kMaxDuration));
+  if (Accept(located, status)) return;
+  activities.clear();
+  calls.clear();
 }
 
 void ProcessReader::Warn(const std::string& warning) {
@@ -168,7 +195,10 @@ Ledger ProcessReader::ReadLedger() {
   int64_t last_ns = recording_.end_ns();
   pb::Ledger message;
   for (const Located& located : ledger_blocks_) {
-    if (!ReadRecords(located, message, {pb::RECORD_OPERATION, pb::RECORD_RANGE})) continue;
+    if (!Read(located, message)) continue;
+    const absl::StatusOr<Extent> extent = Measure(message);
+    if (!Accept(located, extent.status())) continue;
+    for (const pb::RecordKind kind : {pb::RECORD_OPERATION, pb::RECORD_RANGE}) stored_[kind] += extent->counts[kind];
     std::vector<RangeEvent> events;
     DecodeRows(message.operations(), ledger.operations).IgnoreError();
     DecodeRows(message.plan_launches(), ledger.plan_launches).IgnoreError();
@@ -215,14 +245,13 @@ void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& c
   constexpr int64_t kLaunchMarginNs = 1'000'000;
   constexpr size_t kWorkPerCall = 16'384;
   LaunchWindow launches(*this);
-  pb::DeviceRecords message;
   std::vector<Activity> rows;
+  std::vector<ApiCall> calls;
   std::vector<Work> pending;
   for (size_t i = 0; i < device_blocks_.size(); ++i) {
-    rows.clear();
-    if (ReadRecords(device_blocks_[i], message, {pb::RECORD_ACTIVITY, pb::RECORD_API_CALL})) {
-      DecodeRows(message.activities(), rows).IgnoreError();
-    }
+    ReadDevice(device_blocks_[i], rows, calls);
+    stored_[pb::RECORD_ACTIVITY] += rows.size();
+    stored_[pb::RECORD_API_CALL] += calls.size();
     const size_t sorted = pending.size();
     for (const Activity& row : rows) {
       const int64_t start_ns = clock_.ToMonotonic(row.start, device_blocks_[i].seen_ns);
@@ -245,10 +274,10 @@ void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& c
 }
 
 void ProcessReader::ReadApiCalls(const std::function<void(const ApiCall&)>& consume) {
-  pb::DeviceRecords message;
+  std::vector<Activity> activities;
+  std::vector<ApiCall> calls;
   for (const Located& located : device_blocks_) {
-    std::vector<ApiCall> calls;
-    if (ReadRecords(located, message, {})) DecodeRows(message.api_calls(), calls).IgnoreError();
+    ReadDevice(located, activities, calls);
     for (ApiCall& call : calls) {
       call.start = clock_.ToMonotonic(call.start, located.seen_ns);
       call.duration = clock_.Scale(call.duration, call.start);

@@ -81,8 +81,12 @@ class ProcessReader {
 
   void ReadMeta(const Located& located, std::vector<pb::ClockSample>& samples);
   bool Read(const Located& located, google::protobuf::MessageLite& message);
-  // Reads a block of records, checks it and counts the given kinds.
-  bool ReadRecords(const Located& located, auto& message, std::initializer_list<pb::RecordKind> kinds);
+  // These give nothing of a damaged block.
+  std::string ReadSerialized(const Located& located);
+  void ReadLaunches(const Located& located, std::vector<Launch>& launches);
+  void ReadDevice(const Located& located, std::vector<Activity>& activities, std::vector<ApiCall>& calls);
+  // Warns of a failure.
+  bool Accept(const Located& located, const absl::Status& status);
   void Warn(const std::string& warning);
 
   std::vector<BlockReader> segments_;

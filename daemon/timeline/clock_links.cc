@@ -41,35 +41,44 @@ std::vector<bool> SpansClocks(const Timeline& timeline, const std::vector<int>& 
   return spans;
 }
 
+Sighting SightingOf(int index, const SpanOperation& operation, const Span& span, const MeetingKey& key) {
+  const bool all_to_all = operation.function == pb::FUNCTION_ALL_TO_ALL;
+  const bool symmetric = NeedsEveryRank(operation.function);
+  return {.id = key.id(),
+          .start_ns = span.start_ns,
+          .end_ns = span.end_ns(),
+          .bytes = static_cast<uint32_t>(all_to_all ? 0 : operation.bytes),
+          .index = index,
+          .needed = symmetric || key.is_source || operation.function == pb::FUNCTION_REDUCE,
+          .depends = key.depends,
+          .ends_together = symmetric || all_to_all};
+}
+
 // Of each channel, the operations with the lowest ids: these are spread evenly in time, and all ranks choose the same.
 std::vector<Sighting> SightingsOf(const Timeline& timeline, int index, const std::vector<bool>& wanted) {
   const Rank& rank = timeline.ranks[index];
-  const absl::StatusOr<Digest> digest = rank.digest.read_rows();
-  if (!digest.ok()) return {};  // Timeline::Build warns of it.
-  absl::flat_hash_map<uint64_t, std::vector<Sighting>> channels;
-  for (const SpanOperation& operation : digest->operations) {
-    const Span& span = digest->spans[operation.span];
-    const std::optional<MeetingKey> key = KeyOf(timeline, rank, operation);
-    if (!key || !wanted[key->group] || span.has(Span::kUnfinished)) continue;
-    const bool all_to_all = operation.function == pb::FUNCTION_ALL_TO_ALL;
-    const bool symmetric = NeedsEveryRank(operation.function);
-    channels[key->channel].push_back(
-        {.id = key->id(),
-         .start_ns = span.start_ns,
-         .end_ns = span.end_ns(),
-         .bytes = static_cast<uint32_t>(all_to_all ? 0 : operation.bytes),
-         .index = index,
-         .needed = symmetric || key->is_source || operation.function == pb::FUNCTION_REDUCE,
-         .depends = key->depends,
-         .ends_together = symmetric || all_to_all});
-  }
   const size_t budget = std::max(kFewestSightingsOfRank, kSightingsInAll / timeline.ranks.size());
-  std::vector<Sighting> sightings;
-  for (auto& [channel, all] : channels) {
-    const size_t count = std::min(all.size(), std::max(kFewestSightingsOfChannel, budget / channels.size()));
+  const auto keep_lowest = [](std::vector<Sighting>& all, size_t count) {
+    if (count >= all.size()) return;
     std::ranges::nth_element(all, all.begin() + count, {}, &Sighting::id);
-    sightings.insert(sightings.end(), all.begin(), all.begin() + count);
+    all.resize(count);
+  };
+  absl::flat_hash_map<uint64_t, std::vector<Sighting>> channels;
+  MeetingKeys keys(timeline, rank);
+  for (DigestWindow window(rank.digest, ClockMap(), DigestWindow::kOperations); !window.at_end();) {
+    if (!window.Fill(timeline.options.stretch_spans).ok()) return {};  // Timeline::Build warns of it.
+    const Digest digest = window.Take(window.rows().spans.size());
+    for (const SpanOperation& operation : digest.operations) {
+      const MeetingKey* key = keys.Of(operation);
+      if (key == nullptr || !wanted[key->group]) continue;
+      const Span& span = digest.spans[operation.span];
+      if (!span.has(Span::kUnfinished)) channels[key->channel].push_back(SightingOf(index, operation, span, *key));
+    }
+    for (auto& [channel, all] : channels)
+      keep_lowest(all, std::max(kFewestSightingsOfChannel, budget / channels.size()));
   }
+  std::vector<Sighting> sightings;
+  for (const auto& [channel, all] : channels) sightings.insert(sightings.end(), all.begin(), all.end());
   for (Sighting& sighting : sightings) {
     sighting.start_ns = rank.clock.to_job(sighting.start_ns);
     sighting.end_ns = rank.clock.to_job(sighting.end_ns);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -10,35 +11,11 @@
 namespace ndtrace {
 namespace {
 
-// Raise this when the same segments would give another digest.
-constexpr uint32_t kDigestMethod = 1;
-constexpr size_t kDigestRowsPerBlock = 32'768;
-constexpr size_t kRangeNamesPerBlock = 2'048;
-
-template <typename Row>
-std::span<const Row> Slice(const std::vector<Row>& rows, size_t block, size_t per_block) {
-  const size_t first = std::min(rows.size(), block * per_block);
-  return std::span(rows).subspan(first, std::min(per_block, rows.size() - first));
-}
-
-absl::Status AppendDigest(const Digest& digest, BlockWriter& writer) {
+pb::DigestHead StoredHead(const Digest& digest) {
   pb::DigestHead head = digest.head;
   head.set_method(kDigestMethod);
   head.set_spans(digest.spans.size());
-  NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_DIGEST_HEAD, head));
-  for (size_t block = 0;; ++block) {
-    const auto spans = Slice(digest.spans, block, kDigestRowsPerBlock);
-    const auto operations = Slice(digest.operations, block, kDigestRowsPerBlock);
-    const auto ranges = Slice(digest.ranges, block, kDigestRowsPerBlock);
-    const auto names = Slice(digest.range_names, block, kRangeNamesPerBlock);
-    if (spans.empty() && operations.empty() && ranges.empty() && names.empty()) return absl::OkStatus();
-    pb::DigestRows rows;
-    EncodeRows(spans, *rows.mutable_spans());
-    EncodeRows(operations, *rows.mutable_operations());
-    EncodeRows(ranges, *rows.mutable_ranges());
-    rows.mutable_range_names()->Assign(names.begin(), names.end());
-    NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_DIGEST_ROWS, rows));
-  }
+  return head;
 }
 
 bool IsTime(int64_t ns) { return ns >= 0 && ns <= kMaxTime; }
@@ -56,42 +33,6 @@ bool HeadIsSound(const pb::DigestHead& head) {
          std::ranges::all_of(head.kernel_totals(), sound_total);
 }
 
-bool RowsAreSound(const Digest& digest, size_t spans) {
-  const auto sound_span = [](const Span& span) {
-    return IsTime(span.start_ns) && IsTime(span.launch_ns) && span.kind <= Span::kCommunication &&
-           std::ranges::all_of(
-               std::array{span.duration_ns, span.busy_ns, span.hidden_ns, span.exposed_ns, span.exposed_tail_ns,
-                          span.idle_host_ns, span.idle_stream_ns, span.launch_delay_ns},
-               IsDuration);
-  };
-  const auto sound_operation = [&](const SpanOperation& operation) {
-    return operation.span < spans && operation.function < kFunctions.size();
-  };
-  const auto sound_range = [&](const Range& range) {
-    return IsTime(range.begin_ns) && IsTime(range.duration_ns) && range.name < digest.range_names.size();
-  };
-  return digest.spans.size() == spans && std::ranges::all_of(digest.spans, sound_span) &&
-         std::ranges::all_of(digest.operations, sound_operation) &&
-         std::ranges::is_sorted(digest.operations, {}, &SpanOperation::span) &&
-         std::ranges::all_of(digest.ranges, sound_range);
-}
-
-absl::StatusOr<Digest> ReadDigestRows(const BlockReader& file, size_t head_block, size_t spans) {
-  Digest digest;
-  pb::DigestRows rows;
-  for (const Block& block : std::span(file.blocks()).subspan(head_block + 1)) {
-    if (block.type == pb::BLOCK_DIGEST_HEAD) break;
-    if (block.type != pb::BLOCK_DIGEST_ROWS) continue;
-    NDT_RETURN_IF_ERROR(file.Read(block, rows));
-    NDT_RETURN_IF_ERROR(DecodeRows(rows.spans(), digest.spans));
-    NDT_RETURN_IF_ERROR(DecodeRows(rows.operations(), digest.operations));
-    NDT_RETURN_IF_ERROR(DecodeRows(rows.ranges(), digest.ranges));
-    digest.range_names.insert(digest.range_names.end(), rows.range_names().begin(), rows.range_names().end());
-  }
-  if (!RowsAreSound(digest, spans)) return absl::DataLossError(absl::StrCat(file.path().string(), " is damaged"));
-  return digest;
-}
-
 absl::StatusOr<std::vector<Digest>> DigestSegments(const ProcessFiles& files) {
   NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(files.segments));
   std::vector<Digest> digests = BuildDigests(reader, CommunicationPatterns());
@@ -99,21 +40,60 @@ absl::StatusOr<std::vector<Digest>> DigestSegments(const ProcessFiles& files) {
   return digests;
 }
 
+// The rows stay serialized, which takes a quarter of the memory.
+absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files) {
+  NDT_ASSIGN_OR_RETURN(const std::vector<Digest> built, DigestSegments(files));
+  std::vector<LazyDigest> digests;
+  for (const Digest& digest : built) {
+    const auto blocks = std::make_shared<std::vector<std::string>>();
+    NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, [&](const pb::DigestRows& rows) {
+      blocks->push_back(rows.SerializeAsString());
+      return absl::OkStatus();
+    }));
+    digests.push_back({StoredHead(digest), files.segments.front().string(), blocks->size(),
+                       [blocks](size_t block) { return (*blocks)[block]; }});
+  }
+  return digests;
+}
+
+// Reads the blocks of one digest in a file. A damaged one is made again if the segments are at hand.
+class StoredBlocks {
+ public:
+  StoredBlocks(std::shared_ptr<const BlockReader> file, ProcessFiles files, size_t digest)
+      : file_(std::move(file)), files_(std::move(files)), digest_(digest) {}
+
+  void Add(const Block& block) { blocks_.push_back(block); }
+
+  absl::StatusOr<std::string> Read(size_t block) {
+    absl::StatusOr<std::string> stored = file_->ReadSerialized(blocks_[block]);
+    if (stored.ok() || files_.segments.empty()) return stored;
+    std::call_once(once_, [&] { again_ = DigestInMemory(files_).value_or(std::vector<LazyDigest>()); });
+    return digest_ < again_.size() && block < again_[digest_].blocks ? again_[digest_].read_block(block) : stored;
+  }
+
+ private:
+  std::shared_ptr<const BlockReader> file_;
+  ProcessFiles files_;
+  size_t digest_;
+  std::vector<Block> blocks_;
+  std::once_flag once_;
+  std::vector<LazyDigest> again_;
+};
+
 absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files) {
   NDT_ASSIGN_OR_RETURN(BlockReader opened, BlockReader::Open(files.digest));
   const auto file = std::make_shared<const BlockReader>(std::move(opened));
   std::vector<LazyDigest> digests;
-  for (size_t i = 0; i < file->blocks().size(); ++i) {
-    if (file->blocks()[i].type != pb::BLOCK_DIGEST_HEAD) continue;
-    LazyDigest& digest = digests.emplace_back();
-    NDT_RETURN_IF_ERROR(file->Read(file->blocks()[i], digest.head));
-    digest.read_rows = [file, i, files, spans = digest.head.spans(), index = digests.size() - 1] {
-      absl::StatusOr<Digest> rows = ReadDigestRows(*file, i, spans);
-      if (rows.ok() || files.segments.empty()) return rows;
-      absl::StatusOr<std::vector<Digest>> again = DigestSegments(files);
-      if (again.ok() && index < again->size()) rows = std::move((*again)[index]);
-      return rows;
-    };
+  std::shared_ptr<StoredBlocks> blocks;
+  for (const Block& block : file->blocks()) {
+    if (block.type == pb::BLOCK_DIGEST_HEAD) {
+      blocks = std::make_shared<StoredBlocks>(file, files, digests.size());
+      digests.push_back({{}, files.digest.string(), 0, [blocks](size_t index) { return blocks->Read(index); }});
+      NDT_RETURN_IF_ERROR(file->Read(block, digests.back().head));
+    } else if (block.type == pb::BLOCK_DIGEST_ROWS && blocks != nullptr) {
+      blocks->Add(block);
+      ++digests.back().blocks;
+    }
   }
   if (digests.empty() || !file->damage().empty() || !std::ranges::all_of(digests, HeadIsSound, &LazyDigest::head))
     return absl::DataLossError(absl::StrCat(files.digest.string(), " is damaged"));
@@ -131,7 +111,11 @@ bool IsCurrent(const absl::StatusOr<std::vector<LazyDigest>>& digests, const Pro
 
 absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const Digest> digests) {
   return ReplaceBlockFile(path, [&](BlockWriter& writer) {
-    for (const Digest& digest : digests) NDT_RETURN_IF_ERROR(AppendDigest(digest, writer));
+    const auto append = [&](const pb::DigestRows& rows) { return writer.Append(pb::BLOCK_DIGEST_ROWS, rows); };
+    for (const Digest& digest : digests) {
+      NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_DIGEST_HEAD, StoredHead(digest)));
+      NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, append));
+    }
     return absl::OkStatus();
   });
 }
@@ -150,13 +134,7 @@ absl::Status WriteDigests(const std::filesystem::path& part) {
 absl::StatusOr<std::vector<LazyDigest>> OpenDigests(const ProcessFiles& files) {
   absl::StatusOr<std::vector<LazyDigest>> stored = OpenDigestFile(files);
   if (files.segments.empty() || IsCurrent(stored, files)) return stored;
-  NDT_ASSIGN_OR_RETURN(std::vector<Digest> built, DigestSegments(files));
-  std::vector<LazyDigest> digests;
-  for (Digest& digest : built) {
-    pb::DigestHead head = std::exchange(digest.head, {});
-    digests.push_back({std::move(head), [rows = std::make_shared<const Digest>(std::move(digest))] { return *rows; }});
-  }
-  return digests;
+  return DigestInMemory(files);
 }
 
 }  // namespace ndtrace

@@ -61,17 +61,17 @@ Phase PhaseOfTransfers(int transfers) {
   return Phase::kForwardBackwardSendRecv;
 }
 
-int TransfersOf(const Timeline& timeline, int own_rank, std::span<const SpanOperation> operations,
+int TransfersOf(const Timeline& timeline, const Rank& own, std::span<const SpanOperation> operations,
                 std::span<const Match> matches) {
   const Mesh& mesh = timeline.mesh;
-  const int stages = mesh.size(kPp), stage = mesh.Coordinate(own_rank, kPp);
+  const int stages = mesh.size(kPp), stage = own.stage;
   int transfers = 0;
   for (size_t i = 0; i < operations.size() && stages > 1; ++i) {
     if (!IsPointToPoint(operations[i].function) || matches[i].group < 0) continue;
     const Group& group = timeline.groups[matches[i].group];
     const bool sends = operations[i].function == pb::FUNCTION_SEND;
     // A peer that was not recorded has no known rank, but its place in a pipeline's own communicator is its stage.
-    const bool by_place = matches[i].peer < 0 && group.size() == stages && group.member(stage) == own_rank;
+    const bool by_place = matches[i].peer < 0 && group.size() == stages && group.member(stage) == own.rank;
     if (matches[i].peer < 0 && !by_place) continue;
     const int other = by_place ? operations[i].peer : mesh.Coordinate(matches[i].peer, kPp);
     if (other == stage) continue;
@@ -83,7 +83,7 @@ int TransfersOf(const Timeline& timeline, int own_rank, std::span<const SpanOper
   return transfers;
 }
 
-void LabelCommunication(const Timeline& timeline, int own_rank, size_t index, RankTimeline& rank) {
+void LabelCommunication(const Timeline& timeline, const Rank& own, size_t index, RankTimeline& rank) {
   const Span& span = rank.digest.spans[index];
   const std::span<const SpanOperation> operations = rank.OperationsOf(index);
   const std::span<const Match> matches = rank.MatchesOf(index);
@@ -107,9 +107,9 @@ void LabelCommunication(const Timeline& timeline, int own_rank, size_t index, Ra
   if (matches[largest].group < 0) return;
   const Group& group = timeline.groups[matches[largest].group];
   label.axis = group.axis;
-  if (IsAllToAll(operations, group, own_rank)) {
+  if (IsAllToAll(operations, group, own.rank)) {
     label.phase = Phase::kAllToAll;
-  } else if (const int transfers = TransfersOf(timeline, own_rank, operations, matches); transfers != 0) {
+  } else if (const int transfers = TransfersOf(timeline, own, operations, matches); transfers != 0) {
     label.phase = PhaseOfTransfers(transfers);
     label.axis = kPp;
     label.source = Source::kInferred;
@@ -147,7 +147,7 @@ void LabelRank(const Timeline& timeline, size_t index, const StepBounds& bounds,
   }
   for (size_t span = 0; span < digest.spans.size(); ++span) {
     if (!digest.spans[span].communicates()) continue;
-    LabelCommunication(timeline, timeline.ranks[index].rank, span, rank);
+    LabelCommunication(timeline, timeline.ranks[index], span, rank);
     if (declarations[span].communication == Phase::kCompute) continue;
     rank.labels[span].phase = declarations[span].communication;
     rank.labels[span].source = Source::kDeclared;

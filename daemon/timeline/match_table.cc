@@ -23,46 +23,65 @@ int64_t BoundOf(const Rank& rank) { return rank.clock.bound_ns.value_or(0); }
 
 uint64_t MeetingKey::id() const { return MixBits(channel, sequence) | 1; }
 
-std::optional<MeetingKey> KeyOf(const Timeline& timeline, const Rank& rank, const SpanOperation& operation) {
-  const auto found = rank.group_of.find(operation.communicator);
-  if (found == rank.group_of.end() || operation.lane == SpanOperation::kUnnumbered) return std::nullopt;
-  const int peer = timeline.groups[found->second].member(operation.peer);
-  MeetingKey key{found->second, 0, operation.sequence, false, NeedsEveryRank(operation.function)};
-  uint64_t function = operation.function, pair = 0;
-  if (IsPointToPoint(operation.function)) {
-    if (peer < 0 || peer == rank.rank) return std::nullopt;
-    key.is_source = function == pb::FUNCTION_SEND;
-    key.depends = !key.is_source;
-    function = pb::FUNCTION_SEND;
-    pair = key.is_source ? uint64_t{1} * rank.rank << 32 | peer : uint64_t{1} * peer << 32 | rank.rank;
-  } else if (function == pb::FUNCTION_BROADCAST) {
-    key.is_source = peer == rank.rank;
-    key.depends = !key.is_source;
-  } else if (function == pb::FUNCTION_REDUCE) {
-    key.depends = peer == rank.rank;
+const MeetingKey* MeetingKeys::Of(const SpanOperation& operation) {
+  const std::tuple kind(operation.communicator, operation.lane, operation.peer, operation.function);
+  if (kind_ != kind) {
+    kind_ = kind;
+    keyed_ = Describe(operation);
   }
-  key.channel = MixBits(MixBits(MixBits(1, key.group), function << 32 | operation.lane), pair);
-  return key;
+  key_.sequence = operation.sequence;
+  return keyed_ ? &key_ : nullptr;
 }
 
-StepVotes MatchTable::Add(const Timeline& timeline, int index, const Digest& digest, const StepBounds& bounds) {
+bool MeetingKeys::Describe(const SpanOperation& operation) {
+  const auto found = rank_.group_of.find(operation.communicator);
+  const bool known = found != rank_.group_of.end();
+  key_ = {known ? found->second : -1, 0, 0, false, NeedsEveryRank(operation.function)};
+  peer_ = known ? timeline_.groups[key_.group].member(operation.peer) : -1;
+  if (!known || operation.lane == SpanOperation::kUnnumbered) return false;
+  uint64_t function = operation.function, pair = 0;
+  if (IsPointToPoint(operation.function)) {
+    if (peer_ < 0 || peer_ == rank_.rank) return false;
+    key_.is_source = function == pb::FUNCTION_SEND;
+    key_.depends = !key_.is_source;
+    function = pb::FUNCTION_SEND;
+    pair = key_.is_source ? uint64_t{1} * rank_.rank << 32 | peer_ : uint64_t{1} * peer_ << 32 | rank_.rank;
+  } else if (function == pb::FUNCTION_BROADCAST) {
+    key_.is_source = peer_ == rank_.rank;
+    key_.depends = !key_.is_source;
+  } else if (function == pb::FUNCTION_REDUCE) {
+    key_.depends = peer_ == rank_.rank;
+  }
+  key_.channel = MixBits(MixBits(MixBits(1, key_.group), function << 32 | operation.lane), pair);
+  return true;
+}
+
+void MatchTable::Add(const Timeline& timeline, int index, const DigestWindow& window, std::pair<size_t, size_t> spans,
+                     const StepBounds& bounds, StepVotes& votes) {
   const Rank& rank = timeline.ranks[index];
-  StepVotes votes;
+  MeetingKeys keys(timeline, rank);
+  RecentChunks recent{};
+  auto vote = votes.end();
   size_t step = 0;
-  for (const SpanOperation& operation : digest.operations) {
-    const Span& span = digest.spans[operation.span];
-    const std::optional<MeetingKey> key = KeyOf(timeline, rank, operation);
-    if (!key || span.has(Span::kUnfinished)) continue;
-    while (step < bounds.steps.size() && bounds.steps[step].end_span <= operation.span) ++step;
-    const bool votes_here =
-        operation.large() && step < bounds.steps.size() && bounds.steps[step].first_span <= operation.span;
+  for (const SpanOperation& operation : window.rows().operations) {
+    const Span& span = window.rows().spans[operation.span];
+    const size_t place = window.passed() + operation.span;
+    const MeetingKey* key = keys.Of(operation);
+    if (key == nullptr || span.has(Span::kUnfinished) || place < spans.first || place >= spans.second) continue;
+    while (step < bounds.steps.size() && bounds.steps[step].end_span <= place) ++step;
+    const bool votes_here = operation.large() && step < bounds.steps.size() && bounds.steps[step].first_span <= place;
 
     Shard& shard = shards_[key->channel % shards_.size()];
     const std::lock_guard lock(shard.mutex);
-    Chunk*& chunk = shard.index[{key->channel, key->sequence / kChunk}];
-    if (chunk == nullptr) {
-      const bool has_source = IsPointToPoint(operation.function) || operation.function == pb::FUNCTION_BROADCAST;
-      chunk = &shard.chunks.emplace_back(Chunk{key->group, has_source, operation.has(SpanOperation::kLocalSequence)});
+    auto& [recent_key, chunk] = recent[key->channel % recent.size()];
+    if (const ChunkKey wanted(key->channel, key->sequence / kChunk); chunk == nullptr || recent_key != wanted) {
+      Chunk*& stored = shard.index[recent_key = wanted];
+      if (stored == nullptr) {
+        const bool has_source = IsPointToPoint(operation.function) || operation.function == pb::FUNCTION_BROADCAST;
+        stored =
+            &shard.chunks.emplace_back(Chunk{key->group, has_source, operation.has(SpanOperation::kLocalSequence)});
+      }
+      chunk = stored;
     }
     Meeting& meeting = chunk->meetings[key->sequence % kChunk];
     const auto bytes = static_cast<uint32_t>(operation.function == pb::FUNCTION_ALL_TO_ALL ? 0 : operation.bytes);
@@ -83,10 +102,11 @@ StepVotes MatchTable::Add(const Timeline& timeline, int index, const Digest& dig
     if (meeting.voter < 0) {
       meeting.voter = index, meeting.voter_step = step;
     } else {
-      ++votes[{meeting.voter, meeting.voter_step - static_cast<int>(step)}];
+      const StepVotes::key_type choice(meeting.voter, meeting.voter_step - static_cast<int>(step));
+      if (vote == votes.end() || vote->first != choice) vote = votes.try_emplace(choice).first;
+      ++vote->second;
     }
   }
-  return votes;
 }
 
 bool MatchTable::IsImpossible(const Timeline& timeline, const Chunk& chunk, const Meeting& meeting) {
@@ -146,37 +166,46 @@ void MatchTable::Finish(Timeline& timeline) {
   }
 }
 
-Match MatchTable::Find(const Timeline& timeline, int index, const SpanOperation& operation, const Span& span) const {
-  const Rank& rank = timeline.ranks[index];
-  Match match;
-  if (const auto group = rank.group_of.find(operation.communicator); group != rank.group_of.end()) {
-    match.group = group->second;
-    match.peer = timeline.groups[match.group].member(operation.peer);
+const MatchTable::Meeting* MatchTable::Lookup(const MeetingKey& key, RecentChunks& recent) const {
+  auto& [recent_key, chunk] = recent[key.channel % recent.size()];
+  if (const ChunkKey wanted(key.channel, key.sequence / kChunk); chunk == nullptr || recent_key != wanted) {
+    const auto& index = shards_[key.channel % shards_.size()].index;
+    const auto found = index.find(recent_key = wanted);
+    chunk = found != index.end() ? found->second : nullptr;
   }
-  const std::optional<MeetingKey> key = KeyOf(timeline, rank, operation);
-  if (!key || span.has(Span::kUnfinished) || distrusted_[key->group]) return match;
-  const Shard& shard = shards_[key->channel % shards_.size()];
-  const auto chunk = shard.index.find({key->channel, key->sequence / kChunk});
-  if (chunk == shard.index.end()) return match;
-  const Meeting& meeting = chunk->second->meetings[key->sequence % kChunk];
-  const Group& group = timeline.groups[key->group];
-  const bool is_pair = IsPointToPoint(operation.function);
-  const int size = is_pair ? 2 : group.size();
-  if (meeting.count < 2 || meeting.count > size || meeting.sizes_differ) return match;
+  return chunk != nullptr ? &chunk->meetings[key.sequence % kChunk] : nullptr;
+}
 
-  match.state = meeting.count == size && (is_pair || group.size_known) ? Match::kWhole : Match::kPartial;
-  match.id = key->id();
-  match.lead_ns = meeting.last_start_ns - meeting.second_start_ns;
-  if (NeedsEveryRank(operation.function) || meeting.last_start_ns <= span.end_ns()) {
-    match.needs_last = true;
-    match.waited_for = meeting.last, match.all_started_ns = meeting.last_start_ns;
-  } else if (meeting.source >= 0) {
-    // It was over before the last rank came, so it did not need that one.
-    match.waited_for = meeting.source, match.all_started_ns = meeting.source_start_ns;
-  } else {
-    match.waited_for = index, match.all_started_ns = span.start_ns;
+std::vector<Match> MatchTable::Find(const Timeline& timeline, int index, const Digest& digest) const {
+  MeetingKeys keys(timeline, timeline.ranks[index]);
+  RecentChunks recent{};
+  std::vector<Match> matches;
+  matches.reserve(digest.operations.size());
+  for (const SpanOperation& operation : digest.operations) {
+    const Span& span = digest.spans[operation.span];
+    const MeetingKey* key = keys.Of(operation);
+    Match& match = matches.emplace_back(Match{keys.group(), keys.peer()});
+    if (key == nullptr || span.has(Span::kUnfinished) || distrusted_[key->group]) continue;
+    const Meeting* meeting = Lookup(*key, recent);
+    const Group& group = timeline.groups[key->group];
+    const bool is_pair = IsPointToPoint(operation.function);
+    const int size = is_pair ? 2 : group.size();
+    if (meeting == nullptr || meeting->count < 2 || meeting->count > size || meeting->sizes_differ) continue;
+
+    match.state = meeting->count == size && (is_pair || group.size_known) ? Match::kWhole : Match::kPartial;
+    match.id = key->id();
+    match.lead_ns = meeting->last_start_ns - meeting->second_start_ns;
+    if (NeedsEveryRank(operation.function) || meeting->last_start_ns <= span.end_ns()) {
+      match.needs_last = true;
+      match.waited_for = meeting->last, match.all_started_ns = meeting->last_start_ns;
+    } else if (meeting->source >= 0) {
+      // It was over before the last rank came, so it did not need that one.
+      match.waited_for = meeting->source, match.all_started_ns = meeting->source_start_ns;
+    } else {
+      match.waited_for = index, match.all_started_ns = span.start_ns;
+    }
   }
-  return match;
+  return matches;
 }
 
 }  // namespace ndtrace

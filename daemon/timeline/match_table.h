@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -30,8 +31,27 @@ struct MeetingKey {
   uint64_t id() const;
 };
 
-// Nothing for an operation that has no number, or no other rank.
-std::optional<MeetingKey> KeyOf(const Timeline& timeline, const Rank& rank, const SpanOperation& operation);
+// Makes the keys of one rank's operations. Those that follow each other are mostly alike, so it remembers the last.
+class MeetingKeys {
+ public:
+  MeetingKeys(const Timeline& timeline, const Rank& rank) : timeline_(timeline), rank_(rank) {}
+
+  // Null for an operation that has no number, or no other rank. Valid until the next call.
+  const MeetingKey* Of(const SpanOperation& operation);
+  // Of the last operation: its group and its peer's global rank, or -1.
+  int group() const { return key_.group; }
+  int peer() const { return peer_; }
+
+ private:
+  bool Describe(const SpanOperation& operation);
+
+  const Timeline& timeline_;
+  const Rank& rank_;
+  std::optional<std::tuple<uint32_t, uint32_t, int32_t, uint8_t>> kind_;
+  MeetingKey key_{};
+  int peer_ = -1;
+  bool keyed_ = false;
+};
 
 // How many shared operations say that a rank's step number `s` is another's `s + shift`, by that rank's index and
 // shift.
@@ -39,12 +59,15 @@ using StepVotes = std::map<std::pair<int, int>, uint32_t>;
 
 class MatchTable {
  public:
-  // Adds one rank's rows, on job time. Thread-safe.
-  StepVotes Add(const Timeline& timeline, int index, const Digest& digest, const StepBounds& bounds);
+  // Adds the operations of one rank's spans from `spans.first` up to `spans.second`, which the window holds on job
+  // time. These and the bounds count from the rank's first span. Thread-safe.
+  void Add(const Timeline& timeline, int index, const DigestWindow& window, std::pair<size_t, size_t> spans,
+           const StepBounds& bounds, StepVotes& votes);
   // Checks all operations, once every rank has been added, and fills the timeline's counts of them.
   void Finish(Timeline& timeline);
 
-  Match Find(const Timeline& timeline, int index, const SpanOperation& operation, const Span& span) const;
+  // By operation.
+  std::vector<Match> Find(const Timeline& timeline, int index, const Digest& digest) const;
 
  private:
   static constexpr int64_t kNone = std::numeric_limits<int64_t>::min();
@@ -75,7 +98,13 @@ class MatchTable {
     std::deque<Chunk> chunks;
   };
 
+  using ChunkKey = std::pair<uint64_t, uint64_t>;
+  // The chunks that one rank used last, which spares most lookups in a table that is far larger than any cache.
+  using RecentChunks = std::array<std::pair<ChunkKey, Chunk*>, 16>;
+
   static bool IsImpossible(const Timeline& timeline, const Chunk& chunk, const Meeting& meeting);
+
+  const Meeting* Lookup(const MeetingKey& key, RecentChunks& recent) const;
 
   std::array<Shard, 64> shards_;
   std::vector<bool> distrusted_;  // By group: its ranks' numbers do not stand for the same operations.

@@ -11,27 +11,16 @@
 #include "daemon/timeline/rank_clocks.h"
 #include "daemon/timeline/ranks.h"
 #include "daemon/timeline/step_alignment.h"
+#include "daemon/timeline/survey.h"
 
 namespace ndtrace {
 namespace {
 
-// Rows that cannot be read count as none.
-Digest RowsOnJobTime(const Rank& rank, absl::Status& damage) {
-  absl::StatusOr<Digest> digest = rank.digest.read_rows();
-  damage = digest.status();
-  if (!digest.ok()) return {};
-  const ClockMap& to_job = rank.clock.to_job;
-  for (Span& span : digest->spans) {
-    const int64_t offset_ns = to_job.OffsetAt(span.start_ns);
-    span.start_ns += offset_ns;
-    if (span.launch_ns != 0) span.launch_ns = to_job(span.launch_ns);
-  }
-  for (Range& range : digest->ranges) {
-    const int64_t end_ns = to_job(range.begin_ns + range.duration_ns);
-    range.begin_ns = to_job(range.begin_ns);
-    range.duration_ns = end_ns - range.begin_ns;
-  }
-  return *std::move(digest);
+RankTimeline MatchAndLabel(const Timeline& timeline, size_t index, const StepBounds& bounds, Digest rows) {
+  RankTimeline rank{.digest = std::move(rows)};
+  rank.matches = timeline.match_table->Find(timeline, index, rank.digest);
+  LabelRank(timeline, index, bounds, rank);
+  return rank;
 }
 
 }  // namespace
@@ -71,38 +60,55 @@ absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions&
   std::vector<RankTraffic> traffic(count);
   std::vector<absl::Status> damage(count);
   NDT_RETURN_IF_ERROR(ParallelFor(count, [&](size_t index) {
-    const Rank& rank = timeline.ranks[index];
-    const Digest digest = RowsOnJobTime(rank, damage[index]);
-    const std::vector<Declaration> declarations = FindDeclarations(digest, !options.ignore_ranges);
-    (*bounds)[index] = FindSteps(digest, declarations, timeline.capture.parts[rank.part].manifest.sampled_steps());
-    traffic[index] = MeasureTraffic(timeline, rank, digest, declarations, (*bounds)[index]);
-    votes[index] = table->Add(timeline, index, digest, (*bounds)[index]);
+    absl::StatusOr<RankSurvey> survey = SurveyRank(timeline, index, *table);
+    damage[index] = survey.status();
+    if (!survey.ok()) return absl::OkStatus();
+    (*bounds)[index] = std::move(survey->bounds);
+    votes[index] = std::move(survey->votes);
+    traffic[index] = std::move(survey->traffic);
     return absl::OkStatus();
   }));
   for (size_t index = 0; index < count; ++index) {
     if (damage[index].ok()) continue;
+    Rank& rank = timeline.ranks[index];
+    rank.digest.blocks = 0;
+    rank.digest.head.clear_spans();
     timeline.warnings.push_back(
-        absl::StrCat("Rank ", timeline.ranks[index].rank, " has only its totals: ", damage[index].message(), "."));
+        absl::StrCat("Rank ", rank.rank, " has only its totals: ", damage[index].message(), "."));
   }
   table->Finish(timeline);
   AlignSteps(votes, *bounds, timeline);
   NDT_RETURN_IF_ERROR(SetLayout(traffic, timeline));
+  for (Rank& rank : timeline.ranks) rank.stage = timeline.mesh.Coordinate(rank.rank, kPp);
   timeline.match_table = table;
   timeline.step_bounds = bounds;
   return timeline;
 }
 
 absl::StatusOr<RankTimeline> Timeline::Load(size_t index) const {
-  absl::Status damage;
-  RankTimeline rank{.digest = RowsOnJobTime(ranks[index], damage)};
-  // Build() has warned of damage, unless the file has changed since.
-  if (!damage.ok() && !(*step_bounds)[index].steps.empty()) return damage;
-  rank.matches.reserve(rank.digest.operations.size());
-  for (const SpanOperation& operation : rank.digest.operations) {
-    rank.matches.push_back(match_table->Find(*this, index, operation, rank.digest.spans[operation.span]));
-  }
-  LabelRank(*this, index, (*step_bounds)[index], rank);
-  return rank;
+  DigestWindow window(ranks[index].digest, ranks[index].clock.to_job);
+  NDT_RETURN_IF_ERROR(window.Fill(DigestWindow::kAll));
+  return MatchAndLabel(*this, index, (*step_bounds)[index], window.Take(window.rows().spans.size()));
+}
+
+absl::Status Timeline::ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const {
+  const StepBounds& all = (*step_bounds)[index];
+  DigestWindow window(ranks[index].digest, ranks[index].clock.to_job);
+  auto step = all.steps.begin();
+  do {
+    const size_t first = window.passed();
+    NDT_RETURN_IF_ERROR(window.Fill(step == all.steps.end() ? DigestWindow::kAll
+                                                            : std::max(options.stretch_spans, step->end_span - first)));
+    const size_t held = window.rows().spans.size();
+    StepBounds own{all.source};
+    for (; step != all.steps.end() && step->end_span - first <= held; ++step) {
+      own.steps.push_back(*step);
+      own.steps.back().first_span -= first;
+      own.steps.back().end_span -= first;
+    }
+    visit(MatchAndLabel(*this, index, own, window.Take(window.at_end() ? held : own.steps.back().end_span)));
+  } while (!window.at_end());
+  return absl::OkStatus();
 }
 
 std::optional<Bandwidth> Timeline::BandwidthOf(const RankTimeline& rank, size_t span) const {

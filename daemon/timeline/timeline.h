@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/clock/clock_map.h"
 #include "daemon/store/capture.h"
@@ -37,6 +38,7 @@ struct Account {
 struct Rank {
   int rank = 0;             // Global. Two processes may claim the same one.
   std::string rank_source;  // "launcher", "communicators" or "order".
+  int stage = -1;           // Its coordinate on the pp axis.
   std::string host;
   std::string gpu_uuid;
   std::string gpu_name;
@@ -140,7 +142,7 @@ struct ProjectedRange {
   int64_t busy_ns;  // Compute and exposed communication.
 };
 
-// One rank in full, on job time.
+// One rank on job time: in full, or a stretch of it.
 struct RankTimeline {
   Digest digest;                  // Without its head.
   std::vector<SpanLabel> labels;  // By span.
@@ -168,6 +170,7 @@ struct TimelineOptions {
   bool ignore_ranges = false;
   std::optional<uint32_t> attempt;  // By default the last.
   bool correct_clocks = true;
+  size_t stretch_spans = size_t{1} << 16;  // About how many of a rank's spans are held at a time.
 };
 
 class MatchTable;
@@ -180,6 +183,8 @@ struct Timeline {
 
   // Thread-safe.
   absl::StatusOr<RankTimeline> Load(size_t index) const;
+  // The same in bounded memory, as stretches of whole steps. A range may be in several, with the work that each has.
+  absl::Status ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const;
 
   // Nothing for a kernel that is not matched on all its ranks.
   std::optional<Bandwidth> BandwidthOf(const RankTimeline& rank, size_t span) const;

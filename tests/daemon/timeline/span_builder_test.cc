@@ -117,7 +117,7 @@ TEST(Simulator, MakesTheSameDigestsWithAndWithoutSegments) {
   };
   ASSERT_EQ(timeline.ranks.size(), 8);
   for (const Rank& rank : timeline.ranks) {
-    ASSERT_OK_AND_ASSIGN(const Digest stored, rank.digest.read_rows());
+    ASSERT_OK_AND_ASSIGN(const Digest stored, rank.digest.ReadRows());
     const Digest direct = sim::DigestOf(job, rank.rank);
     EXPECT_TRUE(encode(stored) == encode(direct));
     EXPECT_THAT(rank.head().stored(), ::testing::ElementsAreArray(direct.head.stored()));

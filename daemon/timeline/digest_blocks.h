@@ -1,0 +1,66 @@
+#pragma once
+
+// A digest's rows as a run of blocks, which can be read a stretch at a time.
+
+#include <cstddef>
+#include <functional>
+#include <limits>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "daemon/clock/clock_map.h"
+#include "daemon/timeline/digest.h"
+
+namespace ndtrace {
+
+// Raise this when the same segments would give another digest.
+inline constexpr uint32_t kDigestMethod = 2;
+
+// No span comes before its operations, the ranges that began before its launch, or their names.
+absl::Status EncodeDigestBlocks(const Digest& digest, const std::function<absl::Status(const pb::DigestRows&)>& write);
+
+// A digest whose rows are read only when asked for.
+struct LazyDigest {
+  pb::DigestHead head;
+  std::string source;  // For errors.
+  size_t blocks = 0;
+  // Gives a serialized DigestRows. Thread-safe.
+  std::function<absl::StatusOr<std::string>(size_t)> read_block;
+
+  // Fills all but the head.
+  absl::StatusOr<Digest> ReadRows() const;
+};
+
+// Moves over a digest from its first span to its last. It holds a stretch of them, numbered from 0, with their
+// operations and at least the ranges that they were launched under.
+class DigestWindow {
+ public:
+  static constexpr size_t kAll = std::numeric_limits<size_t>::max();
+
+  enum Detail : uint8_t { kWhole, kOperations };  // The latter has no ranges, and of a span only its times and flags.
+
+  // Times are mapped by `clock`. The digest must outlive the window.
+  DigestWindow(const LazyDigest& digest, ClockMap clock, Detail detail = kWhole)
+      : digest_(digest), clock_(std::move(clock)), detail_(detail) {}
+
+  // Reads on until it holds at least this many spans, or all that are left.
+  absl::Status Fill(size_t spans);
+  // Moves past the first `spans`, and gives them.
+  Digest Take(size_t spans);
+
+  const Digest& rows() const { return rows_; }
+  size_t passed() const { return passed_; }
+  bool at_end() const { return next_block_ == digest_.blocks; }
+
+ private:
+  absl::Status ReadBlock();
+
+  const LazyDigest& digest_;
+  const ClockMap clock_;
+  const Detail detail_;
+  Digest rows_;
+  size_t passed_ = 0;
+  size_t next_block_ = 0;
+};
+
+}  // namespace ndtrace
