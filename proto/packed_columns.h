@@ -77,9 +77,10 @@ class PackedColumn {
 
 // Appends the rows of `message`, or none if it is damaged. Row::Visit must list the fields in the order of their
 // numbers.
+// Each passes through `accept(row)` while it is in the cache, which may change it or call it damaged.
 // If field numbers are given as `kOnly`, the other fields keep their defaults.
 template <int... kOnly, typename Row>
-[[gnu::flatten]] absl::Status DecodePackedRows(std::string_view message, std::vector<Row>& rows) {
+[[gnu::flatten]] absl::Status DecodePackedRows(std::string_view message, std::vector<Row>& rows, auto accept) {
   constexpr size_t kMostColumns = 20;
   std::array<std::string_view, kMostColumns> fields;
   absl::Status status = ForEachField(message, [&](int number, std::string_view bytes) {
@@ -106,6 +107,10 @@ template <int... kOnly, typename Row>
       using Field = std::remove_reference_t<decltype(row.*field)>;
       row.*field = static_cast<Field>(delta ? columns[place].NextSum() : columns[place].Next());
     });
+    if (!accept(row)) {
+      rows.resize(before);
+      return absl::DataLossError("a record is out of range");
+    }
     rows.push_back(row);
   }
   if (std::ranges::all_of(columns, &PackedColumn::used_up)) return absl::OkStatus();

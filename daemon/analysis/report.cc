@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
@@ -120,29 +121,35 @@ void SumUpSteps(const Timeline& timeline, std::span<const int> steady, Report& r
   }
 }
 
-void Investigate(const Timeline& timeline, const Replay& replay, Report& report) {
+void Investigate(const Timeline& timeline, const Replay& replay, ReplayWindow window, Report& report) {
+  std::future<WhatIf> estimate =
+      std::async(std::launch::async, [&] { return EstimateWhatIf(timeline, replay, window); });
   Inquiry inquiry{timeline, report.ranks, SteadySteps(timeline), report.duration_ns};
   if (inquiry.steps.size() >= kFewestStepsToBlame) {
     FindStragglers(inquiry);
     FindSlowLinks(report.links, inquiry);
   }
   FindLostOverlap(inquiry);
-  const WhatIf& what_if = report.what_if;
-  ParallelFor(inquiry.findings.size(), [&](size_t number) {
+  std::vector<std::optional<double>> fixed_ns;
+  for (Finding& finding : inquiry.findings) {
+    fixed_ns.emplace_back();
+    if (finding.fixed) fixed_ns.back() = MeanStepNs(timeline, replay.Run(std::exchange(finding.fixed, nullptr)));
+  }
+  const WhatIf& what_if = report.what_if = estimate.get();
+  for (size_t number = 0; number < fixed_ns.size(); ++number) {
     Finding& finding = inquiry.findings[number];
-    if (!finding.fixed || what_if.steps == 0) return absl::OkStatus();
-    const double fixed_ns = MeanStepNs(timeline, replay.Run(std::exchange(finding.fixed, nullptr)));
-    finding.saving = std::max(1 - fixed_ns / what_if.replayed_ns, 0.0);
+    const std::optional<double> step_ns = fixed_ns[number];
+    if (!step_ns || what_if.steps == 0) continue;
+    finding.saving = std::max(1 - *step_ns / what_if.replayed_ns, 0.0);
     double critical = 0;
     for (size_t index = 0; index < timeline.ranks.size(); ++index) {
       if (std::ranges::binary_search(finding.ranks, timeline.ranks[index].rank))
         critical += what_if.critical_shares[index];
     }
-    if (finding.kind == "slow_link" || timeline.matched_operations == 0) return absl::OkStatus();
+    if (finding.kind == "slow_link" || timeline.matched_operations == 0) continue;
     finding.evidence.push_back(
         absl::StrCat("followed from rank to rank, the waits lead here for ", FormatShare(critical), " of the step"));
-    return absl::OkStatus();
-  }).IgnoreError();
+  }
   std::stable_sort(inquiry.findings.begin(), inquiry.findings.end(),
                    [](const Finding& a, const Finding& b) { return a.saving > b.saving; });
   report.findings = std::move(inquiry.findings);
@@ -173,8 +180,7 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline) {
   report.links = MeasureLinks(report.ranks);
 
   const Replay replay(std::move(tasks), window.count);
-  report.what_if = EstimateWhatIf(timeline, replay, window);
-  Investigate(timeline, replay, report);
+  Investigate(timeline, replay, window, report);
   WriteVerdict(timeline, report);
   return report;
 }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 
+#include "base/sorting.h"
 #include "daemon/analysis/profile.h"
 
 namespace ndtrace {
@@ -106,8 +107,7 @@ void TaskMaker::OrderByTime() {
   };
   made_.events.resize(2 * intervals_.size());
   std::iota(made_.events.begin(), made_.events.end(), 0);
-  std::stable_sort(made_.events.begin(), made_.events.end(),
-                   [&](uint32_t a, uint32_t b) { return time_of(a) < time_of(b); });
+  SortMostlySorted(made_.events, 0, [&](uint32_t a, uint32_t b) { return time_of(a) < time_of(b); });
   int64_t done_ns = made_.start_ns;
   for (const uint32_t event : made_.events) {
     if (event % 2 == 0) {

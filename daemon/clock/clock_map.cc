@@ -1,26 +1,17 @@
 #include "daemon/clock/clock_map.h"
 
 #include <algorithm>
-#include <cmath>
-
-#include "base/statistics.h"
+#include <limits>
 
 namespace ndtrace {
 
-ClockMap::ClockMap(std::vector<Point> points) : points_(std::move(points)) {
-  for (size_t i = 1; i < points_.size(); ++i) {
-    const Point &from = points_[i - 1], &to = points_[i];
-    slopes_.push_back(Share(to.offset_ns - from.offset_ns, to.time_ns - from.time_ns));
-  }
-}
-
-int64_t ClockMap::Interpolate(int64_t time_ns) const {
-  if (time_ns <= points_.front().time_ns) return points_.front().offset_ns;
+ClockMap::Line ClockMap::LineAt(int64_t time_ns) const {
   const auto next = std::ranges::upper_bound(points_, time_ns, {}, &Point::time_ns);
+  if (next == points_.begin()) return {std::numeric_limits<int64_t>::min(), next->time_ns, *next};
   const Point& from = next[-1];
-  const double change_ns = static_cast<double>(time_ns - from.time_ns) * slopes_[&from - points_.data()];
-  // Rounded as std::llround does, without the call.
-  return from.offset_ns + static_cast<int64_t>(change_ns + std::copysign(0.5, change_ns));
+  if (next == points_.end()) return {from.time_ns, std::numeric_limits<int64_t>::max(), from};
+  return {from.time_ns, next->time_ns, from,
+          static_cast<double>(next->offset_ns - from.offset_ns) / static_cast<double>(next->time_ns - from.time_ns)};
 }
 
 ClockMap ClockMap::Inverse() const {

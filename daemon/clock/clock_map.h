@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -18,11 +19,24 @@ class ClockMap {
   ClockMap() : ClockMap(0) {}
   explicit ClockMap(int64_t offset_ns) : points_{{0, offset_ns}} {}
   // Needs at least one point, in order of time.
-  explicit ClockMap(std::vector<Point> points);
+  explicit ClockMap(std::vector<Point> points) : points_(std::move(points)) {}
 
-  int64_t OffsetAt(int64_t time_ns) const {
-    return time_ns >= points_.back().time_ns || points_.size() == 1 ? points_.back().offset_ns : Interpolate(time_ns);
-  }
+  // The stretch of the map around one time.
+  struct Line {
+    int64_t from_ns = 0;
+    int64_t to_ns = 0;
+    Point point{};
+    double slope = 0;
+
+    // Rounded as std::llround does, without the call.
+    int64_t OffsetAt(int64_t time_ns) const {
+      const double change_ns = static_cast<double>(time_ns - point.time_ns) * slope;
+      return point.offset_ns + static_cast<int64_t>(change_ns + std::copysign(0.5, change_ns));
+    }
+  };
+  Line LineAt(int64_t time_ns) const;
+
+  int64_t OffsetAt(int64_t time_ns) const { return LineAt(time_ns).OffsetAt(time_ns); }
   int64_t operator()(int64_t time_ns) const { return time_ns + OffsetAt(time_ns); }
 
   ClockMap Inverse() const;
@@ -32,10 +46,22 @@ class ClockMap {
   const std::vector<Point>& points() const { return points_; }
 
  private:
-  int64_t Interpolate(int64_t time_ns) const;
-
   std::vector<Point> points_;
-  std::vector<double> slopes_;  // From each point to the next.
+};
+
+// Maps many times that lie close to each other, without a search for each.
+class ClockCursor {
+ public:
+  explicit ClockCursor(const ClockMap& map) : map_(map) {}
+
+  int64_t operator()(int64_t time_ns) {
+    if (time_ns < line_.from_ns || time_ns >= line_.to_ns) line_ = map_.LineAt(time_ns);
+    return time_ns + line_.OffsetAt(time_ns);
+  }
+
+ private:
+  const ClockMap& map_;
+  ClockMap::Line line_;
 };
 
 // How a rank's times get onto job time, which is the lowest rank's monotonic clock.

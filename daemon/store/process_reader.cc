@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "base/sorting.h"
 #include "base/status.h"
 #include "proto/packed_columns.h"
 
@@ -23,21 +24,8 @@ std::vector<int64_t> EarliestFromHere(const auto& blocks, auto earliest) {
   return times;
 }
 
-template <typename Row>
-absl::Status CheckRange(const std::vector<Row>& rows, int64_t Row::*field, uint64_t most) {
-  const bool valid =
-      std::ranges::all_of(rows, [&](const Row& row) { return static_cast<uint64_t>(row.*field) <= most; });
-  return valid ? absl::OkStatus() : absl::DataLossError("a record's time is out of range");
-}
-
-// Brings a vector whose first `sorted` entries are in order into order.
-template <typename T>
-void MergeTail(std::vector<T>& items, size_t sorted, auto less) {
-  const auto middle = items.begin() + sorted;
-  if (!std::is_sorted(middle, items.end(), less)) std::stable_sort(middle, items.end(), less);
-  if (middle == items.end()) return;
-  std::inplace_merge(std::upper_bound(items.begin(), middle, *middle, less), middle, items.end(), less);
-}
+// Negative values are the largest of all here.
+bool InRange(uint64_t time, uint64_t duration) { return time <= kMaxTime && duration <= kMaxDuration; }
 
 }  // namespace
 
@@ -66,7 +54,7 @@ class ProcessReader::LaunchWindow {
       reader_.ReadLaunches(reader_.launch_blocks_[next_block_], rows_);
       const size_t sorted = launches_.size();
       for (const Launch& row : rows_) launches_.push_back({unwrap_(row.correlation), row.time_ns, row.thread});
-      MergeTail(launches_, sorted, [](const Entry& a, const Entry& b) { return a.order < b.order; });
+      SortMostlySorted(launches_, sorted, [](const Entry& a, const Entry& b) { return a.order < b.order; });
     }
   }
 
@@ -159,23 +147,20 @@ std::string ProcessReader::ReadSerialized(const Located& located) {
 
 void ProcessReader::ReadLaunches(const Located& located, std::vector<Launch>& launches) {
   launches.clear();
-  absl::Status status = DecodePackedRows(ReadSerialized(located), launches);
-  status.Update(CheckRange(launches, &Launch::time_ns, kMaxTime));
-  if (!Accept(located, status)) launches.clear();
+  const auto in_range = [](const Launch& launch) { return InRange(launch.time_ns, 0); };
+  Accept(located, DecodePackedRows(ReadSerialized(located), launches, in_range));
   stored_[pb::RECORD_LAUNCH] += launches.size();
 }
 
 void ProcessReader::ReadDevice(const Located& located, std::vector<Activity>& activities, std::vector<ApiCall>& calls) {
   activities.clear();
   calls.clear();
-  absl::Status status = ForEachField(ReadSerialized(located), [&](int number, std::string_view bytes) {
-    if (number == pb::DeviceRecords::kActivitiesFieldNumber) return DecodePackedRows(bytes, activities);
-    return number == pb::DeviceRecords::kApiCallsFieldNumber ? DecodePackedRows(bytes, calls) : absl::OkStatus();
+  const auto in_range = [](const auto& row) { return InRange(row.start, row.duration); };
+  const absl::Status status = ForEachField(ReadSerialized(located), [&](int number, std::string_view bytes) {
+    if (number == pb::DeviceRecords::kActivitiesFieldNumber) return DecodePackedRows(bytes, activities, in_range);
+    return number == pb::DeviceRecords::kApiCallsFieldNumber ? DecodePackedRows(bytes, calls, in_range)
+                                                             : absl::OkStatus();
   });
-  status.Update(CheckRange(activities, &Activity::start, kMaxTime));
-  status.Update(CheckRange(activities, &Activity::duration, kMaxDuration));
-  status.Update(CheckRange(calls, &ApiCall::start, kMaxTime));
-  status.Update(CheckRange(calls, &ApiCall::duration, kMaxDuration));
   if (Accept(located, status)) return;
   activities.clear();
   calls.clear();
@@ -259,7 +244,7 @@ void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& c
       pending.push_back({start_ns, end_ns, 0, row.correlation, row.size, row.graph_node, row.name, row.device,
                          row.stream, 0, row.kind, row.unfinished});
     }
-    MergeTail(pending, sorted, [](const Work& a, const Work& b) { return a.start_ns < b.start_ns; });
+    SortMostlySorted(pending, sorted, [](const Work& a, const Work& b) { return a.start_ns < b.start_ns; });
     const size_t ready = std::ranges::upper_bound(pending, earliest[i + 1], {}, &Work::start_ns) - pending.begin();
     for (size_t first = 0; first < ready; first += kWorkPerCall) {
       const std::span<Work> chunk(pending.data() + first, std::min(kWorkPerCall, ready - first));

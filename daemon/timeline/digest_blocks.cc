@@ -39,21 +39,6 @@ bool SpanIsSound(const Span& span) {
               span.idle_stream_ns, span.launch_delay_ns) <= kMaxDuration;
 }
 
-absl::Status DecodeDigestBlock(std::string_view block, DigestWindow::Detail detail, Digest& rows) {
-  return ForEachField(block, [&](int number, std::string_view bytes) {
-    if (number == pb::DigestRows::kOperationsFieldNumber) return DecodePackedRows(bytes, rows.operations);
-    if (detail == DigestWindow::kOperations) {
-      if (number != pb::DigestRows::kSpansFieldNumber) return absl::OkStatus();
-      return DecodePackedRows<pb::Spans::kStartNsFieldNumber, pb::Spans::kDurationNsFieldNumber,
-                              pb::Spans::kFlagsFieldNumber>(bytes, rows.spans);
-    }
-    if (number == pb::DigestRows::kSpansFieldNumber) return DecodePackedRows(bytes, rows.spans);
-    if (number == pb::DigestRows::kRangesFieldNumber) return DecodePackedRows(bytes, rows.ranges);
-    if (number == pb::DigestRows::kRangeNamesFieldNumber) rows.range_names.emplace_back(bytes);
-    return absl::OkStatus();
-  });
-}
-
 }  // namespace
 
 absl::Status EncodeDigestBlocks(const Digest& digest, const std::function<absl::Status(const pb::DigestRows&)>& write) {
@@ -90,29 +75,48 @@ absl::StatusOr<Digest> LazyDigest::ReadRows() const {
   return window.Take(window.rows().spans.size());
 }
 
-absl::Status DigestWindow::ReadBlock() {
-  const size_t spans = rows_.spans.size(), operations = rows_.operations.size(), ranges = rows_.ranges.size();
-  NDT_ASSIGN_OR_RETURN(const std::string block, digest_.read_block(next_block_++));
-  const auto damaged = [&] { return absl::DataLossError(absl::StrCat(digest_.source, " is damaged")); };
-  if (!DecodeDigestBlock(block, detail_, rows_).ok()) return damaged();
-  for (Span& span : std::span(rows_.spans).subspan(spans)) {
-    if (!SpanIsSound(span)) return damaged();
-    span.start_ns = clock_(span.start_ns);
-    if (span.launch_ns != 0) span.launch_ns = clock_(span.launch_ns);
-  }
-  for (size_t i = operations; i < rows_.operations.size(); ++i) {
-    SpanOperation& operation = rows_.operations[i];
-    if (operation.span < passed_ || operation.function >= kFunctions.size()) return damaged();
-    operation.span -= passed_;
-    if (i > 0 && operation.span < rows_.operations[i - 1].span) return damaged();
-  }
-  for (Range& range : std::span(rows_.ranges).subspan(ranges)) {
-    if (std::max<uint64_t>(range.begin_ns, range.duration_ns) > kMaxTime) return damaged();
+absl::Status DigestWindow::ReadSpans(std::string_view columns) {
+  ClockCursor starts(clock_), launches(clock_);
+  const auto accept = [&](Span& span) {
+    if (!SpanIsSound(span)) return false;
+    span.start_ns = starts(span.start_ns);
+    if (span.launch_ns != 0) span.launch_ns = launches(span.launch_ns);
+    return true;
+  };
+  if (detail_ == kWhole) return DecodePackedRows(columns, rows_.spans, accept);
+  return DecodePackedRows<pb::Spans::kStartNsFieldNumber, pb::Spans::kDurationNsFieldNumber,
+                          pb::Spans::kFlagsFieldNumber>(columns, rows_.spans, accept);
+}
+
+absl::Status DigestWindow::ReadOperations(std::string_view columns) {
+  size_t last_span = passed_ + (rows_.operations.empty() ? 0 : rows_.operations.back().span);
+  return DecodePackedRows(columns, rows_.operations, [&, passed = passed_](SpanOperation& operation) {
+    const bool in_order = operation.span >= std::exchange(last_span, operation.span);
+    operation.span -= passed;
+    return in_order && operation.function < kFunctions.size();
+  });
+}
+
+absl::Status DigestWindow::ReadRanges(std::string_view columns) {
+  return DecodePackedRows(columns, rows_.ranges, [&](Range& range) {
+    if (std::max<uint64_t>(range.begin_ns, range.duration_ns) > kMaxTime) return false;
     const int64_t end_ns = clock_(range.begin_ns + range.duration_ns);
     range.begin_ns = clock_(range.begin_ns);
     range.duration_ns = end_ns - range.begin_ns;
-  }
-  return absl::OkStatus();
+    return true;
+  });
+}
+
+absl::Status DigestWindow::ReadBlock() {
+  NDT_ASSIGN_OR_RETURN(const std::string block, digest_.read_block(next_block_++));
+  const absl::Status status = ForEachField(block, [&](int number, std::string_view bytes) {
+    if (number == pb::DigestRows::kSpansFieldNumber) return ReadSpans(bytes);
+    if (number == pb::DigestRows::kOperationsFieldNumber) return ReadOperations(bytes);
+    if (detail_ != kWhole) return absl::OkStatus();
+    if (number == pb::DigestRows::kRangeNamesFieldNumber) rows_.range_names.emplace_back(bytes);
+    return number == pb::DigestRows::kRangesFieldNumber ? ReadRanges(bytes) : absl::OkStatus();
+  });
+  return status.ok() ? status : absl::DataLossError(absl::StrCat(digest_.source, " is damaged: ", status.message()));
 }
 
 absl::Status DigestWindow::Fill(size_t spans) {

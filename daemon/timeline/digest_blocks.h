@@ -54,6 +54,9 @@ class DigestWindow {
 
  private:
   absl::Status ReadBlock();
+  absl::Status ReadSpans(std::string_view columns);
+  absl::Status ReadOperations(std::string_view columns);
+  absl::Status ReadRanges(std::string_view columns);
 
   const LazyDigest& digest_;
   const ClockMap clock_;

@@ -61,6 +61,7 @@ void MatchTable::Add(const Timeline& timeline, int index, const DigestWindow& wi
   const Rank& rank = timeline.ranks[index];
   MeetingKeys keys(timeline, rank);
   RecentChunks recent{};
+  std::unique_lock<std::mutex> lock;
   auto vote = votes.end();
   size_t step = 0;
   for (const SpanOperation& operation : window.rows().operations) {
@@ -72,7 +73,11 @@ void MatchTable::Add(const Timeline& timeline, int index, const DigestWindow& wi
     const bool votes_here = operation.large() && step < bounds.steps.size() && bounds.steps[step].first_span <= place;
 
     Shard& shard = shards_[key->channel % shards_.size()];
-    const std::lock_guard lock(shard.mutex);
+    // Ranks of one group are added side by side, so the lock is kept for a chunk at most.
+    if (lock.mutex() != &shard.mutex || key->sequence % kChunk == 0) {
+      lock = {};
+      lock = std::unique_lock(shard.mutex);
+    }
     auto& [recent_key, chunk] = recent[key->channel % recent.size()];
     if (const ChunkKey wanted(key->channel, key->sequence / kChunk); chunk == nullptr || recent_key != wanted) {
       Chunk*& stored = shard.index[recent_key = wanted];

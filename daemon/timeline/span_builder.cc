@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/clock.h"
+#include "base/sorting.h"
 #include "daemon/timeline/repeats.h"
 
 namespace ndtrace {
@@ -80,10 +81,7 @@ void SpanBuilder::ShareOutTime(Item& item) {
 }
 
 void SpanBuilder::Gather(bool all) {
-  const auto launched_before = [](const Item& a, const Item& b) { return a.work.order < b.work.order; };
-  if (!std::is_sorted(window_.begin(), window_.end(), launched_before)) {
-    std::stable_sort(window_.begin(), window_.end(), launched_before);
-  }
+  SortMostlySorted(window_, 0, [](const Item& a, const Item& b) { return a.work.order < b.work.order; });
   size_t count = all ? window_.size() : window_.size() - kReorderWindow;
   if (!saw_optimizer_) count = MarkRepeats(count, all);
   for (size_t i = 0; i < count; ++i) AddToSpan(window_[i]);
@@ -109,9 +107,14 @@ size_t SpanBuilder::MarkRepeats(size_t count, bool all) {
   return all ? count : std::max(starts.back() + pattern_.size(), count - pattern_.size());
 }
 
+bool SpanBuilder::IsAutograd(uint32_t thread) {
+  if (last_thread_ != thread) last_thread_ = thread, last_is_autograd_ = context_.autograd_threads.contains(thread);
+  return last_is_autograd_;
+}
+
 Span& SpanBuilder::SpanFor(const Item& item) {
   const Work& work = item.work;
-  const bool autograd = context_.autograd_threads.contains(work.thread);
+  const bool autograd = IsAutograd(work.thread);
   // A copy whose launch is unknown stays with the work around it.
   if (work.launch_ns == 0 && work.kind != pb::ACTIVITY_KERNEL && item.flags == 0 && open_.size() == 1) {
     return spans_[open_.begin()->second.index];

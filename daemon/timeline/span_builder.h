@@ -72,6 +72,7 @@ class SpanBuilder {
   void Gather(bool all);
   size_t MarkRepeats(size_t count, bool all);
   void AddToSpan(const Item& item);
+  bool IsAutograd(uint32_t thread);
   Span& SpanFor(const Item& item);
 
   const Context& context_;
@@ -89,6 +90,8 @@ class SpanBuilder {
   std::vector<uint32_t> pattern_;
   absl::flat_hash_map<uint32_t, OpenSpan> open_;  // By thread.
   bool in_autograd_ = false;
+  int64_t last_thread_ = -1;
+  bool last_is_autograd_ = false;
   std::vector<Span> spans_;
   std::vector<KernelKey> keys_;
 };

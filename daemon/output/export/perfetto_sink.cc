@@ -36,7 +36,7 @@ class ProtoCursor {
  public:
   explicit ProtoCursor(char* at) : at_(at) {}
 
-  void Number(int field, uint64_t value) {
+  [[gnu::always_inline]] void Number(int field, uint64_t value) {
     Varint(field << 3);
     Varint(value);
   }
@@ -68,9 +68,11 @@ class ProtoCursor {
   char* at() const { return at_; }
 
  private:
-  void Varint(uint64_t value) {
-    for (; value >= 0x80; value >>= 7) *at_++ = static_cast<char>(value | 0x80);
-    *at_++ = static_cast<char>(value);
+  [[gnu::always_inline]] void Varint(uint64_t value) {
+    char* at = at_;  // A store through at_ might change at_ itself, for all that the compiler knows.
+    for (; value >= 0x80; value >>= 7) *at++ = static_cast<char>(value | 0x80);
+    *at++ = static_cast<char>(value);
+    at_ = at;
   }
 
   void Bytes(const void* data, size_t size) {
@@ -192,12 +194,19 @@ class PerfettoSink final : public Sink {
     return entry->second;
   }
 
+  // Keys are literals, so an address stands for its text.
+  uint32_t InternKey(std::string_view key) {
+    auto& [known, id] = recent_keys_[reinterpret_cast<uintptr_t>(key.data()) % recent_keys_.size()];
+    if (known != key.data()) known = key.data(), id = Intern(wire::kKeys, key);
+    return id;
+  }
+
   void Annotate(ProtoCursor& out, int field, const Slice::Argument& argument) {
     const auto& value = argument.value;
     const auto* text = std::get_if<std::string_view>(&value);
     if (std::holds_alternative<std::monostate>(value) || (text != nullptr && text->empty())) return;
     out.Message(field, [&] {
-      out.Number(wire::kKey, Intern(wire::kKeys, argument.key));
+      out.Number(wire::kKey, InternKey(argument.key));
       if (text != nullptr) out.Number(wire::kText, Intern(wire::kTexts, *text));
       if (const auto* flag = std::get_if<bool>(&value)) out.Number(wire::kBool, *flag ? 1 : 0);
       if (const auto* integer = std::get_if<int64_t>(&value)) out.Number(wire::kInt, *integer);
@@ -221,7 +230,7 @@ class PerfettoSink final : public Sink {
     if (operations.empty()) return;
     if (operations.size() == 1) return AnnotateOperation(out, wire::kAnnotation, operations.front());
     out.Message(wire::kAnnotation, [&] {
-      out.Number(wire::kKey, Intern(wire::kKeys, "operations"));
+      out.Number(wire::kKey, InternKey("operations"));
       for (const Slice::Operation& operation : operations) {
         out.Message(wire::kElement, [&] { AnnotateOperation(out, wire::kEntry, operation); });
       }
@@ -231,6 +240,7 @@ class PerfettoSink final : public Sink {
   TraceFile& file_;
   Table keys_;
   Table texts_;
+  std::array<std::pair<const char*, uint32_t>, 256> recent_keys_{};
   std::vector<Definition> undefined_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <limits>
 #include <map>
 #include <tuple>
@@ -15,6 +16,8 @@
 
 namespace ndtrace {
 namespace {
+
+constexpr size_t kWorkPerBatch = 32'768;
 
 Slice::Argument IfKnown(std::string_view key, int number) {
   return number >= 0 ? Slice::Argument{key, int64_t{number}} : Slice::Argument{key};
@@ -106,8 +109,11 @@ bool RankPainter::Shows(int64_t start_ns, int64_t end_ns) const {
 }
 
 Canvas::Row& RankPainter::RowOf(RowKind kind, uint32_t stream_or_thread) {
+  auto& [last_id, last_row] = last_rows_[kind];
+  if (last_row != nullptr && last_id == stream_or_thread) return *last_row;
+  last_id = stream_or_thread;
   const std::pair<int, uint32_t> key(kind, stream_or_thread);
-  if (const auto row = rows_.find(key); row != rows_.end()) return row->second;
+  if (const auto row = rows_.find(key); row != rows_.end()) return *(last_row = &row->second);
   constexpr std::string_view kNames[] = {"",       "steps",    "passes",      "communication", "ranges",
                                          "stream", "launches", "host ranges", "API calls"};
   std::string name(kNames[kind]);
@@ -119,7 +125,7 @@ Canvas::Row& RankPainter::RowOf(RowKind kind, uint32_t stream_or_thread) {
     }
   }
   const bool nest = kind == kRanges || kind == kHostRanges || kind == kApiCalls;
-  return rows_.try_emplace(key, section_, kind, name, nest).first->second;
+  return *(last_row = &rows_.try_emplace(key, section_, kind, name, nest).first->second);
 }
 
 void RankPainter::PaintOverview(Canvas::Section& overview, const std::string& name, Axis view) {
@@ -219,7 +225,7 @@ void RankPainter::PaintWork(ProcessReader& reader) {
   const Definitions& definitions = reader.definitions();
   const RankWork own(rank_, definitions);
   std::vector<uint32_t> names(definitions.names().size());
-  const ClockMap& to_job = rank_.clock.to_job;
+  ClockCursor to_job(rank_.clock.to_job);
 
   const auto paint = [&](const Work& work) {
     const uint32_t id = own.NameOf(work);
@@ -244,9 +250,20 @@ void RankPainter::PaintWork(ProcessReader& reader) {
                   .arguments = std::span(arguments, work.unfinished ? 2 : 1),
                   .arrows_arriving = std::span(&arrow, arrow != 0 ? 1 : 0)});
   };
+  // One batch is painted while the next is read.
+  std::vector<Work> read, painted;
+  std::future<void> painting;
+  const auto hand_over = [&] {
+    if (painting.valid()) painting.get();
+    painted.swap(read);
+    read.clear();
+    if (!canvas_.full()) painting = std::async(std::launch::async, [&] { std::ranges::for_each(painted, paint); });
+  };
   reader.ReadWork([&](std::span<const Work> chunk) {
-    if (!canvas_.full()) std::for_each(chunk.begin(), chunk.end(), paint);
+    read.insert(read.end(), chunk.begin(), chunk.end());
+    if (read.size() >= kWorkPerBatch) hand_over();
   });
+  hand_over();
 }
 
 void RankPainter::PaintCommunicationUntil(int64_t time_ns) {

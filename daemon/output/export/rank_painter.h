@@ -2,6 +2,7 @@
 
 // Draws one rank's rows.
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -77,6 +78,7 @@ class RankPainter {
   std::vector<uint32_t> communication_;               // and likewise the communication spans.
   size_t next_communication_ = 0;
   absl::node_hash_map<std::pair<int, uint32_t>, Canvas::Row> rows_;
+  std::array<std::pair<uint32_t, Canvas::Row*>, kApiCalls + 1> last_rows_{};  // By kind.
   absl::flat_hash_set<std::pair<uint32_t, int64_t>> graph_launches_;
 };
 

@@ -15,7 +15,7 @@
 namespace ndtrace {
 namespace {
 
-constexpr size_t kFileBufferBytes = size_t{1} << 20;
+constexpr size_t kFileBufferBytes = size_t{4} << 20;
 
 }  // namespace
 
@@ -53,11 +53,20 @@ absl::Status TraceFile::Open(const std::filesystem::path& path) {
   return absl::OkStatus();
 }
 
+absl::Status TraceFile::Write(std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = write(fd_.get(), bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) return Failure();
+    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+  return absl::OkStatus();
+}
+
 void TraceFile::MakeRoom(size_t bytes) {
-  for (size_t done = 0; done < used_ && status_.ok();) {
-    const ssize_t count = write(fd_.get(), buffer_.data() + done, used_ - done);
-    if (count < 0 && errno != EINTR) status_ = Failure();
-    done += std::max<ssize_t>(count, 0);
+  if (writing_.valid()) status_.Update(writing_.get());
+  if (status_.ok() && used_ > 0) {
+    buffer_.swap(being_written_);
+    writing_ = std::async(std::launch::async, &TraceFile::Write, this, std::string_view(being_written_.data(), used_));
   }
   flushed_ += std::exchange(used_, 0);
   buffer_.resize(std::max({buffer_.size(), bytes, kFileBufferBytes}));
@@ -65,6 +74,7 @@ void TraceFile::MakeRoom(size_t bytes) {
 
 absl::Status TraceFile::Commit() {
   MakeRoom(0);
+  if (writing_.valid()) status_.Update(writing_.get());
   NDT_RETURN_IF_ERROR(status_);
   if (!named_) {
     if (linkat(AT_FDCWD, OpenedPath().c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) return Failure();

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
+#include <future>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,13 +38,15 @@ class TraceFile {
   std::string OpenedPath() const { return "/proc/self/fd/" + std::to_string(fd_.get()); }
 
   uint64_t size() const { return flushed_ + used_; }
-  // The first failure to write. Later writes are dropped.
+  // The first failure to write, which shows a buffer later or on Commit(). Later writes are dropped.
   const absl::Status& status() const { return status_; }
 
   absl::Status Commit();
 
  private:
+  // Hands the buffer to another thread to write, once that has written the one before.
   void MakeRoom(size_t bytes);
+  absl::Status Write(std::string_view bytes) const;
   absl::Status Failure() const;
 
   std::filesystem::path path_;
@@ -51,9 +54,11 @@ class TraceFile {
   bool named_ = false;  // Whether temporary_ exists.
   Fd fd_;
   std::vector<char> buffer_;
+  std::vector<char> being_written_;
   size_t used_ = 0;
   uint64_t flushed_ = 0;
   absl::Status status_;
+  std::future<absl::Status> writing_;  // Last, so that it is waited for first.
 };
 
 }  // namespace ndtrace
