@@ -24,4 +24,15 @@ absl::Status ForEachField(std::string_view message, absl::FunctionRef<absl::Stat
   return absl::OkStatus();
 }
 
+size_t CountVarints(std::string_view bytes) {
+  // Each ends with a byte whose top bit is clear. They are counted eight bytes at a time.
+  constexpr uint64_t kOnes = 0x0101010101010101;
+  size_t count = 0, done = 0;
+  for (uint64_t word = 0; done + sizeof word <= bytes.size(); done += sizeof word) {
+    std::memcpy(&word, bytes.data() + done, sizeof word);
+    count += (~word >> 7 & kOnes) * kOnes >> 56;
+  }
+  return count + std::ranges::count_if(bytes.substr(done), [](char byte) { return static_cast<uint8_t>(byte) < 0x80; });
+}
+
 }  // namespace ndtrace

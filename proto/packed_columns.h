@@ -20,6 +20,8 @@ namespace ndtrace {
 // Gives each length-delimited field of a serialized message, with its number. Others are passed over.
 absl::Status ForEachField(std::string_view message, absl::FunctionRef<absl::Status(int, std::string_view)> visit);
 
+size_t CountVarints(std::string_view bytes);
+
 // Reads a packed column of sint64. An empty one gives zeros.
 class PackedColumn {
  public:
@@ -27,7 +29,7 @@ class PackedColumn {
   explicit PackedColumn(std::string_view bytes) : at_(bytes.data()), end_(at_ + bytes.size()), empty_(bytes.empty()) {}
 
   uint64_t Next() {
-    if (at_ == end_) {
+    if (at_ == end_) [[unlikely]] {
       overrun_ = true;
       return 0;
     }
@@ -46,19 +48,18 @@ class PackedColumn {
   bool used_up() const { return empty_ || (at_ == end_ && !overrun_); }
 
  private:
-  // Lengths vary at random, so up to eight bytes are taken without a branch on each.
+  // Lengths vary at random, so up to four bytes are taken without a branch on each.
   uint64_t Long() {
     static_assert(std::endian::native == std::endian::little);
-    uint64_t word = ~uint64_t{0};
-    if (end_ - at_ >= 8) std::memcpy(&word, at_, 8);
-    if (const uint64_t stops = ~word & 0x8080808080808080; stops != 0) {
+    uint32_t four = ~0U;
+    if (end_ - at_ >= 4) std::memcpy(&four, at_, 4);
+    if (const uint32_t stops = ~four & 0x80808080; stops != 0) {
       at_ += std::countr_zero(stops) / 8 + 1;
-      word &= stops ^ (stops - 1);
-      word = (word & 0x007f007f007f007f) | (word & 0x7f007f007f007f00) >> 1;
-      word = (word & 0x00003fff00003fff) | (word & 0x3fff00003fff0000) >> 2;
-      return (word & 0x0fffffff) | (word >> 32) << 28;
+      four &= stops ^ (stops - 1);
+      four = (four & 0x007f007f) | (four & 0x7f007f00) >> 1;
+      return (four & 0x3fff) | (four >> 16) << 14;
     }
-    word = 0;
+    uint64_t word = 0;
     for (int shift = 0; shift < 64 && at_ != end_; shift += 7) {
       const auto byte = static_cast<uint8_t>(*at_++);
       word |= uint64_t{byte & 0x7fU} << shift;
@@ -99,7 +100,7 @@ template <int... kOnly, typename Row>
   std::array<PackedColumn, kMostColumns> columns;
   for_each_column([&](size_t place, auto /*field*/, bool /*delta*/) { columns[place] = PackedColumn(fields[place]); });
   const size_t before = rows.size();
-  const size_t count = std::ranges::count_if(fields[0], [](char byte) { return static_cast<uint8_t>(byte) < 0x80; });
+  const size_t count = CountVarints(fields[0]);
   if (before + count > rows.capacity()) rows.reserve(std::max(before + count, 2 * before));
   for (size_t i = 0; i < count; ++i) {
     Row row;

@@ -29,7 +29,7 @@ class Replay {
 
   // Several runs for little more than the cost of one, which is mostly that of fetching the tasks. In run i a task
   // keeps its measured times if bit i of `measured(rank index, task)` is set, and otherwise takes `times`.
-  static constexpr size_t kRunsAtOnce = 12;
+  static constexpr size_t kRunsAtOnce = 16;
   std::array<std::vector<double>, kRunsAtOnce> RunMixed(const auto& times, auto measured) const;
 
   // For each rank, the share of the longest chain of dependencies that runs on it, with the times as measured.

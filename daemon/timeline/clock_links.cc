@@ -66,7 +66,7 @@ std::vector<Sighting> SightingsOf(const Timeline& timeline, int index, const std
   absl::flat_hash_map<uint64_t, std::vector<Sighting>> channels;
   MeetingKeys keys(timeline, rank);
   for (DigestWindow window(rank.digest, ClockMap(), DigestWindow::kOperations); !window.at_end();) {
-    if (!window.Fill(timeline.options.stretch_spans).ok()) return {};  // Timeline::Build warns of it.
+    if (!window.Fill(1).ok()) return {};  // Timeline::Build warns of it.
     const Digest digest = window.Take(window.rows().spans.size());
     for (const SpanOperation& operation : digest.operations) {
       const MeetingKey* key = keys.Of(operation);
@@ -74,8 +74,10 @@ std::vector<Sighting> SightingsOf(const Timeline& timeline, int index, const std
       const Span& span = digest.spans[operation.span];
       if (!span.has(Span::kUnfinished)) channels[key->channel].push_back(SightingOf(index, operation, span, *key));
     }
-    for (auto& [channel, all] : channels)
-      keep_lowest(all, std::max(kFewestSightingsOfChannel, budget / channels.size()));
+    for (auto& [channel, all] : channels) {
+      const size_t count = std::max(kFewestSightingsOfChannel, budget / channels.size());
+      if (window.at_end() || all.size() > 2 * count) keep_lowest(all, count);
+    }
   }
   std::vector<Sighting> sightings;
   for (const auto& [channel, all] : channels) sightings.insert(sightings.end(), all.begin(), all.end());

@@ -41,14 +41,15 @@ bool SpanIsSound(const Span& span) {
 
 }  // namespace
 
-absl::Status EncodeDigestBlocks(const Digest& digest, const std::function<absl::Status(const pb::DigestRows&)>& write) {
+absl::Status EncodeDigestBlocks(const Digest& digest, size_t spans_per_block,
+                                const std::function<absl::Status(const pb::DigestRows&)>& write) {
   DueRows<Span> spans{digest.spans};
   DueRows<SpanOperation> operations{digest.operations};
   DueRows<DigestRange> ranges{digest.ranges};
   DueRows<std::string> names{digest.range_names};
   pb::DigestRows block;
   for (bool last = false; !last;) {
-    spans.to = std::min(spans.from + kDigestRowsPerBlock, digest.spans.size());
+    spans.to = std::min(spans.from + spans_per_block, digest.spans.size());
     last = spans.to == digest.spans.size();
     int64_t launch_ns = 0;
     for (size_t i = spans.from; i < spans.to; ++i) launch_ns = std::max(launch_ns, digest.spans[i].launch_ns);
@@ -62,7 +63,7 @@ absl::Status EncodeDigestBlocks(const Digest& digest, const std::function<absl::
       EncodeRows(operations.Take(kDigestRowsPerBlock), *block.mutable_operations());
       EncodeRows(ranges.Take(kDigestRowsPerBlock), *block.mutable_ranges());
       done = names.done() && operations.done() && ranges.done();
-      EncodeRows(spans.Take(done ? kDigestRowsPerBlock : 0), *block.mutable_spans());
+      EncodeRows(spans.Take(done ? spans_per_block : 0), *block.mutable_spans());
       NDT_RETURN_IF_ERROR(write(block));
     }
   }
@@ -83,9 +84,18 @@ absl::Status DigestWindow::ReadSpans(std::string_view columns) {
     if (span.launch_ns != 0) span.launch_ns = launches(span.launch_ns);
     return true;
   };
-  if (detail_ == kWhole) return DecodePackedRows(columns, rows_.spans, accept);
-  return DecodePackedRows<pb::Spans::kStartNsFieldNumber, pb::Spans::kDurationNsFieldNumber,
-                          pb::Spans::kFlagsFieldNumber>(columns, rows_.spans, accept);
+  using Fields = pb::Spans;
+  if (detail_ == kOperations) {
+    return DecodePackedRows<Fields::kStartNsFieldNumber, Fields::kDurationNsFieldNumber, Fields::kFlagsFieldNumber>(
+        columns, rows_.spans, accept);
+  }
+  if (detail_ == kWork) {
+    return DecodePackedRows<Fields::kStartNsFieldNumber, Fields::kDurationNsFieldNumber, Fields::kLaunchNsFieldNumber,
+                            Fields::kBusyNsFieldNumber, Fields::kHiddenNsFieldNumber, Fields::kBlocksFieldNumber,
+                            Fields::kKernelsFieldNumber, Fields::kThreadFieldNumber, Fields::kNameFieldNumber,
+                            Fields::kKindFieldNumber, Fields::kFlagsFieldNumber>(columns, rows_.spans, accept);
+  }
+  return DecodePackedRows(columns, rows_.spans, accept);
 }
 
 absl::Status DigestWindow::ReadOperations(std::string_view columns) {
@@ -112,7 +122,7 @@ absl::Status DigestWindow::ReadBlock() {
   const absl::Status status = ForEachField(block, [&](int number, std::string_view bytes) {
     if (number == pb::DigestRows::kSpansFieldNumber) return ReadSpans(bytes);
     if (number == pb::DigestRows::kOperationsFieldNumber) return ReadOperations(bytes);
-    if (detail_ != kWhole) return absl::OkStatus();
+    if (detail_ == kOperations) return absl::OkStatus();
     if (number == pb::DigestRows::kRangeNamesFieldNumber) rows_.range_names.emplace_back(bytes);
     return number == pb::DigestRows::kRangesFieldNumber ? ReadRanges(bytes) : absl::OkStatus();
   });
@@ -122,7 +132,7 @@ absl::Status DigestWindow::ReadBlock() {
 absl::Status DigestWindow::Fill(size_t spans) {
   if (digest_.head.method() < kFirstMethodInOrder) spans = kAll;
   const size_t left = digest_.head.spans() - passed_, most = digest_.blocks * kDigestRowsPerBlock;
-  rows_.spans.reserve(std::min({left, most, std::min(spans, most) + kDigestRowsPerBlock}));
+  rows_.spans.reserve(std::min({left, most, std::min(spans, most) + kSpansPerBlock}));
   while (!at_end() && rows_.spans.size() < spans) NDT_RETURN_IF_ERROR(ReadBlock());
   const auto is_named = [&](const Range& range) { return range.name < rows_.range_names.size(); };
   if ((at_end() ? rows_.spans.size() != left : rows_.spans.size() > left) ||

@@ -16,8 +16,12 @@ namespace ndtrace {
 // Raise this when the same segments would give another digest.
 inline constexpr uint32_t kDigestMethod = 2;
 
+// Few enough for a block's rows to stay in a core's own cache.
+inline constexpr size_t kSpansPerBlock = 2'048;
+
 // No span comes before its operations, the ranges that began before its launch, or their names.
-absl::Status EncodeDigestBlocks(const Digest& digest, const std::function<absl::Status(const pb::DigestRows&)>& write);
+absl::Status EncodeDigestBlocks(const Digest& digest, size_t spans_per_block,
+                                const std::function<absl::Status(const pb::DigestRows&)>& write);
 
 // A digest whose rows are read only when asked for.
 struct LazyDigest {
@@ -37,7 +41,12 @@ class DigestWindow {
  public:
   static constexpr size_t kAll = std::numeric_limits<size_t>::max();
 
-  enum Detail : uint8_t { kWhole, kOperations };  // The latter has no ranges, and of a span only its times and flags.
+  // What is left out reads as zero.
+  enum Detail : uint8_t {
+    kWhole,
+    kWork,        // Without the spans' stream, and their exposed, idle and launch delay times.
+    kOperations,  // Without ranges, and of a span only its times and flags.
+  };
 
   // Times are mapped by `clock`. The digest must outlive the window.
   DigestWindow(const LazyDigest& digest, ClockMap clock, Detail detail = kWhole)

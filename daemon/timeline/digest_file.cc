@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files
   std::vector<LazyDigest> digests;
   for (const Digest& digest : built) {
     const auto blocks = std::make_shared<std::vector<std::string>>();
-    NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, [&](const pb::DigestRows& rows) {
+    NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, kSpansPerBlock, [&](const pb::DigestRows& rows) {
       blocks->push_back(rows.SerializeAsString());
       return absl::OkStatus();
     }));
@@ -109,12 +109,13 @@ bool IsCurrent(const absl::StatusOr<std::vector<LazyDigest>>& digests, const Pro
 
 }  // namespace
 
-absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const Digest> digests) {
+absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const Digest> digests,
+                             size_t spans_per_block) {
   return ReplaceBlockFile(path, [&](BlockWriter& writer) {
     const auto append = [&](const pb::DigestRows& rows) { return writer.Append(pb::BLOCK_DIGEST_ROWS, rows); };
     for (const Digest& digest : digests) {
       NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_DIGEST_HEAD, StoredHead(digest)));
-      NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, append));
+      NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, spans_per_block, append));
     }
     return absl::OkStatus();
   });

@@ -97,8 +97,10 @@ absl::Status Timeline::ForEachStretch(size_t index, absl::FunctionRef<void(const
   auto step = all.steps.begin();
   do {
     const size_t first = window.passed();
-    NDT_RETURN_IF_ERROR(window.Fill(step == all.steps.end() ? DigestWindow::kAll
-                                                            : std::max(options.stretch_spans, step->end_span - first)));
+    // Each stretch goes through all range names, of which a job that numbers its steps has many.
+    const size_t fewest = 8 * window.rows().range_names.size();
+    NDT_RETURN_IF_ERROR(
+        window.Fill(step == all.steps.end() ? DigestWindow::kAll : std::max(fewest, step->end_span - first)));
     const size_t held = window.rows().spans.size();
     StepBounds own{all.source};
     for (; step != all.steps.end() && step->end_span - first <= held; ++step) {

@@ -170,7 +170,7 @@ struct TimelineOptions {
   bool ignore_ranges = false;
   std::optional<uint32_t> attempt;  // By default the last.
   bool correct_clocks = true;
-  size_t stretch_spans = size_t{1} << 16;  // About how many of a rank's spans are held at a time.
+  size_t stretch_spans = size_t{1} << 16;  // In how many of a rank's spans at a time steps are looked for.
 };
 
 class MatchTable;
