@@ -1,9 +1,10 @@
 # Builds for tests/sanitize.sh and tests/fuzz/run.sh. The C++ library stays shared, so that the sanitizers can
 # intercept its calls from the agent too. NDEBUG stays, as the libraries of deploy/install-deps.sh were built with it.
 
-set(CMAKE_CXX_FLAGS_RELEASE "-O0 -gline-tables-only -DNDEBUG")
+set(CMAKE_CXX_FLAGS_RELEASE "-O1 -fno-omit-frame-pointer -gline-tables-only -DNDEBUG -DNDTRACE_SANITIZED")
 if(NDTRACE_SANITIZER STREQUAL "address")
-  string(APPEND CMAKE_CXX_FLAGS " -fsanitize=address,undefined -D_GLIBCXX_ASSERTIONS")
+  # Calls through the C interfaces of CUDA and NCCL use our own declarations of their types.
+  string(APPEND CMAKE_CXX_FLAGS " -fsanitize=address,undefined -fno-sanitize=function -D_GLIBCXX_ASSERTIONS")
 elseif(NDTRACE_SANITIZER STREQUAL "thread")
   string(APPEND CMAKE_CXX_FLAGS " -fsanitize=thread")
 else()

@@ -69,7 +69,9 @@ absl::Status ReadRankRow(TableSource& source, size_t index, TakeRow take) {
 
 absl::Status ReadStepRows(TableSource& source, size_t index, TakeRow take) {
   NDT_ASSIGN_OR_RETURN(const RankTimeline data, source.timeline.Load(index));
-  const RankProfile profile = ProfileRank(source.timeline, index, data);
+  RankProfiler profiler(source.timeline, index);
+  profiler.Add(data);
+  const RankProfile profile = std::move(profiler).Finish();
   for (const RankStep& step : data.steps) {
     const StepProfile& own = profile.steps[step.step];
     const TableRow row = {.source = source,

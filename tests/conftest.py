@@ -28,6 +28,11 @@ def cluster(product):
     cluster.close()
 
 
+def pytest_runtest_setup(item):
+    if os.environ.get("NDTRACE_SANITIZER") and item.get_closest_marker("plain_build"):
+        pytest.skip("needs a build without a sanitizer")
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item):
     """Adds to a failure what its processes printed, but for the JSON of commands that succeeded."""
@@ -35,4 +40,5 @@ def pytest_runtest_makereport(item):
     product = getattr(item, "funcargs", {}).get("product")
     if report.failed and product:
         shown = [p for p in product.processes if p.exit_code != 0 or "--json" not in p.command]
-        report.sections.append(("processes", "\n\n".join(process.describe() for process in shown)))
+        text = "\n\n".join(process.describe() for process in shown)
+        report.sections.append(("processes", text.encode(errors="backslashreplace").decode()))

@@ -12,8 +12,11 @@ cmake --build "$NDTRACE_BUILD" --parallel "$(nproc)"
 # Every process reports into this folder, whatever its user and whether or not a test looks at its exit code.
 reports=$(mktemp -d)
 chmod 1777 "$reports"
-export ASAN_OPTIONS=log_path=$reports/address UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
-export TSAN_OPTIONS=log_path=$reports/thread:die_after_fork=0
+# A test has `doctor` load a truncated library, which ends in SIGBUS. Tests that preload a library put it first.
+common=handle_sigbus=0:verify_asan_link_order=0
+export NDTRACE_SANITIZER=$1
+export ASAN_OPTIONS=log_path=$reports/address:$common UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
+export TSAN_OPTIONS=log_path=$reports/thread:$common:die_after_fork=0
 failed=0
 suites=()
 [[ $1 == address ]] || suites=(-R 'agent|server|clock|peer')

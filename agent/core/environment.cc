@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <forward_list>
 #include <string>
 #include <vector>
 
@@ -97,11 +98,12 @@ bool FlagVariable(std::string_view name) {
 }
 
 void SetVariable(std::string_view name, std::string_view value) {
-  auto& entries = *new std::vector<char*>;
+  static auto& kept = *new std::forward_list<std::pair<std::string, std::vector<char*>>>;
+  auto& [assignment, entries] = kept.emplace_front();
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     if (!Assigns(*entry, name)) entries.push_back(*entry);
   }
-  entries.push_back((new std::string(name))->append("=").append(value).data());
+  entries.push_back(assignment.append(name).append("=").append(value).data());
   entries.push_back(nullptr);
   __atomic_store_n(&environ, entries.data(), __ATOMIC_RELEASE);
 }

@@ -140,10 +140,12 @@ std::optional<int> RunIfWorker(int argc, char** argv) {
     return std::nullopt;
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+#ifndef NDTRACE_SANITIZED  // A sanitizer's shadow memory counts as data, and takes terabytes.
   rlimit limit{};
   getrlimit(RLIMIT_DATA, &limit);
   limit.rlim_cur = std::min(limit.rlim_cur, rlim_t{memory_mib} << 20);
   setrlimit(RLIMIT_DATA, &limit);
+#endif
   try {
     const absl::StatusOr<std::string> answer = DoTask(argv[2], argv[4]);
     std::fputs((answer.ok() ? *answer : absl::StrCat(answer.status().message())).c_str(), stdout);

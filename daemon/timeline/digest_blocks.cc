@@ -89,12 +89,6 @@ absl::Status DigestWindow::ReadSpans(std::string_view columns) {
     return DecodePackedRows<Fields::kStartNsFieldNumber, Fields::kDurationNsFieldNumber, Fields::kFlagsFieldNumber>(
         columns, rows_.spans, accept);
   }
-  if (detail_ == kWork) {
-    return DecodePackedRows<Fields::kStartNsFieldNumber, Fields::kDurationNsFieldNumber, Fields::kLaunchNsFieldNumber,
-                            Fields::kBusyNsFieldNumber, Fields::kHiddenNsFieldNumber, Fields::kBlocksFieldNumber,
-                            Fields::kKernelsFieldNumber, Fields::kThreadFieldNumber, Fields::kNameFieldNumber,
-                            Fields::kKindFieldNumber, Fields::kFlagsFieldNumber>(columns, rows_.spans, accept);
-  }
   return DecodePackedRows(columns, rows_.spans, accept);
 }
 

@@ -44,7 +44,6 @@ class DigestWindow {
   // What is left out reads as zero.
   enum Detail : uint8_t {
     kWhole,
-    kWork,        // Without the spans' stream, and their exposed, idle and launch delay times.
     kOperations,  // Without ranges, and of a span only its times and flags.
   };
 

@@ -30,7 +30,7 @@ absl::StatusOr<RankSurvey> SurveyRank(const Timeline& timeline, size_t index, Ma
   const Rank& rank = timeline.ranks[index];
   const bool sampled = timeline.capture.parts[rank.part].manifest.sampled_steps();
   RankSurvey survey;
-  DigestWindow window(rank.digest, rank.clock.to_job, DigestWindow::kWork);
+  DigestWindow window(rank.digest, rank.clock.to_job);
   for (size_t done = 0, wanted = timeline.options.stretch_spans;;) {
     NDT_RETURN_IF_ERROR(window.Fill(wanted));
     const Digest& rows = window.rows();

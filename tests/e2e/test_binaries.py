@@ -5,6 +5,8 @@ import re
 import pytest
 from harness.product import AGENT, CLI, DAEMON
 
+pytestmark = pytest.mark.plain_build
+
 
 def test_the_agent_exports_only_its_entry_points(product):
     table = product.spawn(["nm", "--dynamic", "--defined-only", "--just-symbols", AGENT]).succeed().stdout

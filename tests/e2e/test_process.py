@@ -92,6 +92,7 @@ def status(path):
     return dict(re.findall(r"(\w+):\s+(\S+)", Path(path, "status").read_text()))
 
 
+@pytest.mark.plain_build
 def test_threads_and_memory_on_a_large_host(product):
     def peak_mib(process):
         return int(status(f"/proc/{process.pid}")["VmHWM"]) / 1024

@@ -62,6 +62,7 @@ def test_captures_come_with_digests(product):
     assert (len(list(path.rglob("*.digest"))), len(list(path.rglob("*.seg")))) == (2, 1)
 
 
+@pytest.mark.plain_build
 def test_the_cli_makes_digests_that_are_too_large_for_the_daemon(product):
     product.daemon("--digest-memory-mib", "1")
     (job,) = start_job(product)

@@ -232,6 +232,12 @@ void ExecuteLine(const std::string& line) {
 }  // namespace
 }  // namespace fake
 
+#ifdef NDTRACE_SANITIZED
+// In a forked child, all that the parent's other threads held looks leaked.
+static const pid_t first_process = getpid();
+extern "C" [[gnu::visibility("default")]] int __lsan_is_turned_off() { return getpid() != first_process; }
+#endif
+
 int main(int argc, char** argv) {
   if (cuInit(0) != CUDA_SUCCESS) return 1;
   for (int i = 1; i < argc; ++i) fake::ExecuteLine(argv[i]);

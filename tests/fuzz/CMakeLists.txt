@@ -10,6 +10,6 @@ set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT
 
 if(NDTRACE_SANITIZER STREQUAL "address")
   foreach(library base proto clock store timeline analysis output export import server)
-    target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link)
+    target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   endforeach()
 endif()

@@ -1,5 +1,7 @@
 #include <random>
 
+#include "daemon/timeline/digest.h"
+#include "proto/packed_columns.h"
 #include "proto/records.h"
 #include "tests/support/test_util.h"
 
@@ -8,7 +10,8 @@ namespace {
 
 template <typename Row>
 class ColumnsTest : public ::testing::Test {};
-using RowTypes = ::testing::Types<Activity, ApiCall, Launch, Operation, PlanLaunch, GraphNode, CallSite, RangeEvent>;
+using RowTypes = ::testing::Types<Activity, ApiCall, Launch, Operation, PlanLaunch, GraphNode, CallSite, RangeEvent,
+                                  Span, SpanOperation, DigestRange>;
 TYPED_TEST_SUITE(ColumnsTest, RowTypes);
 
 TYPED_TEST(ColumnsTest, RandomRowsSurviveTheWire) {
@@ -28,9 +31,14 @@ TYPED_TEST(ColumnsTest, RandomRowsSurviveTheWire) {
     ASSERT_TRUE(received.ParseFromString(sent.SerializeAsString()));
     std::vector<Row> decoded(1);
     ASSERT_OK(DecodeRows(received, decoded));
+    std::vector<Row> direct(1);
+    ASSERT_OK(DecodePackedRows(sent.SerializeAsString(), direct, [](const Row& /*row*/) { return true; }));
     ASSERT_EQ(decoded.size(), 1 + rows.size());
+    ASSERT_EQ(direct.size(), 1 + rows.size());
     Row::Visit(sent, [&](const char* name, auto field, auto& /*column*/, bool /*delta*/) {
-      for (size_t i = 0; i < rows.size(); ++i) ASSERT_EQ(decoded[1 + i].*field, rows[i].*field) << name;
+      for (size_t i = 0; i < rows.size(); ++i) {
+        ASSERT_TRUE(decoded[1 + i].*field == rows[i].*field && direct[1 + i].*field == rows[i].*field) << name;
+      }
     });
   }
 }
@@ -43,6 +51,28 @@ TEST(Columns, UnequalLengthsAreRefused) {
   EXPECT_TRUE(absl::IsDataLoss(DecodeRows(launches, rows)));
   EXPECT_TRUE(rows.empty());
   EXPECT_FALSE(Measure(launches).ok());
+}
+
+TEST(PackedColumns, WhatIsAcceptedIsWhatProtobufReads) {
+  std::mt19937_64 random(4);
+  int accepted = 0;
+  for (int round = 0; round < 3000; ++round) {
+    std::vector<Launch> rows(1 + random() % 5);
+    for (Launch& row : rows) row = {static_cast<int64_t>(random() >> random() % 64), 300, 7};
+    pb::Launches message;
+    EncodeRows(rows, message);
+    std::string wire = message.SerializeAsString();
+    const size_t place = random() % wire.size();
+    round % 2 == 0 ? wire.resize(place) : void(wire[place] ^= static_cast<char>(0x80 >> random() % 2));
+    std::vector<Launch> direct, parsed;
+    const bool ok = DecodePackedRows(wire, direct, [](const Launch& /*row*/) { return true; }).ok();
+    ASSERT_EQ(ok, message.ParseFromString(wire) && DecodeRows(message, parsed).ok()) << round;
+    ASSERT_EQ(direct.size(), parsed.size());
+    for (size_t i = 0; i < direct.size(); ++i) ASSERT_EQ(direct[i].time_ns, parsed[i].time_ns);
+    accepted += ok;
+  }
+  EXPECT_GT(accepted, 100);
+  EXPECT_LT(accepted, 2900);
 }
 
 TEST(Measure, GivesCountsAndTheRangeOfUnorderedTimes) {
