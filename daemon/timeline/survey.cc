@@ -38,7 +38,9 @@ absl::StatusOr<RankSurvey> SurveyRank(const Timeline& timeline, size_t index, Ma
     StepBounds found = FindSteps(rows, declarations, sampled);
     if (done > 0 && found.source != survey.bounds.source) found.steps.clear();
     if (!window.at_end()) {
-      if (found.steps.size() < kFewestStepsOfStretch || window.passed() + found.steps.end()[-2].first_span < done) {
+      // What repeats within a stretch may be the layers of a longer step.
+      if (found.source == "period" || found.steps.size() < kFewestStepsOfStretch ||
+          window.passed() + found.steps.end()[-2].first_span < done) {
         wanted = 2 * rows.spans.size();
         continue;
       }

@@ -15,7 +15,7 @@ struct RankSurvey {
   RankTraffic traffic;
 };
 
-// Also adds the rank's operations to `table`. Memory is bounded, unless no steps can be found.
+// Also adds the rank's operations to `table`. Memory is bounded, if steps can be told by ranges or by the optimizer.
 absl::StatusOr<RankSurvey> SurveyRank(const Timeline& timeline, size_t index, MatchTable& table);
 
 }  // namespace ndtrace

@@ -1,23 +1,28 @@
 """Trains GPT-2 small in bf16 on random tokens, as its input's lines tell it to. Each is answered with "done".
 
   launch-bound N, gpu-bound N   makes N steps of 1 x 128 or 16 x 1024 tokens; answers their seconds, as JSON
+  padded N                      as gpu-bound, with the vocabulary padded to a multiple of 64, which is much quicker
   until-told                    makes launch-bound steps until the next line comes; answers likewise
   call FUNCTION                 one of the library named by the first argument
   profiler-start, profiler-stop torch.profiler, for CUDA only
 """
 
+import contextlib
 import ctypes
 import gc
 import json
+import os
 import select
 import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-WIDTH, HEADS, LAYERS, WORDS, CONTEXT = 768, 12, 12, 50304, 1024
+WIDTH, HEADS, LAYERS, WORDS, CONTEXT = 768, 12, 12, 50257, 1024
+PADDED_WORDS = 50304
 
 
 class Block(nn.Module):
@@ -36,25 +41,39 @@ class Block(nn.Module):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.words, self.places = nn.Embedding(PADDED_WORDS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
         self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
 
-    def forward(self, tokens):
+    def forward(self, tokens, words):
         x = self.blocks(self.words(tokens) + self.places.weight[: tokens.shape[1]])
-        return functional.cross_entropy(functional.linear(x, self.words.weight).flatten(0, 1), tokens.flatten())
+        return functional.cross_entropy(functional.linear(x, self.words.weight[:words]).flatten(0, 1), tokens.flatten())
+
+
+@contextlib.contextmanager
+def on_one_core():
+    """Pins the two launching threads, which take turns. Where they wake up is most of a launch-bound step's noise."""
+    cores = os.sched_getaffinity(0)
+    tasks = Path("/proc/self/task").iterdir()
+    threads = [os.getpid(), *(int(task.name) for task in tasks if "pt_autograd" in (task / "comm").read_text())]
+    for thread in threads:
+        os.sched_setaffinity(thread, {max(cores)})
+    yield
+    for thread in threads:
+        os.sched_setaffinity(thread, cores)
 
 
 def main():
     torch.set_default_device("cuda")
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    batches = {"launch-bound": torch.randint(WORDS, (1, 128)), "gpu-bound": torch.randint(WORDS, (16, CONTEXT))}
+    small, large = torch.randint(WORDS, (1, 128)), torch.randint(WORDS, (16, CONTEXT))
+    batches = {"launch-bound": (small, WORDS), "gpu-bound": (large, WORDS), "padded": (large, PADDED_WORDS)}
     torch.set_default_device(None)
 
     def step(batch):
         began = time.perf_counter()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = model(batch)
+            loss = model(*batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -67,7 +86,9 @@ def main():
         command, _, argument = line.decode().strip().partition(" ")
         times = []
         if command in batches:
-            times = [step(batches[command]) for _ in range(int(argument) + 1)][1:]
+            step(batches[command])
+            with on_one_core():
+                times = [step(batches[command]) for _ in range(int(argument))]
             torch.cuda.empty_cache()  # Many copies share the GPU.
         elif command == "until-told":
             step(batches["launch-bound"])

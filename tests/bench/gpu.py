@@ -5,6 +5,7 @@ Usage: PYTHONPATH=tests python3 tests/bench/gpu.py [--copies N] [--rounds N] [PA
 
 import argparse
 import glob
+import itertools
 import json
 import shlex
 import shutil
@@ -20,6 +21,7 @@ from harness.product import AGENT, BUILD, ROOT, Product
 
 BENCH = ROOT / "tests/bench"
 BARE = BUILD / "tests/bin/libbare-cupti.so"
+WORKLOADS = ("gpu-bound", "padded", "launch-bound")
 NSYS = shutil.which("nsys") or next(iter(glob.glob("/opt/nvidia/nsight-compute/*/host/target-linux-x64/nsys")), None)
 
 
@@ -89,14 +91,14 @@ def print_overheads(trainers):
         )
         return spread([100 * (step_s(each, workload, "before") / plain - 1) for each in arms[arm]])
 
-    print("step time, % | GPU-bound | launch-bound | launch-bound, after stopping")
+    print("step time, % | GPU-bound | padded | launch-bound | launch-bound, after stopping")
     for arm in (arm for arm in arms if arm != "nsys"):
-        cases = [("gpu-bound", "during"), ("launch-bound", "during"), ("launch-bound", "after")]
+        cases = [*((workload, "during") for workload in WORKLOADS), ("launch-bound", "after")]
         print(arm, *(paired(arm, *case) for case in cases), sep=" | ")
     for arm in (arm for arm in ("untraced", "ndtrace", "nsys") if arm in arms):
         name = {"ndtrace": "ndtrace, watching"}.get(arm, arm)
-        print(f"{name}, against other processes", unpaired(arm, "gpu-bound"), unpaired(arm, "launch-bound"), sep=" | ")
-    steps_ms = [1000 * step_s(arms["untraced"][0], workload, "before") for workload in ("gpu-bound", "launch-bound")]
+        print(f"{name}, against other processes", *(unpaired(arm, workload) for workload in WORKLOADS), sep=" | ")
+    steps_ms = [1000 * step_s(arms["untraced"][0], workload, "before") for workload in WORKLOADS]
     print("untraced step, ms", *(f"{each:.1f}" for each in steps_ms), sep=" | ", flush=True)
 
 
@@ -110,8 +112,8 @@ def training(product, args):
         for turn in range(args.rounds):
             for trainer in measured[:: (-1) ** turn]:
                 trainer.measure("launch-bound", phase, 6)
-        for trainer in measured if then else []:
-            trainer.measure("gpu-bound", phase, 5)
+        for workload, trainer in itertools.product(WORKLOADS[:2], measured if then else []):
+            trainer.measure(workload, phase, 5)
         for trainer in measured if then else []:
             trainer.switch(then)
     print_overheads(trainers)

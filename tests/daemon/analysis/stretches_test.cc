@@ -58,7 +58,7 @@ TEST(Stretches, GiveTheReportOfTheWhole) {
     EXPECT_EQ(cut.step_source, whole.step_source);
     EXPECT_EQ(cut.steps.size(), whole.steps.size());
     EXPECT_EQ(cut.mesh.ToString(), whole.mesh.ToString());
-    EXPECT_TRUE(FiguresOf(cut, report) == FiguresOf(whole, expected));
+    EXPECT_THAT(FiguresOf(cut, report), ::testing::ElementsAreArray(FiguresOf(whole, expected)));
   }
 }
 
