@@ -54,6 +54,11 @@ class Ring {
     for (size_t i = 0; i < kCapacity && Pop(value); ++i) consume(value);
   }
 
+  // Takes the page faults of the first lap on the calling thread, in place of the producers'.
+  void Prefault() {
+    for (size_t i = 0; i < kCapacity; i += 4096 / sizeof(Slot)) slots_[i].turn.fetch_add(0, std::memory_order_relaxed);
+  }
+
   void CountDrop() { dropped_.fetch_add(1, std::memory_order_relaxed); }
   uint64_t TakeDropped() { return dropped_.exchange(0, std::memory_order_relaxed); }
 

@@ -17,10 +17,13 @@ constexpr int64_t kDisablePatienceNs = 100 * kMillisecond;
 
 // A busy thread's latest buffer always holds an unfinished kernel, so it comes back only some time after it is full,
 // and a process that is killed loses all of it. A buffer therefore gets room for about 30 ms of records, or for more
-// when the host is so far ahead that the pool could run out.
-size_t BufferSize(size_t bytes_per_flush, size_t buffers_out) {
+// when the host is so far ahead that the pool could run out. Each new buffer costs the launching thread a wake-up of
+// CUPTI's, so a burst does not wait for the next flush to get larger ones.
+size_t BufferSize(size_t bytes_per_flush, size_t burst_bytes, int64_t burst_ns, size_t buffers_out) {
   constexpr size_t kSmallest = size_t{8} << 10;
-  return std::clamp(std::bit_ceil(std::max(bytes_per_flush / 16, buffers_out * 256)), kSmallest,
+  constexpr int64_t kRoomNs = 30 * kMillisecond;
+  const size_t by_burst = burst_bytes * kRoomNs / std::max(burst_ns, 2 * kRoomNs);
+  return std::clamp(std::bit_ceil(std::max({bytes_per_flush / 16, by_burst, buffers_out * 256})), kSmallest,
                     BufferPool::kBufferBytes);
 }
 
@@ -38,7 +41,13 @@ Tracer::Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes)
 void Tracer::OnBufferRequested(uint8_t** buffer, size_t* size, size_t* max_records) {
   Tracer& self = *the_tracer;
   *buffer = self.pool_.Acquire();
-  *size = *buffer != nullptr ? BufferSize(self.recent_bytes_, self.pool_.in_use()) : 0;
+  const int64_t now_ns = MonotonicNs();
+  const size_t burst_bytes = self.burst_bytes_;
+  if (burst_bytes == 0) self.burst_began_ns_ = now_ns;
+  *size = *buffer != nullptr
+              ? BufferSize(self.recent_bytes_, burst_bytes, now_ns - self.burst_began_ns_, self.pool_.in_use())
+              : 0;
+  self.burst_bytes_ += *size;
   *max_records = 0;
 }
 
@@ -65,6 +74,7 @@ void Tracer::Consume(Filled filled) {
 
 absl::Status Tracer::Prepare(pb::Level level) {
   if (!pool_.Reserve()) return absl::ResourceExhaustedError("no address space for CUPTI's buffers; raise `ulimit -v`");
+  journal.launches.Prefault();
   full_ = level == pb::LEVEL_FULL;
   subscribed_ = watcher_.Subscribe().ok();
   // Well ahead of Enable, so that launches which began unseen have returned by then.
@@ -77,7 +87,7 @@ absl::Status Tracer::Enable(uint32_t epoch) {
   // With no decoder yet, this throws away whatever came late for an earlier recording.
   if (BuffersOut() > 0) Flush(/*forced=*/true);
   for (std::atomic<uint64_t>& count : discarded_) count = 0;
-  dropped_by_cupti_ = recent_bytes_ = bytes_since_flush_ = 0;
+  dropped_by_cupti_ = recent_bytes_ = burst_bytes_ = bytes_since_flush_ = 0;
   last_ping_ns_ = silent_since_ns_ = 0;
   decoder_.emplace(api_, watcher_, outbox_, RecordDecoder::Options{full_, !subscribed_});
   decoder_->Send();
@@ -144,6 +154,7 @@ void Tracer::Flush(bool forced) {
   decoder_->Send();
   pool_.Trim(kWarmBuffers);
   recent_bytes_ = std::exchange(bytes_since_flush_, 0);
+  burst_bytes_ = 0;
   if (last_delivery_ns_ >= silent_since_ns_) silent_since_ns_ = 0;
   if (silent_since_ns_ == 0 && LastAskedNs() > last_delivery_ns_) silent_since_ns_ = LastAskedNs();
 }
