@@ -264,6 +264,7 @@ void RankPainter::PaintWork(ProcessReader& reader) {
     if (read.size() >= kWorkPerBatch) hand_over();
   });
   hand_over();
+  if (painting.valid()) painting.get();
 }
 
 void RankPainter::PaintCommunicationUntil(int64_t time_ns) {
