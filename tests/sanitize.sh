@@ -17,7 +17,7 @@ common=handle_sigbus=0:verify_asan_link_order=0
 export NDTRACE_SANITIZER=$1
 export ASAN_OPTIONS=log_path=$reports/address:$common UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
 # gRPC is not instrumented, so its atomics go unseen, and its calls to the C library would look like races.
-export TSAN_OPTIONS=log_path=$reports/thread:$common:die_after_fork=0:ignore_interceptors_accesses=1
+export TSAN_OPTIONS=log_path=$reports/thread:$common:die_after_fork=0:atexit_sleep_ms=0:ignore_interceptors_accesses=1
 failed=0
 suites=()
 [[ $1 == address ]] || suites=(-R 'agent|server|clock|peer')

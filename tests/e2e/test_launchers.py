@@ -25,6 +25,7 @@ for line in sys.stdin:
     [{}, {"NDTRACE_JOB": "named"}, {"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}],
     ids=["plain", "named", "slurm"],
 )
+@pytest.mark.plain_build
 def test_the_launcher_is_not_counted(product, env):
     """It initialises CUDA, as torchrun does, but is neither a rank nor a job."""
     product.daemon()

@@ -120,6 +120,7 @@ def test_threads_and_memory_on_a_large_host(product):
         assert int(flags, 8) & os.O_CLOEXEC, "a descriptor would outlive exec"
 
 
+@pytest.mark.plain_build
 def test_a_host_with_its_own_protobuf_grpc_and_abseil(product):
     settings = {"GRPC_TRACE": "all", "GRPC_VERBOSITY": "debug", "GRPC_POLL_STRATEGY": "none"}
     settings |= {"GRPC_ENABLE_FORK_SUPPORT": 1, "LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": product.folder / "bound"}
