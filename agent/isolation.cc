@@ -9,6 +9,7 @@
 
 extern "C" {
 
+extern void* __dso_handle;
 int __real___cxa_atexit(void (*function)(void*), void* argument, void* library);
 
 // No static object is destroyed, as the agent's threads and the job's callbacks run on during exit.
@@ -34,6 +35,9 @@ unsigned __wrap_gpr_cpu_current_cpu() { return 0; }
 
 namespace ndtrace {
 
-void RunAtExit(void (*function)(void*), void* argument) { __real___cxa_atexit(function, argument, nullptr); }
+// With no library named, TSan would call the function without its argument.
+void RunAtExit(void (*function)(void*), void* argument) {
+  __real___cxa_atexit(function, argument, static_cast<void*>(&__dso_handle));
+}
 
 }  // namespace ndtrace

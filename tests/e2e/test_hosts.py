@@ -118,7 +118,7 @@ def test_a_large_job_brings_the_kernels_of_a_few_ranks(cluster):
 def test_the_suspects_kernels_come_with_the_sample(product):
     job = ["--pp=1", "--dp=4", "--tp=2", "--fault=slow_gpu", "--fault_rank=5", "--segments"]
     product.spawn([BUILD / "tests/bin/ndtrace-sim", *job, product.state / "simulated"]).succeed()
-    product.daemon()
+    product.daemon("--max-age-days=36500")  # The simulation's date is fixed.
     assert "the kernels of ranks 0,4-5." in product.cli("fetch", "--small-job", "2").succeed().stderr
 
 

@@ -161,6 +161,7 @@ def test_a_slow_host_is_left_for_later(cluster):
     assert kernels_of(report)[1] > 0 and "not arrived" not in warnings_of(report)
 
 
+@pytest.mark.plain_build
 def test_a_thousand_hosts_take_no_thread_each(cluster):
     (node,) = cluster.make(1, net=True)
     # In the node's own network, every loopback address leads to this second daemon.
