@@ -9,7 +9,6 @@
 
 extern "C" {
 
-extern void* __dso_handle;
 int __real___cxa_atexit(void (*function)(void*), void* argument, void* library);
 
 // No static object is destroyed, as the agent's threads and the job's callbacks run on during exit.
@@ -35,9 +34,7 @@ unsigned __wrap_gpr_cpu_current_cpu() { return 0; }
 
 namespace ndtrace {
 
-// With no library named, TSan would call the function without its argument.
-void RunAtExit(void (*function)(void*), void* argument) {
-  __real___cxa_atexit(function, argument, static_cast<void*>(&__dso_handle));
-}
+// The last argument only tags the handler. With a null one, TSan would call the function without its argument.
+void RunAtExit(void (*function)(void*), void* argument) { __real___cxa_atexit(function, argument, &journal); }
 
 }  // namespace ndtrace

@@ -15,7 +15,8 @@ chmod 1777 "$reports"
 # A test has `doctor` load a truncated library, which ends in SIGBUS. Tests that preload a library put it first.
 common=handle_sigbus=0:verify_asan_link_order=0
 export NDTRACE_SANITIZER=$1
-export ASAN_OPTIONS=log_path=$reports/address:$common UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
+# Clang 14's leak check crashes on its own guess at where a loaded library's thread-local memory lies.
+export ASAN_OPTIONS=log_path=$reports/address:$common:intercept_tls_get_addr=0 UBSAN_OPTIONS=log_path=$reports/undefined:print_stacktrace=1
 # gRPC is not instrumented, so its atomics go unseen, and its calls to the C library would look like races.
 export TSAN_OPTIONS=log_path=$reports/thread:$common:die_after_fork=0:atexit_sleep_ms=0:ignore_interceptors_accesses=1
 failed=0

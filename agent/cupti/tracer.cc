@@ -18,7 +18,8 @@ constexpr int64_t kDisablePatienceNs = 100 * kMillisecond;
 // A busy thread's latest buffer always holds an unfinished kernel, so it comes back only some time after it is full,
 // and a process that is killed loses all of it. A buffer therefore gets room for about 30 ms of records, or for more
 // when the host is so far ahead that the pool could run out. Each new buffer costs the launching thread a wake-up of
-// CUPTI's, so a burst does not wait for the next flush to get larger ones.
+// CUPTI's, so a burst does not wait for the next flush to get larger ones. Only finished records count, since slow
+// kernels can be launched quickly.
 size_t BufferSize(size_t bytes_per_flush, size_t burst_bytes, int64_t burst_ns, size_t buffers_out) {
   constexpr size_t kSmallest = size_t{8} << 10;
   constexpr int64_t kRoomNs = 30 * kMillisecond;
@@ -41,13 +42,8 @@ Tracer::Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes)
 void Tracer::OnBufferRequested(uint8_t** buffer, size_t* size, size_t* max_records) {
   Tracer& self = *the_tracer;
   *buffer = self.pool_.Acquire();
-  const int64_t now_ns = MonotonicNs();
-  const size_t burst_bytes = self.burst_bytes_;
-  if (burst_bytes == 0) self.burst_began_ns_ = now_ns;
-  *size = *buffer != nullptr
-              ? BufferSize(self.recent_bytes_, burst_bytes, now_ns - self.burst_began_ns_, self.pool_.in_use())
-              : 0;
-  self.burst_bytes_ += *size;
+  const int64_t burst_ns = MonotonicNs() - self.burst_began_ns_;
+  *size = *buffer != nullptr ? BufferSize(self.recent_bytes_, self.burst_bytes_, burst_ns, self.pool_.in_use()) : 0;
   *max_records = 0;
 }
 
@@ -57,6 +53,7 @@ void Tracer::OnBufferCompleted(CUcontext /*context*/, uint32_t /*stream*/, uint8
   if (!self.pool_.Owns(buffer)) return;  // Another profiler lent it before we took the callbacks over.
   if (valid > 0) self.last_delivery_ns_ = MonotonicNs();
   if (flushing_here) return self.Consume({buffer, valid});
+  if (self.burst_bytes_.fetch_add(valid) == 0) self.burst_began_ns_ = MonotonicNs();
   if ((self.backlog_bytes_ += valid) <= self.max_backlog_bytes_ && self.filled_.TryPush({buffer, valid})) return;
   self.backlog_bytes_ -= valid;
   self.last_discard_ns_ = MonotonicNs();

@@ -71,7 +71,7 @@ class Tracer {
   Ring<Filled, BufferPool::kBuffers> filled_;
   std::atomic<size_t> backlog_bytes_{0};
   std::atomic<size_t> recent_bytes_{0};     // Delivered in the last period between flushes.
-  std::atomic<size_t> burst_bytes_{0};      // Lent since the last flush,
+  std::atomic<size_t> burst_bytes_{0};      // Delivered since the last flush,
   std::atomic<int64_t> burst_began_ns_{0};  // from this time on.
   std::atomic<int64_t> last_delivery_ns_{0};
   std::atomic<int64_t> last_discard_ns_{0};

@@ -46,7 +46,8 @@ namespace {
 using Words = std::istringstream;
 
 // Threads in the background use these two until the very end.
-std::map<uint64_t, Communicator*>& communicators = *new std::map<uint64_t, Communicator*>;
+// Of equal hashes, commands mean the latest.
+std::map<uint64_t, std::vector<Communicator*>>& communicators = *new std::map<uint64_t, std::vector<Communicator*>>;
 std::string& answer = *new std::string;
 
 void Execute(const std::string& command);
@@ -96,11 +97,11 @@ void Comm(Words& words) {
   const int64_t hash = Next(words), rank = Next(words), size = Next(words);
   const auto name = Next<std::string>(words);
   const Transport network = name == "network" ? Transport::kNetwork : Transport::kBusyNetwork;
-  communicators[hash] = CreateCommunicator(hash, rank, size, name.empty() ? Transport::kNvlink : network);
+  communicators[hash].push_back(CreateCommunicator(hash, rank, size, name.empty() ? Transport::kNvlink : network));
 }
 
 void Nccl(Words& words) {
-  Communicator* communicator = communicators.at(Next(words));
+  Communicator* communicator = communicators.at(Next(words)).back();
   const int64_t duration_ns = NextDurationNs(words);
   std::vector<Task> tasks;
   for (std::string word; words >> word;) {
@@ -192,7 +193,7 @@ void Execute(const std::string& command) {
       {"end-capture", [](Words&) { EndCaptureAndInstantiate(); }},
       {"replay", [](Words& w) { Repeat(Next(w), ReplayGraph); }},
       {"comm", Comm},
-      {"destroy", [](Words& w) { DestroyCommunicator(communicators.at(Next(w))); }},
+      {"destroy", [](Words& w) { DestroyCommunicator(communicators.at(Next(w)).back()); }},
       {"nccl", Nccl},
       {"push", [](Words& w) { nvtxRangePushA(NextName(w).c_str()); }},
       {"pop", [](Words&) { nvtxRangePop(); }},
