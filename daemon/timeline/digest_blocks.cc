@@ -11,6 +11,8 @@ namespace {
 
 constexpr size_t kDigestRowsPerBlock = 32'768;
 constexpr size_t kRangeNamesPerBlock = 2'048;
+// A head may claim any number of spans.
+constexpr size_t kMostReserved = size_t{1} << 20;
 // Earlier methods wrote each kind of row at its own pace, so their digests can only be read whole.
 constexpr uint32_t kFirstMethodInOrder = 2;
 
@@ -125,7 +127,7 @@ absl::Status DigestWindow::ReadBlock() {
 
 absl::Status DigestWindow::Fill(size_t spans) {
   if (digest_.head.method() < kFirstMethodInOrder) spans = kAll;
-  const size_t left = digest_.head.spans() - passed_, most = digest_.blocks * kDigestRowsPerBlock;
+  const size_t left = digest_.head.spans() - passed_, most = std::min(digest_.blocks * kSpansPerBlock, kMostReserved);
   rows_.spans.reserve(std::min({left, most, std::min(spans, most) + kSpansPerBlock}));
   while (!at_end() && rows_.spans.size() < spans) NDT_RETURN_IF_ERROR(ReadBlock());
   const auto is_named = [&](const Range& range) { return range.name < rows_.range_names.size(); };
