@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -35,12 +36,17 @@ def test_a_sudden_end_keeps_what_was_flushed_and_says_so(product, ending, exit_c
     assert_warns(report, "its end is missing")
 
 
-def test_an_unfinished_kernel_holds_few_others_back(product):
+@pytest.mark.parametrize("pause_s, most_held", [(0.02, 40), (0, 150)], ids=["steady", "burst"])
+def test_an_unfinished_kernel_holds_few_others_back(product, pause_s, most_held):
+    """It holds its buffer, which is the smallest there is unless many kernels have just finished at once."""
     product.daemon("--lead", "1ms")
     (job,) = start_job(product)
     product.start(1)
-    job.do("eager 300; kernel stuck -1 7")
-    wait_until(lambda: sum(spooled_kernels(product)) >= 300 - 40, "all but one small buffer to reach the disk")
+    for _ in range(29):
+        job.do("eager 10")
+        time.sleep(pause_s)
+    job.do("eager 10; kernel stuck -1 7")
+    wait_until(lambda: sum(spooled_kernels(product)) >= 300 - most_held, "all but one buffer to reach the disk")
 
 
 def test_exit_from_another_thread(product):
