@@ -30,5 +30,5 @@ def simulate(product, **options):
     """A capture of a simulated job. The options are flags of ndtrace-sim."""
     capture = Capture(product, product.new_path("capture"))
     flags = (f"--{name}={value}" for name, value in options.items())
-    product.spawn([BUILD / "tests/bin/ndtrace-sim", *flags, capture.path]).succeed()
+    product.spawn([BUILD / "tests/bin/ndtrace-sim", *flags, capture.path]).succeed(timeout_s=600)
     return capture
