@@ -58,7 +58,11 @@ def test_exit_from_another_thread(product):
 
 def test_each_gpu_of_a_process_is_a_rank(product):
     script = [f"device {gpu}; comm 1 {gpu} 2; eager {gpu + 5}; nccl 1 5 AllReduce:8" for gpu in (0, 1)]
-    report = record(product, *script, env={"FAKE_CUDA_DEVICES": 2}).report()
+    product.daemon("--lead", "1ms")
+    (job,) = start_job(product, env={"FAKE_CUDA_DEVICES": 2, "RANK": None, "WORLD_SIZE": None})
+    product.start(1)
+    job.do(*script)
+    report = product.stop().report()
     assert_complete(report, ranks=2)
     assert [rank["kernels"] for rank in report["ranks"]] == [6, 7]
     assert len({rank["gpu"]["uuid"] for rank in report["ranks"]}) == 2
