@@ -11,9 +11,9 @@
 #include "cli/replies.h"
 #include "cli/report.h"
 #include "daemon/analysis/hang.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/server/download.h"
 #include "daemon/server/system.h"
-#include "daemon/timeline/digest_file.h"
 #include "daemon/timeline/ranks.h"
 
 namespace ndtrace {

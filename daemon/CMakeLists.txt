@@ -1,3 +1,3 @@
-foreach(stage clock store timeline analysis output output/export import peer server)
+foreach(stage store clock digest timeline analysis output output/export import peer server)
   add_subdirectory(${stage})
 endforeach()

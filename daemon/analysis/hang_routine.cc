@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "daemon/timeline/repeats.h"
+#include "daemon/digest/period.h"
 #include "proto/records.h"
 
 namespace ndtrace {

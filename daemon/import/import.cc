@@ -11,11 +11,11 @@
 #include "absl/strings/str_cat.h"
 #include "base/parallel.h"
 #include "base/status.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/import/numbering.h"
 #include "daemon/import/parse.h"
 #include "daemon/import/rank_writer.h"
 #include "daemon/store/capture.h"
-#include "daemon/timeline/digest_file.h"
 
 namespace ndtrace {
 namespace {

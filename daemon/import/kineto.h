@@ -10,10 +10,10 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "daemon/digest/digest.h"
 #include "daemon/import/json.h"
 #include "daemon/import/kineto_calls.h"
 #include "daemon/import/trace.h"
-#include "daemon/timeline/digest.h"
 
 namespace ndtrace {
 

@@ -8,9 +8,9 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "daemon/analysis/hang.h"
+#include "daemon/digest/kernel_kinds.h"
 #include "daemon/server/host.h"
 #include "daemon/store/snapshot_file.h"
-#include "daemon/timeline/kernel_kinds.h"
 
 namespace ndtrace {
 namespace {

@@ -4,8 +4,8 @@
 #include <tuple>
 
 #include "absl/hash/hash.h"
-#include "daemon/timeline/digest.h"
-#include "daemon/timeline/repeats.h"
+#include "daemon/digest/digest.h"
+#include "daemon/digest/period.h"
 
 namespace ndtrace {
 namespace {

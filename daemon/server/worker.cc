@@ -21,9 +21,9 @@
 #include "base/fd.h"
 #include "base/statistics.h"
 #include "base/status.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/output/render.h"
 #include "daemon/server/host.h"
-#include "daemon/timeline/digest_file.h"
 #include "daemon/timeline/steps.h"
 
 namespace ndtrace {

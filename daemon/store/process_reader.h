@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/clock/device_clock.h"
 #include "daemon/store/block_file.h"
 #include "daemon/store/definitions.h"
+#include "daemon/store/device_clock.h"
 #include "proto/records.h"
 
 namespace ndtrace {

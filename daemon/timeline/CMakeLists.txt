@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_timeline ndtrace_store)
+ndtrace_library(ndtrace_timeline ndtrace_digest)

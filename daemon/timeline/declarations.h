@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 #include "daemon/timeline/phase.h"
 
 namespace ndtrace {

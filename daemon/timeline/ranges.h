@@ -7,7 +7,7 @@
 #include <numeric>
 #include <vector>
 
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 
 namespace ndtrace {
 

@@ -6,7 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/statistics.h"
-#include "daemon/timeline/repeats.h"
+#include "daemon/digest/period.h"
 
 namespace ndtrace {
 namespace {

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "daemon/digest/digest.h"
 #include "daemon/timeline/declarations.h"
-#include "daemon/timeline/digest.h"
 
 namespace ndtrace {
 

@@ -17,8 +17,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "daemon/clock/clock_map.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/store/capture.h"
-#include "daemon/timeline/digest_file.h"
 #include "daemon/timeline/mesh.h"
 #include "daemon/timeline/phase.h"
 

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 #include "proto/packed_columns.h"
 #include "proto/records.h"
 #include "tests/support/test_util.h"

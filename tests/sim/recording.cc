@@ -7,9 +7,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/store/capture.h"
 #include "daemon/store/spool.h"
-#include "daemon/timeline/digest_file.h"
 #include "tests/sim/random.h"
 
 namespace ndtrace::sim {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 #include "proto/records.h"
 #include "tests/sim/job.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/limits.h"
-#include "daemon/timeline/kernel_kinds.h"
+#include "daemon/digest/kernel_kinds.h"
 #include "daemon/timeline/timeline.h"
 
 namespace ndtrace {

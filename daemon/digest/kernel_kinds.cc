@@ -1,4 +1,4 @@
-#include "daemon/timeline/kernel_kinds.h"
+#include "daemon/digest/kernel_kinds.h"
 
 #include <algorithm>
 #include <cstdlib>

@@ -1,4 +1,4 @@
-#include "daemon/timeline/repeats.h"
+#include "daemon/digest/period.h"
 
 #include <algorithm>
 

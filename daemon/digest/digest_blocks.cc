@@ -1,4 +1,4 @@
-#include "daemon/timeline/digest_blocks.h"
+#include "daemon/digest/digest_blocks.h"
 
 #include <algorithm>
 

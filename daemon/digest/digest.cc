@@ -1,12 +1,12 @@
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 
 #include <algorithm>
 #include <map>
 
 #include "base/limits.h"
-#include "daemon/timeline/kernel_kinds.h"
-#include "daemon/timeline/operation_join.h"
-#include "daemon/timeline/span_builder.h"
+#include "daemon/digest/kernel_kinds.h"
+#include "daemon/digest/operation_join.h"
+#include "daemon/digest/span_builder.h"
 
 namespace ndtrace {
 namespace {

@@ -1,11 +1,11 @@
-#include "daemon/timeline/span_builder.h"
+#include "daemon/digest/span_builder.h"
 
 #include <algorithm>
 #include <array>
 
-#include "daemon/timeline/digest_file.h"
-#include "daemon/timeline/kernel_kinds.h"
-#include "daemon/timeline/repeats.h"
+#include "daemon/digest/digest_file.h"
+#include "daemon/digest/kernel_kinds.h"
+#include "daemon/digest/period.h"
 #include "tests/sim/random.h"
 #include "tests/support/simulated.h"
 

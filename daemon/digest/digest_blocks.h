@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "daemon/clock/clock_map.h"
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 
 namespace ndtrace {
 

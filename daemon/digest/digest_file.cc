@@ -1,4 +1,4 @@
-#include "daemon/timeline/digest_file.h"
+#include "daemon/digest/digest_file.h"
 
 #include <algorithm>
 #include <memory>

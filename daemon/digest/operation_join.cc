@@ -6,7 +6,7 @@
 //   by replay   The graph was captured before the recording, but its replay reports as many plans as it has kernels.
 //   by time     There are no launch callbacks: the plan belongs to the last launch on its thread.
 
-#include "daemon/timeline/operation_join.h"
+#include "daemon/digest/operation_join.h"
 
 #include <algorithm>
 #include <vector>

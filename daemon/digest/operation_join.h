@@ -2,10 +2,10 @@
 
 #include <span>
 
+#include "daemon/digest/digest.h"
+#include "daemon/digest/span_builder.h"
 #include "daemon/store/definitions.h"
 #include "daemon/store/process_reader.h"
-#include "daemon/timeline/digest.h"
-#include "daemon/timeline/span_builder.h"
 
 namespace ndtrace {
 

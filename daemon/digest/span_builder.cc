@@ -1,10 +1,10 @@
-#include "daemon/timeline/span_builder.h"
+#include "daemon/digest/span_builder.h"
 
 #include <algorithm>
 
 #include "base/clock.h"
 #include "base/sorting.h"
-#include "daemon/timeline/repeats.h"
+#include "daemon/digest/period.h"
 
 namespace ndtrace {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/digest/digest_blocks.h"
 #include "daemon/store/capture.h"
-#include "daemon/timeline/digest_blocks.h"
 
 namespace ndtrace {
 

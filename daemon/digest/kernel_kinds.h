@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/timeline/digest.h"
+#include "daemon/digest/digest.h"
 
 namespace ndtrace {
 

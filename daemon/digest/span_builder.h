@@ -8,8 +8,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "daemon/digest/digest.h"
 #include "daemon/store/process_reader.h"
-#include "daemon/timeline/digest.h"
 
 namespace ndtrace {
 

@@ -1,4 +1,4 @@
-#include "daemon/clock/device_clock.h"
+#include "daemon/store/device_clock.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_digest ndtrace_store ndtrace_clock)

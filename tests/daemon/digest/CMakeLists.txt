@@ -1,0 +1,1 @@
+ndtrace_test(daemon/digest ndtrace_sim)
