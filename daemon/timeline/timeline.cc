@@ -51,6 +51,7 @@ absl::StatusOr<Timeline> Timeline::Open(const std::filesystem::path& folder, con
 absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions& options) {
   Timeline timeline{.options = options, .capture = std::move(capture)};
   NDT_RETURN_IF_ERROR(CollectRanks(timeline));
+  timeline.capabilities = CapabilitiesOf(timeline.capture.parts.front().manifest);
   NDT_RETURN_IF_ERROR(SetRankClocks(timeline));
 
   const size_t count = timeline.ranks.size();

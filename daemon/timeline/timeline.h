@@ -18,6 +18,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/clock/clock_map.h"
 #include "daemon/digest/digest_file.h"
+#include "daemon/store/capabilities.h"
 #include "daemon/store/capture.h"
 #include "daemon/timeline/mesh.h"
 #include "daemon/timeline/phase.h"
@@ -191,6 +192,7 @@ struct Timeline {
 
   TimelineOptions options;
   Capture capture;
+  Capabilities capabilities;
   std::vector<Rank> ranks;  // By global rank.
   std::vector<Group> groups;
   Mesh mesh;  // Its world_size counts missing ranks too.
