@@ -10,7 +10,7 @@
 #include "cli/hang.h"
 #include "cli/replies.h"
 #include "cli/report.h"
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 #include "daemon/digest/digest_file.h"
 #include "daemon/server/download.h"
 #include "daemon/server/system.h"

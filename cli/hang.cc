@@ -7,7 +7,7 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 #include "daemon/output/hang_render.h"
 #include "daemon/server/system.h"
 #include "daemon/store/snapshot_file.h"

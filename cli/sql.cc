@@ -10,9 +10,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "cli/client.h"
+#include "daemon/output/tables/request.h"
 #include "daemon/server/download.h"
 #include "daemon/server/system.h"
-#include "tables/request.h"
 
 namespace ndtrace {
 namespace {

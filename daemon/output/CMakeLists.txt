@@ -1,4 +1,4 @@
-ndtrace_library(ndtrace_output ndtrace_analysis)
+ndtrace_library(ndtrace_output ndtrace_analysis ndtrace_hang)
 
 # The page, with its style and scripts, becomes one string literal for html_page.cc.
 file(READ page/page.css style)

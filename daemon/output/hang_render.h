@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 
 namespace ndtrace {
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 #include "daemon/peer/fan_out.h"
 #include "daemon/server/job_search.h"
 #include "daemon/server/responder.h"

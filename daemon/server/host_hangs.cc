@@ -7,7 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 #include "daemon/digest/kernel_kinds.h"
 #include "daemon/server/host.h"
 #include "daemon/store/snapshot_file.h"

@@ -12,7 +12,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 #include "daemon/clock/probe_service.h"
 #include "daemon/server/certificates.h"
 #include "daemon/server/duration.h"

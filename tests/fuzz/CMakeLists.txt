@@ -9,7 +9,7 @@ target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_server ndtrace_export ndtrace
 set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 if(NDTRACE_SANITIZER STREQUAL "address")
-  foreach(library base proto store clock digest timeline analysis output export import server)
+  foreach(library base proto store clock digest timeline analysis hang output export import server)
     target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   endforeach()
 endif()

@@ -1,4 +1,4 @@
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 
 #include "absl/strings/str_join.h"
 #include "daemon/output/hang_render.h"

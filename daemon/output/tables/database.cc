@@ -1,4 +1,4 @@
-#include "tables/database.h"
+#include "daemon/output/tables/database.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "tables/scan.h"
+#include "daemon/output/tables/scan.h"
 
 namespace ndtrace {
 namespace {

@@ -1,4 +1,4 @@
-#include "tables/parquet.h"
+#include "daemon/output/tables/parquet.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -18,8 +18,8 @@
 #include "base/text.h"
 #include "daemon/output/export/scope.h"
 #include "daemon/output/export/trace_file.h"
-#include "tables/schema.h"
-#include "tables/values.h"
+#include "daemon/output/tables/schema.h"
+#include "daemon/output/tables/values.h"
 
 namespace ndtrace {
 namespace {

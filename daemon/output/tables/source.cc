@@ -1,4 +1,4 @@
-#include "tables/source.h"
+#include "daemon/output/tables/source.h"
 
 #include <algorithm>
 #include <numeric>

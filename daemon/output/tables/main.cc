@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
-#include "tables/parquet.h"
-#include "tables/query.h"
+#include "daemon/output/tables/parquet.h"
+#include "daemon/output/tables/query.h"
 
 namespace ndtrace {
 namespace {

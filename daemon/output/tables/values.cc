@@ -1,4 +1,4 @@
-#include "tables/values.h"
+#include "daemon/output/tables/values.h"
 
 #include <charconv>
 #include <cmath>
@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "tables/handle.h"
+#include "daemon/output/tables/handle.h"
 
 namespace ndtrace {
 namespace {

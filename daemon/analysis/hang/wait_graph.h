@@ -11,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "daemon/analysis/hang_routine.h"
+#include "daemon/analysis/hang/call_pattern.h"
 #include "proto/snapshot.pb.h"
 
 namespace ndtrace {

@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "tables/row.h"
+#include "daemon/output/tables/row.h"
 
 namespace ndtrace {
 

@@ -1,4 +1,4 @@
-#include "tables/query.h"
+#include "daemon/output/tables/query.h"
 
 #include <algorithm>
 #include <cstdio>
@@ -11,10 +11,10 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "tables/database.h"
-#include "tables/parquet.h"
-#include "tables/schema.h"
-#include "tables/values.h"
+#include "daemon/output/tables/database.h"
+#include "daemon/output/tables/parquet.h"
+#include "daemon/output/tables/schema.h"
+#include "daemon/output/tables/values.h"
 
 namespace ndtrace {
 namespace {

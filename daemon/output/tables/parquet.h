@@ -12,7 +12,7 @@
 
 #include "absl/status/status.h"
 #include "base/fd.h"
-#include "tables/database.h"
+#include "daemon/output/tables/database.h"
 
 namespace ndtrace {
 

@@ -1,4 +1,4 @@
-#include "daemon/analysis/hang_roster.h"
+#include "daemon/analysis/hang/rank_index.h"
 
 #include <algorithm>
 #include <map>

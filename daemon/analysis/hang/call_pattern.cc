@@ -1,4 +1,4 @@
-#include "daemon/analysis/hang_routine.h"
+#include "daemon/analysis/hang/call_pattern.h"
 
 #include <algorithm>
 

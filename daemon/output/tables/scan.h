@@ -3,7 +3,7 @@
 #include <duckdb.h>
 
 #include "absl/status/status.h"
-#include "tables/schema.h"
+#include "daemon/output/tables/schema.h"
 
 namespace ndtrace {
 

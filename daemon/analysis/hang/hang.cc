@@ -1,11 +1,11 @@
-#include "daemon/analysis/hang.h"
+#include "daemon/analysis/hang/hang.h"
 
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/analysis/hang_inquiry.h"
+#include "daemon/analysis/hang/diagnosis.h"
 #include "daemon/timeline/ranks.h"
 #include "proto/records.h"
 

@@ -1,4 +1,4 @@
-#include "tables/row.h"
+#include "daemon/output/tables/row.h"
 
 #include <algorithm>
 #include <tuple>

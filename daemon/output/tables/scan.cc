@@ -1,4 +1,4 @@
-#include "tables/scan.h"
+#include "daemon/output/tables/scan.h"
 
 #include <atomic>
 #include <condition_variable>
@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "tables/handle.h"
+#include "daemon/output/tables/handle.h"
 
 namespace ndtrace {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "tables/request.h"
+#include "daemon/output/tables/request.h"
 
 namespace ndtrace {
 

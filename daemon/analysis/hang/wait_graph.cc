@@ -1,4 +1,4 @@
-#include "daemon/analysis/hang_graph.h"
+#include "daemon/analysis/hang/wait_graph.h"
 
 #include <algorithm>
 #include <limits>

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "daemon/analysis/hang.h"
-#include "daemon/analysis/hang_roster.h"
+#include "daemon/analysis/hang/hang.h"
+#include "daemon/analysis/hang/rank_index.h"
 
 namespace ndtrace {
 

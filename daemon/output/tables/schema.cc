@@ -1,4 +1,4 @@
-#include "tables/schema.h"
+#include "daemon/output/tables/schema.h"
 
 #include <algorithm>
 #include <cmath>

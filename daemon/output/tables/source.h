@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "daemon/output/tables/request.h"
 #include "daemon/timeline/timeline.h"
-#include "tables/request.h"
 
 namespace ndtrace {
 

@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "daemon/analysis/profile.h"
-#include "tables/source.h"
+#include "daemon/output/tables/source.h"
 
 namespace ndtrace {
 

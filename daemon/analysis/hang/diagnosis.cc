@@ -1,4 +1,4 @@
-#include "daemon/analysis/hang_inquiry.h"
+#include "daemon/analysis/hang/diagnosis.h"
 
 #include <algorithm>
 #include <functional>
@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
-#include "daemon/analysis/hang_graph.h"
+#include "daemon/analysis/hang/wait_graph.h"
 #include "daemon/timeline/ranks.h"
 #include "proto/records.h"
 

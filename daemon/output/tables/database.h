@@ -5,8 +5,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "tables/handle.h"
-#include "tables/source.h"
+#include "daemon/output/tables/handle.h"
+#include "daemon/output/tables/source.h"
 
 namespace ndtrace {
 

@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_hang ndtrace_timeline)
