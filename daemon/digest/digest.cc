@@ -4,9 +4,9 @@
 #include <map>
 
 #include "base/limits.h"
-#include "daemon/digest/kernel_kinds.h"
 #include "daemon/digest/operation_join.h"
 #include "daemon/digest/span_builder.h"
+#include "daemon/store/kernel_kinds.h"
 
 namespace ndtrace {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 SpanBuilder::Context MakeContext(const Definitions& definitions, const Ledger& ledger,
                                  std::span<const std::string> patterns) {
   SpanBuilder::Context context;
-  for (const std::string& name : definitions.names()) context.kinds.push_back(KindOfKernel(name, patterns));
+  for (const std::string& name : definitions.names()) context.kinds.push_back(SpanKindOf(KindOfKernel(name, patterns)));
   for (const auto& [id, name] : definitions.threads()) {
     if (IsAutogradThread(name)) context.autograd_threads.insert(id);
   }

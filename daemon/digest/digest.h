@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/store/kernel_kinds.h"
 #include "daemon/store/process_reader.h"
 #include "proto/columns.h"
 #include "proto/digest.pb.h"
@@ -73,6 +74,12 @@ struct Span {
   }
 };
 
+// The kind of the span that holds such a kernel.
+constexpr Span::Kind SpanKindOf(KernelKind kind) {
+  if (kind == KernelKind::kCommunication) return Span::kCommunication;
+  return kind == KernelKind::kOptimizer ? Span::kOptimizer : Span::kCompute;
+}
+
 // An NCCL operation that ran in a span's kernel. Its peers have the same communicator, function, lane and sequence.
 struct SpanOperation {
   // Lanes are separate numberings. Each captured operation has its own, in which the sequence counts replays.
@@ -136,10 +143,6 @@ struct Digest {
   std::vector<DigestRange> ranges;        // By beginning, outer ones first.
   std::vector<std::string> range_names;
 };
-
-// Kernels whose names hold one of these count as communication: those of NCCL, DeepEP, NVSHMEM and vLLM, and the
-// comma-separated entries of NDTRACE_COMMUNICATION_KERNELS.
-std::vector<std::string> CommunicationPatterns();
 
 // One digest for each GPU that ran a kernel, or a single empty one.
 std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns);

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/status.h"
-#include "daemon/digest/kernel_kinds.h"
+#include "daemon/store/kernel_kinds.h"
 
 namespace ndtrace {
 namespace {
@@ -124,7 +124,7 @@ void KinetoReader::TakeActivity(const JsonObject& event, pb::ActivityKind kind) 
 
   while (communicates_.size() < rank_.names.names().size()) {
     const std::string& added = rank_.names.names()[communicates_.size()];
-    communicates_.push_back(KindOfKernel(added, communication_patterns_) == Span::kCommunication);
+    communicates_.push_back(KindOfKernel(added, communication_patterns_) == KernelKind::kCommunication);
   }
   if (kind == pb::ACTIVITY_KERNEL && communicates_[activity.name] && activity.graph_node == 0) {
     calls_.TakeKernel(activity, name, args_);

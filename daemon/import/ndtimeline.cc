@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/status.h"
-#include "daemon/digest/kernel_kinds.h"
+#include "daemon/store/kernel_kinds.h"
 
 namespace ndtrace {
 namespace {

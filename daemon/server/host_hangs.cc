@@ -8,8 +8,8 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "daemon/analysis/hang/hang.h"
-#include "daemon/digest/kernel_kinds.h"
 #include "daemon/server/host.h"
+#include "daemon/store/kernel_kinds.h"
 #include "daemon/store/snapshot_file.h"
 
 namespace ndtrace {
@@ -73,7 +73,7 @@ void DescribeGpu(const Intake& intake, bool flushed, bool busy, pb::ProcessSnaps
   const std::optional<Activity> earliest = intake.gpu.Earliest(intake.ledger.total());
   if (!earliest) return gpu.set_state(pb::GpuSnapshot::IDLE);
   gpu.set_kernel(intake.definitions.name(earliest->name));
-  const bool communicates = KindOfKernel(gpu.kernel(), CommunicationPatterns()) == Span::kCommunication;
+  const bool communicates = KindOfKernel(gpu.kernel(), CommunicationPatterns()) == KernelKind::kCommunication;
   gpu.set_state(communicates ? pb::GpuSnapshot::COMMUNICATING : pb::GpuSnapshot::STUCK);
   const std::optional<size_t> after = intake.ledger.CountAfter(earliest->correlation);
   if (after && *after < result.ledger().history_size()) gpu.set_operation(result.ledger().history_size() - *after - 1);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/limits.h"
-#include "daemon/digest/kernel_kinds.h"
+#include "daemon/store/kernel_kinds.h"
 #include "daemon/timeline/timeline.h"
 
 namespace ndtrace {
@@ -17,7 +17,7 @@ class RankWork {
   RankWork(const Rank& rank, const Definitions& definitions) : device_(rank.head().device()) {
     const auto& stated = rank.head().communication_patterns();
     const std::vector<std::string> patterns(stated.begin(), stated.end());
-    for (const std::string& name : definitions.names()) kinds_.push_back(KindOfKernel(name, patterns));
+    for (const std::string& name : definitions.names()) kinds_.push_back(SpanKindOf(KindOfKernel(name, patterns)));
   }
 
   // A process may drive several GPUs, and each is a rank.

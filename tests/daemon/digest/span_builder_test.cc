@@ -4,8 +4,8 @@
 #include <array>
 
 #include "daemon/digest/digest_file.h"
-#include "daemon/digest/kernel_kinds.h"
 #include "daemon/digest/period.h"
+#include "daemon/store/kernel_kinds.h"
 #include "tests/sim/random.h"
 #include "tests/support/simulated.h"
 
