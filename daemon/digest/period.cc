@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
+#include "proto/records.h"
+
 namespace ndtrace {
 namespace {
 
@@ -19,7 +22,12 @@ std::vector<uint32_t> CommonPrefixes(std::span<const uint32_t> text) {
 
 }  // namespace
 
-std::span<const uint32_t> FindRepeatingPattern(std::span<const uint32_t> tokens) {
+uint32_t OperationToken(uint32_t communicator, int function, int32_t peer, uint64_t bytes) {
+  // Sizes tell layers apart, but those of an all-to-all change from step to step.
+  return MixBits(MixBits(MixBits(MixBits(1, communicator), function), peer), NeedsEveryRank(function) ? bytes : 0);
+}
+
+RepeatingPattern RepeatingPattern::Find(std::span<const uint32_t> tokens) {
   std::span<const uint32_t> best;
   size_t longest = 0;
   // A long stretch passes through one of these points. For each period, it reaches as far forwards and backwards from
@@ -39,21 +47,41 @@ std::span<const uint32_t> FindRepeatingPattern(std::span<const uint32_t> tokens)
       }
     }
   }
-  if (best.empty() || 2 * FindCopies(tokens, best).size() * best.size() < tokens.size()) return {};
-  return best;
+  const RepeatingPattern pattern(best);
+  return 2 * pattern.FindRepetitions(tokens).size() * pattern.size() < tokens.size() ? RepeatingPattern() : pattern;
 }
 
-std::vector<size_t> FindCopies(std::span<const uint32_t> tokens, std::span<const uint32_t> pattern) {
-  std::vector<uint32_t> joined(pattern.begin(), pattern.end());
-  joined.insert(joined.end(), tokens.begin(), tokens.end());
-  const std::vector<uint32_t> lengths = CommonPrefixes(joined);
+RepeatingPattern::RepeatingPattern(std::span<const uint32_t> tokens)
+    : tokens_(tokens.begin(), tokens.end()), borders_(tokens.size() + 1) {
+  for (size_t i = 1, border = 0; i < tokens_.size(); ++i) {
+    while (border > 0 && tokens_[i] != tokens_[border]) border = borders_[border];
+    if (tokens_[i] == tokens_[border]) ++border;
+    borders_[i + 1] = border;
+  }
+}
+
+bool RepeatingPattern::IsRotationOf(const RepeatingPattern& other) const {
+  if (size() != other.size()) return false;
+  std::vector<uint32_t> twice = other.tokens_;
+  twice.insert(twice.end(), other.tokens_.begin(), other.tokens_.end());
+  return twice.empty() || !FindRepetitions(twice).empty();
+}
+
+std::vector<size_t> RepeatingPattern::FindRepetitions(std::span<const uint32_t> tokens) const {
   std::vector<size_t> starts;
-  for (size_t i = 0; !pattern.empty() && i + pattern.size() <= tokens.size();) {
-    const bool found = lengths[pattern.size() + i] >= pattern.size();
-    if (found) starts.push_back(i);
-    i += found ? pattern.size() : 1;
+  for (size_t i = 0, matched = 0; i < tokens.size(); ++i) {
+    if (EndsRepetition(tokens[i], matched)) starts.push_back(i + 1 - size());
   }
   return starts;
+}
+
+bool RepeatingPattern::EndsRepetition(uint32_t token, size_t& matched) const {
+  if (tokens_.empty()) return false;
+  while (matched > 0 && tokens_[matched] != token) matched = borders_[matched];
+  if (tokens_[matched] == token) ++matched;
+  if (matched < size()) return false;
+  matched = 0;
+  return true;
 }
 
 }  // namespace ndtrace

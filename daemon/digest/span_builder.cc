@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "base/sorting.h"
-#include "daemon/digest/period.h"
 
 namespace ndtrace {
 namespace {
@@ -93,12 +92,12 @@ void SpanBuilder::Gather(bool all) {
 size_t SpanBuilder::MarkRepeats(size_t count, bool all) {
   std::vector<uint32_t> names(count);
   for (size_t i = 0; i < count; ++i) names[i] = window_[i].work.name;
-  std::vector<size_t> starts = FindCopies(names, pattern_);
+  std::vector<size_t> starts = pattern_.FindRepetitions(names);
   if (starts.empty()) {
-    const std::span<const uint32_t> pattern = FindRepeatingPattern(names);
+    RepeatingPattern pattern = RepeatingPattern::Find(names);
     if (pattern.size() < kShortestStep) return count;
-    pattern_.assign(pattern.begin(), pattern.end());
-    starts = FindCopies(names, pattern_);
+    pattern_ = std::move(pattern);
+    starts = pattern_.FindRepetitions(names);
   }
   for (const size_t start : starts) {
     window_[start].flags |= Span::kBeginsRepeat;

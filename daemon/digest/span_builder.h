@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "daemon/digest/digest.h"
+#include "daemon/digest/period.h"
 #include "daemon/store/process_reader.h"
 
 namespace ndtrace {
@@ -87,7 +88,7 @@ class SpanBuilder {
 
   std::vector<Item> window_;
   bool saw_optimizer_ = false;
-  std::vector<uint32_t> pattern_;
+  RepeatingPattern pattern_;
   absl::flat_hash_map<uint32_t, OpenSpan> open_;  // By thread.
   bool in_autograd_ = false;
   int64_t last_thread_ = -1;

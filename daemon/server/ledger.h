@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
-#include "daemon/server/step_counter.h"
+#include "daemon/digest/step_counter.h"
 #include "proto/records.h"
 #include "proto/snapshot.pb.h"
 

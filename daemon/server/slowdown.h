@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "base/clock.h"
-#include "daemon/server/step_counter.h"
+#include "daemon/digest/step_counter.h"
 
 namespace ndtrace {
 

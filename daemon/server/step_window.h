@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/server/step_counter.h"
+#include "daemon/digest/step_counter.h"
 #include "proto/capture.pb.h"
 
 namespace ndtrace {

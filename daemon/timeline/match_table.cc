@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/hash.h"
 #include "base/text.h"
 
 namespace ndtrace {
@@ -10,12 +11,6 @@ namespace {
 
 // Numbers that were counted from the start of each trace are not believed if this share of them leads to nonsense.
 constexpr double kMostContradictions = 0.1;
-
-uint64_t MixBits(uint64_t state, uint64_t value) {
-  state = (state ^ value) * 0x9e3779b97f4a7c15;
-  state = (state ^ (state >> 32)) * 0xd6e8feb86659fd93;
-  return state ^ (state >> 32);
-}
 
 int64_t BoundOf(const Rank& rank) { return rank.clock.bound_ns.value_or(0); }
 

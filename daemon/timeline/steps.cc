@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/statistics.h"
 #include "daemon/digest/period.h"
@@ -152,18 +151,15 @@ Cuts StepsByKernelNames(const Digest& digest) {
 }
 
 Cuts StepsByOperations(const Digest& digest) {
-  absl::flat_hash_map<std::tuple<uint32_t, uint8_t, int32_t, uint64_t>, uint32_t> ids;
   std::vector<uint32_t> tokens, spans;
   for (const SpanOperation& each : digest.operations) {
     if (!each.large()) continue;
-    // Sizes tell layers apart, but those of an all-to-all change from step to step.
-    const uint64_t bytes = NeedsEveryRank(each.function) ? each.bytes : 0;
-    tokens.push_back(ids.try_emplace({each.communicator, each.function, each.peer, bytes}, ids.size()).first->second);
+    tokens.push_back(OperationToken(each.communicator, each.function, each.peer, each.bytes));
     spans.push_back(each.span);
   }
-  const std::span<const uint32_t> pattern = FindRepeatingPattern(tokens);
+  const RepeatingPattern pattern = RepeatingPattern::Find(tokens);
   Cuts steps;
-  for (const size_t start : FindCopies(tokens, pattern)) {
+  for (const size_t start : pattern.FindRepetitions(tokens)) {
     const uint32_t first = start == 0 ? 0 : spans[start - 1] + 1, end = spans[start + pattern.size() - 1] + 1;
     if (first < end) steps.push_back({first, end});
   }

@@ -16,9 +16,9 @@ Routine::Routine(const pb::LedgerSnapshot& ledger) {
       const bool sized = with_sizes && !IsPointToPoint(ledger.channels(channel).function());
       tokens_.push_back(sized ? ledger.channels_size() + entry / 2 : channel);
     }
-    const std::span<const uint32_t> step = FindRepeatingPattern(tokens_);
-    if (step.empty()) continue;
-    step_.assign(step.begin(), step.end());
+    const RepeatingPattern step = RepeatingPattern::Find(tokens_);
+    if (step.size() == 0) continue;
+    step_ = step.tokens();
     period_ = step.size();
     FindDeparture(ledger);
     return;

@@ -1,6 +1,6 @@
 #include <random>
 
-#include "daemon/server/step_counter.h"
+#include "daemon/digest/step_counter.h"
 #include "tests/daemon/server/scripted_host.h"
 
 namespace ndtrace {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "daemon/digest/period.h"
 #include "proto/records.h"
 
 namespace ndtrace {
@@ -12,10 +13,10 @@ namespace ndtrace {
 // operations, which stay comparable when the period turns out to be longer than it seemed.
 struct Pace {
   uint64_t period = 0;            // Operations in a step; 0 while none repeat.
-  uint64_t repeated = 0;          // Operations in whole steps, since the process began,
-  uint64_t repeated_at_mark = 0;  // and up to the latest StepCounter::Mark.
+  uint64_t repeated = 0;          // Operations in whole steps, since the process began.
+  uint64_t repeated_at_mark = 0;  // The same at the latest StepCounter::Mark.
   int64_t step_ns = 0;            // A moving average of the steps' times on the host; 0 if unknown.
-  int64_t stepped_ns = 0;         // When the latest ended, on the process's clock.
+  int64_t stepped_ns = 0;         // When the latest step ended, on the process's clock.
 
   uint64_t steps() const { return period == 0 ? 0 : repeated / period; }
 };
@@ -37,22 +38,18 @@ class StepCounter {
   const Pace& pace() const { return pace_; }
 
  private:
-  // Whether the token completes a copy of the pattern.
-  bool Match(uint32_t token);
-  void Search();
-  void Adopt(std::vector<uint32_t> pattern);
+  // Looks for the pattern again, and counts the history anew if it has changed.
+  void UpdatePattern();
   void DropOldest();
 
   const size_t max_history_;
   std::vector<uint32_t> history_;  // A hash of each of the latest operations.
-  uint64_t dropped_ = 0;           // Operations before the history,
-  uint64_t repeated_before_ = 0;   // and how many of them were in whole steps.
+  uint64_t dropped_ = 0;           // Operations before the history.
+  uint64_t repeated_before_ = 0;   // Those of them that were in whole steps.
   uint64_t mark_ = 0;              // Operations before the mark.
   size_t search_at_ = 2;
 
-  // Knuth-Morris-Pratt: borders_[n] is how much of the pattern still matches when it fails after n tokens.
-  std::vector<uint32_t> pattern_;
-  std::vector<uint32_t> borders_;
+  RepeatingPattern pattern_;
   size_t matched_ = 0;
 
   Pace pace_;

@@ -1,0 +1,54 @@
+#include "daemon/digest/step_counter.h"
+
+#include <algorithm>
+
+#include "daemon/digest/digest.h"
+
+namespace ndtrace {
+
+void StepCounter::Add(const Operation& operation) {
+  // A captured operation did not run, and one that is only a call is known only while recording.
+  if ((operation.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_CALL_ONLY)) != 0) return;
+  // A loss that is reduced every tenth step would make ten steps seem one.
+  if (!SpanOperation{.bytes = operation.bytes}.large()) return;
+  history_.push_back(OperationToken(operation.communicator, operation.function, operation.peer, operation.bytes));
+  if (pattern_.EndsRepetition(history_.back(), matched_)) {
+    pace_.repeated += pace_.period;
+    const int64_t time_ns = std::clamp<int64_t>(operation.time_ns, pace_.stepped_ns, kMaxTime);
+    const int64_t took_ns = pace_.stepped_ns == 0 ? 0 : std::min(time_ns - pace_.stepped_ns, kMaxDuration);
+    // A host that runs ahead of its GPU enqueues in bursts.
+    pace_.step_ns += (took_ns - pace_.step_ns) / (pace_.step_ns == 0 ? 1 : 4);
+    pace_.stepped_ns = time_ns;
+  }
+  if (history_.size() < search_at_) return;
+  UpdatePattern();
+  if (history_.size() >= max_history_) DropOldest();
+  search_at_ = std::min(history_.size() + history_.size() / 3 + 1, max_history_);
+}
+
+void StepCounter::Mark() {
+  mark_ = dropped_ + history_.size();
+  pace_.repeated_at_mark = pace_.repeated;
+}
+
+void StepCounter::UpdatePattern() {
+  RepeatingPattern found = RepeatingPattern::Find(history_);
+  if (found.IsRotationOf(pattern_)) return;
+  pattern_ = std::move(found);
+  matched_ = 0;
+  pace_ = {.period = pattern_.size(), .repeated = repeated_before_, .repeated_at_mark = pace_.repeated_at_mark};
+  for (size_t i = 0; i < history_.size(); ++i) {
+    if (pattern_.EndsRepetition(history_[i], matched_)) pace_.repeated += pace_.period;
+    if (dropped_ + i + 1 == mark_) pace_.repeated_at_mark = pace_.repeated;
+  }
+}
+
+void StepCounter::DropOldest() {
+  const size_t count = history_.size() / 4 + 1;
+  history_.erase(history_.begin(), history_.begin() + count);
+  dropped_ += count;
+  const uint64_t kept = pattern_.FindRepetitions(history_).size() * pattern_.size();
+  repeated_before_ = pace_.repeated - std::min(pace_.repeated, kept);
+}
+
+}  // namespace ndtrace
