@@ -8,6 +8,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/import/import.h"
 
 namespace ndtrace {
@@ -62,9 +63,12 @@ absl::Status RunImport(const ImportOptions& options) {
   if (options.output.empty()) return absl::InvalidArgumentError("give -o the name of a folder");
   const std::vector<std::filesystem::path> inputs(options.inputs.begin(), options.inputs.end());
   const bool on_terminal = isatty(STDERR_FILENO) != 0;
-  const absl::StatusOr<ImportSummary> summary = ImportTraces(inputs, options.output, [&](size_t read, size_t files) {
-    if (on_terminal) std::fprintf(stderr, "\rRead %zu of %zu files", read, files);
-  });
+  const absl::StatusOr<ImportSummary> summary = ImportTraces(
+      inputs, options.output,
+      [&](size_t read, size_t files) {
+        if (on_terminal) std::fprintf(stderr, "\rRead %zu of %zu files", read, files);
+      },
+      WriteDigests);
   if (on_terminal) std::fputs("\r\033[K", stderr);
   NDT_RETURN_IF_ERROR(summary.status());
   (options.json ? PrintImportJson : PrintImportText)(*summary, options.output);

@@ -1,3 +1,3 @@
-foreach(stage store clock digest timeline analysis analysis/hang output output/export output/tables import peer server)
+foreach(stage store clock import digest timeline analysis analysis/hang output output/export output/tables peer server)
   add_subdirectory(${stage})
 endforeach()

@@ -1,1 +1,5 @@
-ndtrace_library(ndtrace_import ndtrace_timeline ext::simdjson ZLIB::ZLIB)
+ndtrace_library(ndtrace_import ndtrace_store ext::simdjson ZLIB::ZLIB)
+
+# Each subfolder holds one format.
+file(GLOB formats CONFIGURE_DEPENDS */*.cc)
+target_sources(ndtrace_import PRIVATE ${formats})

@@ -142,7 +142,6 @@ class ChromeJsonReader {
     NDT_ASSIGN_OR_RETURN(const size_t count, source_(buffer_.data() + kept, buffer_.size() - kept));
     rest_ = {buffer_.data(), kept + count};
     total_ += count;
-    if (total_ > kMaxImportBytes) return TraceTooLarge();
     if (count > 0) return absl::OkStatus();
     ended_ = true;
     return absl::OutOfRangeError(total_ == 0 ? "is empty" : absl::StrCat("is cut off after ", total_, " bytes"));
@@ -234,11 +233,6 @@ class ChromeJsonReader {
 
 absl::Status ReadChromeJson(const ByteSource& source, const ChromeJsonSink& sink) {
   return ChromeJsonReader(source, sink).Read();
-}
-
-absl::Status TraceTooLarge() {
-  return absl::ResourceExhaustedError(
-      absl::StrCat("is past the limit of ", kMaxImportBytes >> 30, " GiB unpacked; profile fewer steps"));
 }
 
 }  // namespace ndtrace

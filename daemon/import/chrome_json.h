@@ -11,7 +11,7 @@
 
 namespace ndtrace {
 
-// Fills some of a buffer and says how much; 0 at the end.
+// Reads up to `size` bytes into the buffer and returns their number, which is 0 at the end of the input.
 using ByteSource = std::function<absl::StatusOr<size_t>(char* buffer, size_t size)>;
 
 struct ChromeJsonSink {
@@ -20,14 +20,7 @@ struct ChromeJsonSink {
   std::function<void(const JsonObject& member)> member;
 };
 
-// Reads {"traceEvents": [...], ...} or a bare array. Messages are predicates, to follow the file's name. The codes:
-//
-//   InvalidArgument     It is something else.
-//   OutOfRange          It is cut off.
-//   DataLoss            It has a traceEvents member, or events, and is malformed.
-//   ResourceExhausted   It is past a limit.
+// Reads {"traceEvents": [...], ...} or a bare array. importer.h describes the errors.
 absl::Status ReadChromeJson(const ByteSource& source, const ChromeJsonSink& sink);
-
-absl::Status TraceTooLarge();
 
 }  // namespace ndtrace

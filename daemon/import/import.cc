@@ -4,17 +4,17 @@
 #include <cerrno>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 #include <random>
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/synchronization/mutex.h"
 #include "base/parallel.h"
 #include "base/status.h"
-#include "daemon/digest/digest_file.h"
 #include "daemon/import/numbering.h"
-#include "daemon/import/parse.h"
 #include "daemon/import/rank_writer.h"
+#include "daemon/import/read_trace.h"
 #include "daemon/store/capture.h"
 
 namespace ndtrace {
@@ -93,7 +93,7 @@ struct StagedRank {
 
 struct InputFile {
   fs::path path;
-  bool named = false;  // On the command line, and not just in a folder that is.
+  bool named = false;  // It was named on the command line, and not just found in a folder.
   absl::Status status;
   Trace trace;  // Without its ranks.
   std::vector<StagedRank> ranks;
@@ -139,21 +139,29 @@ absl::StatusOr<std::vector<InputFile>> ListInputFiles(std::span<const fs::path> 
   return files;
 }
 
-absl::Status StageFile(const Staging& staging, InputFile& file) {
-  absl::StatusOr<Trace> trace = ParseTraceFile(file.path);
+// "torch.profiler or ndtimeline".
+std::string ListTools(std::span<const Importer> importers, const char* conjunction) {
+  return absl::StrJoin(importers, conjunction, [](std::string* text, const Importer& each) { *text += each.tool; });
+}
+
+absl::Status StageFile(const Staging& staging, std::span<const Importer> importers, InputFile& file) {
+  absl::StatusOr<Trace> trace = ReadTraceFile(file.path, importers);
   file.status = trace.status();
   if (file.unrelated()) return absl::OkStatus();
   if (!trace.ok()) {
-    const char* advice = "";
+    std::string advice;
     if (absl::IsOutOfRange(file.status)) advice = "; copy or export it again, or import the other files without it";
-    if (absl::IsInvalidArgument(file.status))
-      advice = "; import reads the JSON traces of torch.profiler and ndtimeline";
+    if (absl::IsInvalidArgument(file.status)) {
+      const bool all_json = std::ranges::all_of(importers, &Importer::make_event_reader);
+      advice =
+          absl::StrCat("; import reads the ", all_json ? "JSON " : "", "traces of ", ListTools(importers, " and "));
+    }
     return {file.status.code(), absl::StrCat(file.path.string(), " ", file.status.message(), advice)};
   }
   for (RankTrace& rank : std::exchange(trace->ranks, {})) {
     rank.process.set_instance(RandomId());
     NDT_ASSIGN_OR_RETURN(const fs::path folder, staging.MakeFolder(absl::StrCat(rank.process.instance())));
-    NDT_ASSIGN_OR_RETURN(const WrittenRank written, WriteWork(folder, rank));
+    NDT_ASSIGN_OR_RETURN(const WrittenRank written, WriteRankRecords(folder, rank));
     std::string host = rank.host.empty() ? kUnknownHost : rank.host;
     file.ranks.push_back({std::move(rank), std::move(host), written, folder, file.path});
   }
@@ -194,31 +202,45 @@ absl::Status CheckRanks(std::vector<StagedRank>& ranks, std::vector<std::string>
   return absl::OkStatus();
 }
 
+absl::Status CheckFilesCanShareCapture(const InputFile& first, const InputFile& second) {
+  const Importer& a = *first.trace.importer;
+  const Importer& b = *second.trace.importer;
+  std::string reason;
+  if (a.file_holds_whole_job || b.file_holds_whole_job) {
+    reason.append((a.file_holds_whole_job ? a : b).a_file).append(" holds a whole job");
+  } else if (&a != &b) {
+    reason.append("one is ").append(a.a_file).append(" and the other ").append(b.a_file);
+  } else {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrCat(first.path.string(), " and ", second.path.string(),
+                                                    " cannot share a capture, since ", reason,
+                                                    "; import one at a time"));
+}
+
 // Takes the ranks out of the files, and describes the job in `manifest`.
-absl::StatusOr<std::vector<StagedRank>> GatherJob(std::vector<InputFile>& files, ImportSummary& summary,
-                                                  pb::Manifest& manifest) {
+absl::StatusOr<std::vector<StagedRank>> GatherJob(std::vector<InputFile>& files, std::span<const Importer> importers,
+                                                  ImportSummary& summary, pb::Manifest& manifest) {
   std::vector<StagedRank> ranks;
   CountedNotes counted;
+  const InputFile* first = nullptr;
   for (InputFile& file : files) {
     if (!file.status.ok()) {
       summary.passed_over.push_back({file.path, absl::StrCat(file.status.message())});
       continue;
     }
-    if (!ranks.empty() && (file.trace.source == "ndtimeline" || summary.source == "ndtimeline")) {
-      return absl::FailedPreconditionError(
-          absl::StrCat(ranks[0].file.string(), " and ", file.path.string(),
-                       " cannot share a capture, since an ndtimeline file holds a whole job; import one at a time"));
-    }
-    summary.source = file.trace.source;
-    manifest.set_source(file.trace.source);
+    if (first == nullptr) first = &file;
+    if (first != &file) NDT_RETURN_IF_ERROR(CheckFilesCanShareCapture(*first, file));
+    summary.source = file.trace.importer->source;
+    manifest.set_source(summary.source);
     manifest.set_mesh(file.trace.mesh);
-    manifest.set_sampled_steps(file.trace.sampled_steps);
+    SetCapabilities(file.trace.importer->capabilities, manifest);
     summary.notes.insert(summary.notes.end(), file.trace.notes.begin(), file.trace.notes.end());
     for (const auto& [text, count] : file.trace.counted_notes) counted[text] += count;
     std::move(file.ranks.begin(), file.ranks.end(), std::back_inserter(ranks));
   }
   if (ranks.empty()) {
-    std::string message = "found no trace of torch.profiler or ndtimeline";
+    std::string message = "found no trace of " + ListTools(importers, " or ");
     if (files.empty()) return absl::NotFoundError(message + ": the folder holds no files; check its path");
     const auto json = std::ranges::find_if(
         files, [](const InputFile& file) { return file.path.filename().string().find(".json") != std::string::npos; });
@@ -244,13 +266,12 @@ absl::StatusOr<fs::path> AssemblePart(const Staging& staging, pb::Manifest manif
     entry.mutable_tallies()->Assign(rank->written.tallies.begin(), rank->written.tallies.end());
     times.Add(rank->written.times.earliest);
     times.Add(rank->written.times.latest);
-    const uint64_t instance = entry.instance();
-    for (const fs::path& path :
-         {SegmentPath(part, instance, 0), SegmentPath(part, instance, 1), DigestPath(part, instance)}) {
-      std::error_code error;
-      fs::rename(rank->folder / path.filename(), path, error);
-      NDT_RETURN_IF_ERROR(FileError(error, "write", path));
+    std::error_code error;
+    for (fs::directory_iterator it(rank->folder, error), end; !error && it != end;) {
+      fs::rename(it->path(), part / it->path().filename(), error);
+      if (!error) it.increment(error);
     }
+    NDT_RETURN_IF_ERROR(FileError(error, "write in", part));
   }
   manifest.set_begin_ns(times.earliest);
   manifest.set_end_ns(times.latest);
@@ -261,22 +282,23 @@ absl::StatusOr<fs::path> AssemblePart(const Staging& staging, pb::Manifest manif
 }  // namespace
 
 absl::StatusOr<ImportSummary> ImportTraces(std::span<const fs::path> inputs, const fs::path& output,
-                                           const ImportProgress& progress) {
+                                           const ImportProgress& progress, const FinishRankFolder& finish_rank,
+                                           std::span<const Importer> importers) {
   NDT_ASSIGN_OR_RETURN(std::vector<InputFile> files, ListInputFiles(inputs));
   Staging staging(output);
   NDT_RETURN_IF_ERROR(staging.Create());
-  std::mutex mutex;
+  absl::Mutex mutex;
   size_t files_read = 0;
   NDT_RETURN_IF_ERROR(ParallelFor(files.size(), [&](size_t index) {
-    absl::Status status = StageFile(staging, files[index]);
-    const std::lock_guard lock(mutex);
+    absl::Status status = StageFile(staging, importers, files[index]);
+    const absl::MutexLock lock(&mutex);
     progress(++files_read, files.size());
     return status;
   }));
 
   ImportSummary summary;
   pb::Manifest manifest;
-  NDT_ASSIGN_OR_RETURN(std::vector<StagedRank> ranks, GatherJob(files, summary, manifest));
+  NDT_ASSIGN_OR_RETURN(std::vector<StagedRank> ranks, GatherJob(files, importers, summary, manifest));
   std::vector<RankCalls*> calls;
   calls.reserve(ranks.size());
   for (StagedRank& rank : ranks) calls.push_back(&rank.calls);
@@ -285,14 +307,15 @@ absl::StatusOr<ImportSummary> ImportTraces(std::span<const fs::path> inputs, con
     StagedRank& rank = ranks[index];
     const absl::Status status = WriteCalls(rank.folder, rank.calls, rank.written);
     if (!status.ok()) return absl::Status(status.code(), absl::StrCat(rank.file.string(), ": ", status.message()));
-    return WriteDigests(rank.folder);
+    return finish_rank(rank.folder);
   }));
 
   std::map<std::string, std::vector<const StagedRank*>> by_host;
   for (const StagedRank& rank : ranks) {
     by_host[rank.host].push_back(&rank);
     const uint64_t operations = std::ranges::count_if(rank.calls.calls, &CommunicationCall::has_kernel);
-    summary.ranks.push_back({rank.calls.process.rank(), rank.host, rank.file, rank.written.kernels, operations});
+    summary.ranks.push_back(
+        {GlobalRank{rank.calls.process.rank()}, rank.host, rank.file, rank.written.kernels, operations});
   }
   std::error_code error;
   manifest.set_job(fs::weakly_canonical(inputs[0], error).filename().string());

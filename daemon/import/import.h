@@ -8,12 +8,14 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/ranks.h"
+#include "daemon/import/importer.h"
 
 namespace ndtrace {
 
 struct ImportSummary {
   struct Rank {
-    int rank = 0;
+    GlobalRank rank = kNoRank;
     std::string host;
     std::filesystem::path file;
     uint64_t kernels = 0;
@@ -33,8 +35,14 @@ struct ImportSummary {
 // Called from any thread, one call at a time.
 using ImportProgress = std::function<void(size_t files_read, size_t files)>;
 
+// Adds files to a folder that holds one rank's finished segments. They become part of the capture together with the
+// segments. This is where the caller writes digests. Called on several threads at once.
+using FinishRankFolder = std::function<absl::Status(const std::filesystem::path& folder)>;
+
 // Converts the traces of one job, given as files or folders, into a capture. On failure `output` is as it was.
 absl::StatusOr<ImportSummary> ImportTraces(std::span<const std::filesystem::path> inputs,
-                                           const std::filesystem::path& output, const ImportProgress& progress);
+                                           const std::filesystem::path& output, const ImportProgress& progress,
+                                           const FinishRankFolder& finish_rank,
+                                           std::span<const Importer> importers = RegisteredImporters());
 
 }  // namespace ndtrace

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <numeric>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
@@ -96,14 +95,14 @@ void GroupUngroupedCalls(std::span<RankCalls* const> ranks, std::vector<std::str
     world_size = std::max({world_size, rank->process.world_size(), rank->process.rank() + 1});
   }
   if (std::ranges::all_of(lists, &CallList::empty)) return;
-  const bool stated_alone = ranks.size() > 1 || ranks[0]->process.has_world_size();
-  const bool one_group = !grouped && stated_alone && CouldBeOneGroup(lists, world_size);
-  std::vector<int> everyone(world_size);
-  std::iota(everyone.begin(), everyone.end(), 0);
+  const bool world_is_known = ranks.size() > 1 || ranks[0]->process.has_world_size();
+  const bool one_group = !grouped && world_is_known && CouldBeOneGroup(lists, world_size);
+  std::vector<GlobalRank> world;
+  for (int rank = 0; rank < world_size; ++rank) world.push_back(GlobalRank{rank});
   for (size_t i = 0; i < ranks.size(); ++i) {
     if (lists[i].empty()) continue;
     // Otherwise each rank gets a communicator of unknown size that no other shares.
-    const uint32_t id = one_group ? AddCommunicator(*ranks[i], "", "", everyone)
+    const uint32_t id = one_group ? AddCommunicator(*ranks[i], "", "", world)
                                   : AddCommunicator(*ranks[i], absl::StrCat(ranks[i]->process.instance()), "", {});
     for (CommunicationCall* call : lists[i]) {
       call->operation.communicator = id;
@@ -121,24 +120,24 @@ void GroupUngroupedCalls(std::span<RankCalls* const> ranks, std::vector<std::str
   }
 }
 
-// Numbers the calls by the places that the trace states, if it does so for all and none repeats on a rank.
+// Numbers the calls by the sequence numbers that the trace states, if it does so for all and none repeats on a rank.
 bool NumberAsStated(const std::vector<CallList>& lists) {
-  std::vector<int64_t> places;
+  std::vector<int64_t> sequences;
   for (const CallList& calls : lists) {
     std::vector<int64_t> own;
     for (const CommunicationCall* call : calls) {
-      if (!call->stated_place) return false;
-      own.push_back(*call->stated_place);
+      if (!call->stated_sequence) return false;
+      own.push_back(*call->stated_sequence);
     }
     std::ranges::sort(own);
     if (std::ranges::adjacent_find(own) != own.end()) return false;
     std::vector<int64_t> merged;
-    std::ranges::set_union(places, own, std::back_inserter(merged));
-    places = std::move(merged);
+    std::ranges::set_union(sequences, own, std::back_inserter(merged));
+    sequences = std::move(merged);
   }
   for (const CallList& calls : lists) {
     for (CommunicationCall* call : calls) {
-      call->operation.sequence = std::ranges::lower_bound(places, *call->stated_place) - places.begin();
+      call->operation.sequence = std::ranges::lower_bound(sequences, *call->stated_sequence) - sequences.begin();
     }
   }
   return true;
@@ -155,7 +154,7 @@ void NumberFrom(const std::vector<CallList>& lists, const std::vector<int64_t>& 
   }
 }
 
-// Communicator, function, and for transfers the sender and the receiver.
+// Whether the calls are sends and receives, the communicator's hash, the function, the sender and the receiver.
 using SeriesKey = std::tuple<bool, uint64_t, int, int, int>;
 
 // Collectives come first.
@@ -197,8 +196,8 @@ std::vector<std::string> NumberCalls(std::span<RankCalls* const> ranks) {
     const bool transfers = std::get<0>(key);
     std::vector<int64_t> shifts(lists.size());
     for (size_t i = 1; i < lists.size(); ++i) {
-      // A buffered send may end before its receive starts, so timing is consulted only if something is amiss, and then
-      // the clocks have to agree. Nothing later could tell a receive from the one a step before.
+      // A buffered send may end before its receive starts, so timing is consulted only if counts or starts differ, and
+      // then the clocks have to agree. No later check could tell a receive from the one a step before.
       if (transfers && !starts_differ && lists[i].size() == lists[0].size()) continue;
       const std::optional<int64_t> shift =
           FindShift(lists[0], lists[i], transfers ? Fit::kOnOneClock : Fit::kWithOffset);

@@ -39,7 +39,7 @@ void EncodeRanges(std::span<const Range> ranges, const NameTable& names, pb::Ran
 
 }  // namespace
 
-absl::StatusOr<WrittenRank> WriteWork(const std::filesystem::path& folder, RankTrace& rank) {
+absl::StatusOr<WrittenRank> WriteRankRecords(const std::filesystem::path& folder, RankTrace& rank) {
   pb::Meta meta;
   *meta.mutable_process() = rank.process;
   meta.mutable_names()->Assign(rank.names.names().begin(), rank.names.names().end());

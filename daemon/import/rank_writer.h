@@ -18,7 +18,7 @@ struct WrittenRank {
 };
 
 // Sorts the rank's rows.
-absl::StatusOr<WrittenRank> WriteWork(const std::filesystem::path& folder, RankTrace& rank);
+absl::StatusOr<WrittenRank> WriteRankRecords(const std::filesystem::path& folder, RankTrace& rank);
 absl::Status WriteCalls(const std::filesystem::path& folder, const RankCalls& rank, WrittenRank& written);
 
 }  // namespace ndtrace

@@ -26,7 +26,7 @@ uint32_t NameTable::Id(std::string_view name, CountedNotes& notes) {
 }
 
 uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view name,
-                         const std::vector<int>& members) {
+                         const std::vector<GlobalRank>& members) {
   constexpr size_t kMaxGroupNameBytes = 200;
   // FNV-1a, so that a trace imports with the same hashes every time.
   uint64_t hash = 0xcbf29ce484222325;
@@ -40,7 +40,7 @@ uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view
   communicator.set_hash(hash);
   communicator.set_name(std::string(name.substr(0, kMaxGroupNameBytes)));
   communicator.set_size(members.size());
-  communicator.set_rank(std::ranges::find(members, rank.process.rank()) - members.begin());
+  communicator.set_rank(std::ranges::find(members, GlobalRank{rank.process.rank()}) - members.begin());
   communicator.mutable_members()->Assign(members.begin(), members.end());
   return communicator.id();
 }

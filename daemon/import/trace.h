@@ -11,6 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
+#include "base/ranks.h"
 #include "daemon/store/process_reader.h"
 #include "proto/records.h"
 
@@ -38,15 +39,15 @@ struct CommunicationCall {
   Operation operation;   // Its correlation is 0 without a kernel, and its communicator 0 if the trace names none.
   int64_t start_ns = 0;  // Of its kernel.
   int64_t end_ns = 0;
-  std::optional<int64_t> stated_place;  // Equal on all ranks of one operation.
-  int group_size = 0;                   // Where that is all that the trace says of the communicator.
-  bool whole_buffer = false;            // `bytes` is yet to be divided among the ranks.
+  std::optional<int64_t> stated_sequence;  // Equal on all ranks of one operation, like PyTorch's Seq.
+  int group_size = 0;                      // For a trace that gives the communicator's size alone.
+  bool whole_buffer = false;               // `bytes` is yet to be divided among the ranks.
   Barrier barrier = kUndecided;
 
   bool has_kernel() const { return operation.correlation != 0; }
 };
 
-// What has to be compared across ranks before it can be written.
+// The part of a rank that stays in memory until all files are read, since calls are numbered across ranks.
 struct RankCalls {
   pb::Process process;
   std::vector<pb::Communicator> communicators;  // Ids count from 1.
@@ -62,20 +63,22 @@ struct RankTrace : RankCalls {
   std::vector<Launch> launches;
   NameTable range_names;
   std::vector<Range> ranges;
-  uint64_t lost_activities = 0;  // They had no usable time.
+  uint64_t lost_activities = 0;  // Those without a usable time.
 };
 
+struct Importer;
+
 struct Trace {
-  std::string source;  // "kineto" or "ndtimeline".
-  std::string mesh;
-  bool sampled_steps = false;
+  const Importer* importer = nullptr;  // Set by ReadTrace.
+  std::string mesh;                    // As for --mesh. Empty unless the file states it.
   std::vector<RankTrace> ranks;
   CountedNotes counted_notes;
   std::vector<std::string> notes;
 };
 
 // Adds a communicator that holds the rank, and returns its id. The hash is equal wherever `key` and `members` are.
-uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view name, const std::vector<int>& members);
+uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view name,
+                         const std::vector<GlobalRank>& members);
 
 // Fails unless `rank` is one that a job can have.
 absl::Status CheckRank(int64_t rank);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_split.h"
 #include "absl/strings/substitute.h"
+#include "daemon/digest/digest_file.h"
 #include "daemon/import/import.h"
 #include "tests/fuzz/captures.h"
 
@@ -17,7 +18,8 @@ void RunImport(std::string_view input, const fs::path& folder) {
     std::ofstream(files.back()) << text;
   }
   const fs::path capture = folder / "capture";
-  const absl::StatusOr<ImportSummary> summary = ImportTraces(files, capture, [](size_t, size_t) {});
+  const absl::StatusOr<ImportSummary> summary = ImportTraces(
+      files, capture, [](size_t, size_t) {}, WriteDigests);
   NoteOutcome(summary.status());
   Require(summary.ok() == fs::exists(capture), "a failed import has left files behind");
   if (!summary.ok()) return;

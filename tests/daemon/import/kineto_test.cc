@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "daemon/import/numbering.h"
-#include "daemon/import/parse.h"
+#include "daemon/import/read_trace.h"
 
 namespace ndtrace {
 namespace {
@@ -16,6 +16,15 @@ using ::testing::IsEmpty;
 
 constexpr char kAllReduceKernel[] = "ncclDevKernel_AllReduce_Sum_f32_RING_LL";
 constexpr char kSendRecvKernel[] = "ncclDevKernel_SendRecv";
+
+absl::StatusOr<Trace> ParseTrace(std::string_view json, std::string_view file_name) {
+  const auto read = [&](char* buffer, size_t size) {
+    const size_t count = json.copy(buffer, size);
+    json.remove_prefix(count);
+    return count;
+  };
+  return ReadTrace({file_name, json, read}, RegisteredImporters());
+}
 
 // One rank's trace, in a job of 4 ranks with the group "g" of ranks 1 and 3. Times are in microseconds.
 class KinetoText {

@@ -1,4 +1,7 @@
-#include "daemon/import/ndtimeline.h"
+// Reads ndtimeline's Chrome JSON: the phase spans of a whole job, in any order.
+//
+// `pid` is the dp rank and `tid` is 5 x the global rank + a lane. Threads are named "PP rank 1, TP rank 0, compute".
+// A span's arguments are its step, model_chunk, and seq_id, which counts the spans of one name in a step.
 
 #include <algorithm>
 #include <tuple>
@@ -7,6 +10,7 @@
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "daemon/import/importer.h"
 #include "daemon/store/kernel_kinds.h"
 
 namespace ndtrace {
@@ -20,6 +24,23 @@ constexpr int64_t kLaunchSlotNs = 4;
 // Every worker lists the members of its groups. This is enough for 8,192 workers.
 constexpr size_t kMaxListedMembers = size_t{1} << 28;
 
+struct PhaseSpan {
+  int64_t start_ns;
+  int64_t duration_ns;
+  int64_t step;
+  int64_t chunk;
+  int64_t number;
+  uint32_t name;
+  uint32_t lane;
+};
+
+struct PhaseWorker {
+  int64_t pp = -1;
+  int64_t dp = -1;
+  int64_t tp = -1;
+  std::vector<PhaseSpan> spans;
+};
+
 // The job's shape. Tensor ranks vary fastest.
 struct WorkerGrid {
   int pp = 1;
@@ -28,9 +49,10 @@ struct WorkerGrid {
   bool stages_outermost = true;
 
   int size() const { return pp * dp * tp; }
-  int64_t RankAt(int64_t p, int64_t d, int64_t t) const {
+  int64_t IndexAt(int64_t p, int64_t d, int64_t t) const {
     return (stages_outermost ? p * dp + d : d * pp + p) * tp + t;
   }
+  GlobalRank RankAt(int64_t p, int64_t d, int64_t t) const { return static_cast<GlobalRank>(IndexAt(p, d, t)); }
 };
 
 // A file may hold one tensor rank of each cell, so their number shows only in the stride of the ranks.
@@ -46,9 +68,9 @@ std::optional<WorkerGrid> FindGrid(const std::map<int, PhaseWorker>& workers) {
   for (const bool stages_outermost : {true, false}) {
     WorkerGrid tried{grid.pp, grid.dp, 1, stages_outermost};
     const auto& [last_rank, last] = *workers.rbegin();
-    const int64_t cell = tried.RankAt(last.pp, last.dp, 0);
+    const int64_t cell = tried.IndexAt(last.pp, last.dp, 0);
     tried.tp = cell == 0 ? grid.tp : (last_rank - last.tp) / cell;
-    const auto fits = [&](const auto& w) { return tried.RankAt(w.second.pp, w.second.dp, w.second.tp) == w.first; };
+    const auto fits = [&](const auto& w) { return tried.IndexAt(w.second.pp, w.second.dp, w.second.tp) == w.first; };
     if (tried.tp >= grid.tp && int64_t{tried.pp} * tried.dp * tried.tp <= kMaxRanks &&
         std::ranges::all_of(workers, fits)) {
       return tried;
@@ -57,29 +79,29 @@ std::optional<WorkerGrid> FindGrid(const std::map<int, PhaseWorker>& workers) {
   return std::nullopt;
 }
 
-enum class Among { kStages, kReplicas, kShards, kEndStages, kEveryone };
+enum class WorkerGroup { kPipeline, kData, kTensor, kEmbedding, kWorld };
 
 struct Transfer {
   pb::Function function;
-  Among among;
-  int stages_on = 0;  // Where the peer is.
+  WorkerGroup group;
+  int stage_offset = 0;  // The peer's stage less this worker's.
   bool backward = false;
 };
 
 std::optional<Transfer> TransferOf(std::string_view name, uint32_t lane) {
-  if (name == "forward-send") return Transfer{pb::FUNCTION_SEND, Among::kStages, 1};
-  if (name == "forward-recv") return Transfer{pb::FUNCTION_RECV, Among::kStages, -1};
-  if (name == "backward-send") return Transfer{pb::FUNCTION_SEND, Among::kStages, -1, true};
-  if (name == "backward-recv") return Transfer{pb::FUNCTION_RECV, Among::kStages, 1, true};
-  if (name == "embedding-grads-all-reduce") return Transfer{pb::FUNCTION_ALL_REDUCE, Among::kEndStages};
-  if (name == "layernorm-grads-all-reduce") return Transfer{pb::FUNCTION_ALL_REDUCE, Among::kShards};
+  if (name == "forward-send") return Transfer{pb::FUNCTION_SEND, WorkerGroup::kPipeline, 1};
+  if (name == "forward-recv") return Transfer{pb::FUNCTION_RECV, WorkerGroup::kPipeline, -1};
+  if (name == "backward-send") return Transfer{pb::FUNCTION_SEND, WorkerGroup::kPipeline, -1, true};
+  if (name == "backward-recv") return Transfer{pb::FUNCTION_RECV, WorkerGroup::kPipeline, 1, true};
+  if (name == "embedding-grads-all-reduce") return Transfer{pb::FUNCTION_ALL_REDUCE, WorkerGroup::kEmbedding};
+  if (name == "layernorm-grads-all-reduce") return Transfer{pb::FUNCTION_ALL_REDUCE, WorkerGroup::kTensor};
   // The gradients' norm is summed over the whole job.
-  if (name == "optimizer-clip-main-grad") return Transfer{pb::FUNCTION_ALL_REDUCE, Among::kEveryone};
+  if (name == "optimizer-clip-main-grad") return Transfer{pb::FUNCTION_ALL_REDUCE, WorkerGroup::kWorld};
   if (lane != kTpLane && lane != kDpLane) return std::nullopt;
-  const Among among = lane == kTpLane ? Among::kShards : Among::kReplicas;
-  if (name.ends_with("all-reduce") || name.ends_with("allreduce")) return Transfer{pb::FUNCTION_ALL_REDUCE, among};
-  if (name.ends_with("all-gather") || name.ends_with("allgather")) return Transfer{pb::FUNCTION_ALL_GATHER, among};
-  if (name.ends_with("scatter")) return Transfer{pb::FUNCTION_REDUCE_SCATTER, among};
+  const WorkerGroup group = lane == kTpLane ? WorkerGroup::kTensor : WorkerGroup::kData;
+  if (name.ends_with("all-reduce") || name.ends_with("allreduce")) return Transfer{pb::FUNCTION_ALL_REDUCE, group};
+  if (name.ends_with("all-gather") || name.ends_with("allgather")) return Transfer{pb::FUNCTION_ALL_GATHER, group};
+  if (name.ends_with("scatter")) return Transfer{pb::FUNCTION_REDUCE_SCATTER, group};
   return std::nullopt;
 }
 
@@ -91,11 +113,12 @@ class WorkerConverter {
       : workers_(workers), grid_(grid), names_(names.names()), notes_(notes) {
     for (const auto& [rank, worker] : workers) {
       for (const PhaseSpan& span : worker.spans) {
-        if (const auto transfer = TransferOf(names_[span.name], span.lane)) places_.push_back(KeyOf(span, *transfer));
+        if (const auto transfer = TransferOf(names_[span.name], span.lane))
+          operation_keys_.push_back(KeyOf(span, *transfer));
       }
     }
-    std::ranges::sort(places_);
-    places_.erase(std::unique(places_.begin(), places_.end()), places_.end());
+    std::ranges::sort(operation_keys_);
+    operation_keys_.erase(std::unique(operation_keys_.begin(), operation_keys_.end()), operation_keys_.end());
   }
 
   // The spans are in order of time.
@@ -124,10 +147,10 @@ class WorkerConverter {
   }
 
  private:
-  using PlaceKey = std::tuple<int64_t, int64_t, int64_t, uint32_t>;
+  using OperationKey = std::tuple<int64_t, int64_t, int64_t, uint32_t>;
 
   // Equal for all the spans of one operation.
-  static PlaceKey KeyOf(const PhaseSpan& span, const Transfer& transfer) {
+  static OperationKey KeyOf(const PhaseSpan& span, const Transfer& transfer) {
     if (IsPointToPoint(transfer.function)) return {span.step, span.number, 0, transfer.backward};
     return {span.step, span.number, span.chunk, span.name};
   }
@@ -145,45 +168,45 @@ class WorkerConverter {
     rank.ranges.push_back({launch_ns - 1, 2, kWorkerThread, rank.range_names.Id(name, notes_)});
     if (!transfer || !grid_) return;
 
-    uint32_t& communicator = communicators_[transfer->among];
+    uint32_t& communicator = communicators_[transfer->group];
     if (communicator == 0) {
-      const auto [group, members] = GroupOf(transfer->among, worker);
-      if (std::ranges::count(members, rank.process.rank()) != 1) return;
-      communicator = AddCommunicator(rank, group, group, members);
+      const auto [group_name, members] = GroupOf(transfer->group, worker);
+      if (std::ranges::count(members, GlobalRank{rank.process.rank()}) != 1) return;
+      communicator = AddCommunicator(rank, group_name, group_name, members);
     }
     CommunicationCall& call = rank.calls.emplace_back();
     call.operation = {launch_ns, communicator, static_cast<uint8_t>(transfer->function)};
     call.operation.thread = kWorkerThread;
     call.operation.correlation = correlation;
     // In an interleaved pipeline the last stage sends on to the first.
-    if (transfer->stages_on != 0) call.operation.peer = (worker.pp + transfer->stages_on + grid_->pp) % grid_->pp;
+    if (transfer->stage_offset != 0) call.operation.peer = (worker.pp + transfer->stage_offset + grid_->pp) % grid_->pp;
     call.start_ns = span.start_ns;
     call.end_ns = span.start_ns + span.duration_ns;
-    call.stated_place = std::ranges::lower_bound(places_, KeyOf(span, *transfer)) - places_.begin();
+    call.stated_sequence = std::ranges::lower_bound(operation_keys_, KeyOf(span, *transfer)) - operation_keys_.begin();
     call.barrier = CommunicationCall::kNo;
   }
 
-  std::pair<std::string_view, std::vector<int>> GroupOf(Among among, const PhaseWorker& worker) const {
+  std::pair<std::string_view, std::vector<GlobalRank>> GroupOf(WorkerGroup group, const PhaseWorker& worker) const {
     const WorkerGrid& grid = *grid_;
-    std::vector<int> members;
-    switch (among) {
-      case Among::kStages:
+    std::vector<GlobalRank> members;
+    switch (group) {
+      case WorkerGroup::kPipeline:
         for (int p = 0; p < grid.pp; ++p) members.push_back(grid.RankAt(p, worker.dp, worker.tp));
         return {"pp", members};
-      case Among::kReplicas:
+      case WorkerGroup::kData:
         for (int d = 0; d < grid.dp; ++d) members.push_back(grid.RankAt(worker.pp, d, worker.tp));
         return {"dp", members};
-      case Among::kShards:
+      case WorkerGroup::kTensor:
         for (int t = 0; t < grid.tp; ++t) members.push_back(grid.RankAt(worker.pp, worker.dp, t));
         return {"tp", members};
-      case Among::kEndStages:
+      case WorkerGroup::kEmbedding:
         members.push_back(grid.RankAt(0, worker.dp, worker.tp));
         if (grid.pp > 1) members.push_back(grid.RankAt(grid.pp - 1, worker.dp, worker.tp));
         return {"embedding", members};
-      case Among::kEveryone:
+      case WorkerGroup::kWorld:
         break;
     }
-    for (const auto& [rank, other] : workers_) members.push_back(rank);
+    for (const auto& [rank, other] : workers_) members.push_back(GlobalRank{rank});
     return {"world", members};
   }
 
@@ -191,24 +214,35 @@ class WorkerConverter {
   const std::optional<WorkerGrid> grid_;
   const std::vector<std::string>& names_;
   CountedNotes& notes_;
-  std::vector<PlaceKey> places_;
-  std::map<Among, uint32_t> communicators_;  // Of the worker at hand.
+  std::vector<OperationKey> operation_keys_;
+  std::map<WorkerGroup, uint32_t> communicators_;  // Of the worker being converted.
 };
 
-}  // namespace
+class NdtimelineReader final : public ChromeEventReader {
+ public:
+  absl::StatusOr<bool> AddEvent(const JsonObject& event) override;
+  void NameThread(JsonText thread, std::string_view label) override;
+  absl::StatusOr<Trace> Finish(std::string_view file_name) override;
 
-absl::Status NdtimelineReader::TakeSpan(const JsonObject& event) {
+ private:
+  Trace trace_;
+  JsonObject args_;
+  NameTable names_;
+  std::map<int, PhaseWorker> workers_;  // By global rank.
+  uint64_t other_spans_ = 0;
+};
+
+absl::StatusOr<bool> NdtimelineReader::AddEvent(const JsonObject& event) {
   args_.Parse(event["args"].text);
   const std::optional<int64_t> step = args_["step"].Integer();
   const std::optional<int64_t> number = args_["seq_id"].Integer();
   const int64_t thread = event["tid"].Integer().value_or(-1);
   const std::optional<int64_t> start_ns = event["ts"].Nanoseconds();
   const std::optional<int64_t> duration_ns = event["dur"].Nanoseconds();
-  recognised_ = recognised_ || (step && number);
   if (!step || !number || thread < 0 || !start_ns || *start_ns > kMaxTime / 3 * 2 || *start_ns < -kMaxDuration ||
       !duration_ns || *duration_ns > kMaxDuration) {
     ++other_spans_;
-    return absl::OkStatus();
+    return step && number;
   }
   NDT_RETURN_IF_ERROR(CheckRank(thread / kLaneCount));
   if (*duration_ns < 0) ++trace_.counted_notes["span(s) have a negative duration, which was set to zero"];
@@ -218,7 +252,7 @@ absl::Status NdtimelineReader::TakeSpan(const JsonObject& event) {
   worker.spans.push_back(
       {*start_ns, std::max<int64_t>(*duration_ns, 0), *step, args_["model_chunk"].Integer().value_or(-1), *number,
        names_.Id(event["name"].text, trace_.counted_notes), static_cast<uint32_t>(thread % kLaneCount)});
-  return absl::OkStatus();
+  return true;
 }
 
 void NdtimelineReader::NameThread(JsonText thread, std::string_view label) {
@@ -235,7 +269,7 @@ void NdtimelineReader::NameThread(JsonText thread, std::string_view label) {
   worker.tp = number_after("TP rank ");
 }
 
-absl::StatusOr<Trace> NdtimelineReader::Finish() {
+absl::StatusOr<Trace> NdtimelineReader::Finish(std::string_view /*file_name*/) {
   std::erase_if(workers_, [](const auto& worker) { return worker.second.spans.empty(); });
   if (workers_.empty()) return absl::DataLossError("has no span with a usable time and thread");
   if (other_spans_ > 0)
@@ -268,11 +302,23 @@ absl::StatusOr<Trace> NdtimelineReader::Finish() {
   }
   WorkerConverter converter(workers_, grid, names_, trace_.counted_notes);
   for (const auto& [rank, worker] : workers_) trace_.ranks.push_back(converter.Convert(rank, worker));
-  trace_.source = "ndtimeline";
-  trace_.sampled_steps = true;
   trace_.notes.emplace_back(
       "ndtimeline records phases: each span stands as one kernel, with a made-up launch and no message size");
   return std::move(trace_);
+}
+
+}  // namespace
+
+Importer NdtimelineImporter() {
+  return {
+      .source = "ndtimeline",
+      .tool = "ndtimeline",
+      .a_file = "an ndtimeline file",
+      .capabilities =
+          {.every_kernel = false, .launches = false, .waits = false, .continuous_time = false, .counts_losses = false},
+      .file_holds_whole_job = true,
+      .make_event_reader = []() -> std::unique_ptr<ChromeEventReader> { return std::make_unique<NdtimelineReader>(); },
+      .event_writer = "ndtimeline"};
 }
 
 }  // namespace ndtrace

@@ -1,4 +1,4 @@
-#include "daemon/import/kineto_calls.h"
+#include "daemon/import/kineto/calls.h"
 
 #include <algorithm>
 #include <map>
@@ -63,20 +63,21 @@ void MakeBarrier(CommunicationCall& call) {
   call.operation.bytes = call.operation.element_bytes = 1;
 }
 
-// Empty if the list was shortened with "...", or holds what is no rank.
-std::vector<int> RankList(JsonText text) {
-  const std::vector<int64_t> ranks = text.Integers().value_or(std::vector<int64_t>());
-  if (ranks.size() > kMaxRanks || !std::ranges::all_of(ranks, [](int64_t rank) { return CheckRank(rank).ok(); })) {
-    return {};
+// Empty if the list was shortened with "...", or has an entry that is not a valid rank.
+std::vector<GlobalRank> RankList(JsonText text) {
+  std::vector<GlobalRank> ranks;
+  for (const int64_t rank : text.Integers().value_or(std::vector<int64_t>())) {
+    if (ranks.size() == kMaxRanks || !CheckRank(rank).ok()) return {};
+    ranks.push_back(static_cast<GlobalRank>(rank));
   }
-  return {ranks.begin(), ranks.end()};
+  return ranks;
 }
 
-std::vector<int> StridedRanks(int64_t start, int64_t stride, int64_t size) {
-  std::vector<int> ranks;
+std::vector<GlobalRank> StridedRanks(int64_t start, int64_t stride, int64_t size) {
+  std::vector<GlobalRank> ranks;
   if (start < 0 || stride <= 0 || size <= 0 || std::max({start, stride, size}) > kMaxRanks) return ranks;
   if (start + stride * (size - 1) >= kMaxRanks) return ranks;
-  for (int64_t i = 0; i < size; ++i) ranks.push_back(start + i * stride);
+  for (int64_t i = 0; i < size; ++i) ranks.push_back(static_cast<GlobalRank>(start + i * stride));
   return ranks;
 }
 
@@ -96,16 +97,16 @@ KinetoCalls::Group& KinetoCalls::GroupNamed(std::string_view key) {
   return groups_[index->second];
 }
 
-void KinetoCalls::TakeGroup(const JsonObject& config) {
+void KinetoCalls::AddProcessGroup(const JsonObject& config) {
   const std::string_view backend = config["backend_config"].text;
   if (config["pg_name"].text.empty() || (!backend.empty() && backend.find("nccl") == std::string_view::npos)) return;
   Group& group = GroupNamed(config["pg_name"].text);
   if (!config["pg_desc"].text.empty()) group.description = config["pg_desc"].text;
   group.size = config["pg_size"].Integer().value_or(group.size);
-  if (std::vector<int> members = RankList(config["ranks"]); !members.empty()) group.members = std::move(members);
+  if (std::vector<GlobalRank> members = RankList(config["ranks"]); !members.empty()) group.members = std::move(members);
 }
 
-std::optional<KinetoCalls::Call> KinetoCalls::Describe(const JsonObject& args) {
+std::optional<KinetoCalls::Call> KinetoCalls::ParseCall(const JsonObject& args) {
   const std::string_view name = args["Collective name"].text;
   Call call;
   Operation& operation = call.operation;
@@ -124,8 +125,8 @@ std::optional<KinetoCalls::Call> KinetoCalls::Describe(const JsonObject& args) {
   if (IsPointToPoint(operation.function)) {
     call.global_peer = args[operation.function == pb::FUNCTION_SEND ? "Dst Rank" : "Src Rank"].Integer();
   } else if (const std::optional<int64_t> number = args["Seq"].Integer(); number && *number >= 0) {
-    // That of a send counts those to all peers, so it differs from its receive's.
-    call.stated_place = number;
+    // A send's Seq counts the sends to all peers, so it differs from its receive's and is not used.
+    call.stated_sequence = number;
   }
 
   if (const std::string_view key = args["Process Group Name"].text; !key.empty()) {
@@ -142,8 +143,8 @@ std::optional<KinetoCalls::Call> KinetoCalls::Describe(const JsonObject& args) {
   return call;
 }
 
-void KinetoCalls::TakeDescription(const HostEvent& event, const JsonObject& args) {
-  std::optional<Call> call = Describe(args);
+void KinetoCalls::AddParamComms(const HostEvent& event, const JsonObject& args) {
+  std::optional<Call> call = ParseCall(args);
   if (!call) return;
   call->event = event;
   // A barrier would have an event of its own around this one.
@@ -151,7 +152,7 @@ void KinetoCalls::TakeDescription(const HostEvent& event, const JsonObject& args
   described_.push_back(*call);
 }
 
-void KinetoCalls::TakeAnnotation(const HostEvent& event, std::string_view function, const JsonObject& args) {
+void KinetoCalls::AddAnnotation(const HostEvent& event, std::string_view function, const JsonObject& args) {
   if (function == "coalesced") batches_.push_back(event);
   Call call;
   call.event = event;
@@ -171,10 +172,10 @@ void KinetoCalls::TakeAnnotation(const HostEvent& event, std::string_view functi
   annotated_.push_back(call);
 }
 
-void KinetoCalls::TakeKernel(const Activity& kernel, std::string_view name, const JsonObject& args) {
+void KinetoCalls::AddKernel(const Activity& kernel, std::string_view name, const JsonObject& args) {
   const size_t separator = name.find('_');
   const pb::Function function = FunctionNamed(name.substr(separator == std::string_view::npos ? 0 : separator));
-  if (kernel.correlation != 0) kernels_.push_back({kernel, function, Describe(args)});
+  if (kernel.correlation != 0) kernels_.push_back({kernel, function, ParseCall(args)});
 }
 
 // Some versions record the all-reduce within a barrier too. It is the same call.
@@ -215,7 +216,7 @@ void KinetoCalls::JoinThread(std::span<Call> calls, std::span<const std::pair<La
                                 : in_batch && kernel->function == call.operation.function;
         if (!fits || (batch != nullptr && call.event.end_ns < batch->end_ns)) continue;
       }
-      kernel->taken = true;
+      kernel->joined = true;
       call.operation.correlation = launch.correlation;
       call.start_ns = kernel->activity.start;
       call.end_ns = call.start_ns + kernel->activity.duration;
@@ -249,7 +250,7 @@ void KinetoCalls::JoinKernels(std::vector<Call>& calls, const std::vector<Launch
 
   const bool only_kernels = calls.empty();
   for (const Kernel& kernel : kernels_) {
-    if (kernel.taken) continue;
+    if (kernel.joined) continue;
     std::optional<Call> call = kernel.call;
     if (!call && only_kernels && kernel.function != pb::FUNCTION_UNKNOWN && kernel.function != pb::FUNCTION_SEND) {
       call = Call{};
@@ -273,7 +274,8 @@ std::vector<uint32_t> KinetoCalls::AddCommunicators(RankTrace& rank) {
     // The ranks of a group that holds them all are often left out.
     if (group.members.empty() && group.size == rank.process.world_size())
       group.members = StridedRanks(0, 1, group.size);
-    const bool usable = rank.process.has_rank() && std::ranges::count(group.members, rank.process.rank()) == 1;
+    const bool usable =
+        rank.process.has_rank() && std::ranges::count(group.members, GlobalRank{rank.process.rank()}) == 1;
     const std::string_view name = group.description == "undefined" ? std::string_view() : group.description;
     ids.push_back(usable ? AddCommunicator(rank, group.key, name, group.members) : 0);
   }
@@ -301,12 +303,12 @@ void KinetoCalls::Finish(RankTrace& rank, CountedNotes& notes) {
     operation.time_ns = call.event.begin_ns != 0 ? call.event.begin_ns : call.start_ns;
     operation.communicator = call.group < 0 ? 0 : ids[call.group];
     if (operation.communicator != 0) {
-      const std::vector<int>& members = groups_[call.group].members;
+      const std::vector<GlobalRank>& members = groups_[call.group].members;
       if (call.global_peer) operation.peer = std::ranges::find(members, *call.global_peer) - members.begin();
       if (operation.peer >= std::ssize(members)) operation.peer = -1;
     } else {
       operation.peer = -1;
-      call.stated_place.reset();
+      call.stated_sequence.reset();
       if (call.group >= 0) ++notes["operation(s) are on a process group whose ranks the trace does not give"];
     }
     if (operation.communicator != 0 || call.has_kernel()) rank.calls.push_back(call);

@@ -27,12 +27,12 @@ struct HostEvent {
 
 class KinetoCalls {
  public:
-  void TakeGroup(const JsonObject& config);  // An entry of distributedInfo.pg_config.
-  void TakeDescription(const HostEvent& event, const JsonObject& args);
+  void AddProcessGroup(const JsonObject& config);  // An entry of distributedInfo.pg_config.
+  void AddParamComms(const HostEvent& event, const JsonObject& args);
   // `function` is what follows "nccl:".
-  void TakeAnnotation(const HostEvent& event, std::string_view function, const JsonObject& args);
-  void TakeBarrier(const HostEvent& event) { barriers_.push_back(event); }
-  void TakeKernel(const Activity& kernel, std::string_view name, const JsonObject& args);
+  void AddAnnotation(const HostEvent& event, std::string_view function, const JsonObject& args);
+  void AddBarrier(const HostEvent& event) { barriers_.push_back(event); }
+  void AddKernel(const Activity& kernel, std::string_view name, const JsonObject& args);
 
   // Fills the calls and communicators of a rank whose launches are sorted by correlation.
   void Finish(RankTrace& rank, CountedNotes& notes);
@@ -42,7 +42,7 @@ class KinetoCalls {
     std::string key;
     std::string description;
     int64_t size = 0;
-    std::vector<int> members;
+    std::vector<GlobalRank> members;
   };
   struct Call : CommunicationCall {
     HostEvent event;
@@ -53,11 +53,11 @@ class KinetoCalls {
     Activity activity;
     pb::Function function;     // By its name; FUNCTION_SEND for SendRecv.
     std::optional<Call> call;  // From its own arguments.
-    bool taken = false;
+    bool joined = false;
   };
 
   Group& GroupNamed(std::string_view key);
-  std::optional<Call> Describe(const JsonObject& args);
+  std::optional<Call> ParseCall(const JsonObject& args);
   void MarkBarriers(std::vector<Call>& calls);
   void JoinKernels(std::vector<Call>& calls, const std::vector<Launch>& launches);
   void JoinThread(std::span<Call> calls, std::span<const std::pair<Launch, Kernel*>> launched) const;

@@ -1,12 +1,15 @@
-#include "daemon/import/kineto.h"
+// Reads the trace that torch.profiler writes for one rank.
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "daemon/import/importer.h"
+#include "daemon/import/kineto/calls.h"
 #include "daemon/store/kernel_kinds.h"
 
 namespace ndtrace {
@@ -14,7 +17,7 @@ namespace {
 
 constexpr size_t kMaxLabelLength = 200;
 
-bool Holds(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+bool ContainsText(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
 // Kineto writes a thread's id with or without its sign, and in old versions as a string.
 uint32_t ThreadId(JsonText id) {
@@ -41,16 +44,48 @@ std::optional<int64_t> RankInName(std::string_view file_name) {
 // tensorboard_trace_handler names its files HOST_PID.TIME.pt.trace.json.
 std::string_view HostInName(std::string_view file_name, int pid) {
   const size_t end = file_name.rfind(absl::StrCat("_", pid, "."));
-  return end != std::string_view::npos && Holds(file_name, ".pt.trace.json") ? file_name.substr(0, end) : "";
+  return end != std::string_view::npos && ContainsText(file_name, ".pt.trace.json") ? file_name.substr(0, end) : "";
 }
 
-}  // namespace
+class KinetoReader final : public ChromeEventReader {
+ public:
+  absl::StatusOr<bool> AddEvent(const JsonObject& event) override;
+  void NameThread(JsonText thread, std::string_view label) override;
+  void AddMember(const JsonObject& member) override;
+  absl::StatusOr<Trace> Finish(std::string_view file_name) override;
 
-void KinetoReader::TakeMember(const JsonObject& member) {
+ private:
+  void AddDistributedInfo(const JsonObject& info);
+  void AddActivity(const JsonObject& event, pb::ActivityKind kind);
+  void AddRuntimeCall(const JsonObject& event);
+  void AddOperator(const JsonObject& event);
+  void AddAnnotation(const JsonObject& event);
+  std::optional<HostEvent> ReadHostEvent(const JsonObject& event);
+
+  absl::Status SetRankAndHost(std::string_view file_name);
+  void NameThreads();
+  void DropUntimedActivities();
+  absl::Status AddBaseTime();
+
+  Trace trace_;
+  RankTrace rank_;
+  KinetoCalls calls_;
+  JsonObject args_;
+  const std::vector<std::string> communication_patterns_ = CommunicationPatterns();
+  std::vector<bool> communicates_;  // By the name's id.
+  std::map<uint32_t, std::string> thread_names_;
+  absl::flat_hash_set<uint32_t> backward_threads_;
+  absl::flat_hash_set<uint32_t> main_threads_;
+  std::optional<int64_t> stated_rank_;
+  std::optional<int64_t> stated_world_size_;
+  int64_t base_ns_ = 0;
+};
+
+void KinetoReader::AddMember(const JsonObject& member) {
   base_ns_ = member["baseTimeNanoseconds"].Integer().value_or(base_ns_);
   if (const std::string_view host = member["host_name"].text; !host.empty())
     rank_.host = host.substr(0, kMaxLabelLength);
-  if (args_.Parse(member["distributedInfo"].text)) TakeDistributedInfo(args_);
+  if (args_.Parse(member["distributedInfo"].text)) AddDistributedInfo(args_);
   if (member["deviceProperties"].text.empty()) return;
   for (const std::string& text : member["deviceProperties"].Elements()) {
     if (!args_.Parse(text) || rank_.devices.size() == kMaxDevices) continue;
@@ -62,12 +97,12 @@ void KinetoReader::TakeMember(const JsonObject& member) {
   }
 }
 
-void KinetoReader::TakeDistributedInfo(const JsonObject& info) {
+void KinetoReader::AddDistributedInfo(const JsonObject& info) {
   stated_rank_ = info["rank"].Integer();
   stated_world_size_ = info["world_size"].Integer();
   JsonObject config;
   for (const std::string& text : info["pg_config"].Elements()) {
-    if (config.Parse(text)) calls_.TakeGroup(config);
+    if (config.Parse(text)) calls_.AddProcessGroup(config);
   }
 }
 
@@ -79,28 +114,28 @@ void KinetoReader::NameThread(JsonText thread, std::string_view label) {
   if (!IsAutogradThread(name)) name = label.substr(open + 1, std::min(label.size() - open - 2, kMaxLabelLength));
 }
 
-bool KinetoReader::TakeSpan(const JsonObject& event) {
+absl::StatusOr<bool> KinetoReader::AddEvent(const JsonObject& event) {
   // The capitalised categories are those of old versions.
   const std::string_view category = event["cat"].text;
   if (category == "cpu_op" || category == "Operator") {
-    TakeOperator(event);
+    AddOperator(event);
   } else if (category == "cuda_runtime" || category == "cuda_driver" || category == "Runtime") {
-    TakeRuntimeCall(event);
+    AddRuntimeCall(event);
   } else if (category == "kernel" || category == "Kernel") {
-    TakeActivity(event, pb::ACTIVITY_KERNEL);
+    AddActivity(event, pb::ACTIVITY_KERNEL);
   } else if (category == "gpu_memcpy" || category == "Memcpy") {
-    TakeActivity(event, pb::ACTIVITY_COPY);
+    AddActivity(event, pb::ACTIVITY_COPY);
   } else if (category == "gpu_memset" || category == "Memset") {
-    TakeActivity(event, pb::ACTIVITY_MEMSET);
+    AddActivity(event, pb::ACTIVITY_MEMSET);
   } else if (category == "user_annotation") {
-    TakeAnnotation(event);
+    AddAnnotation(event);
   } else if (category != "python_function" && category != "gpu_user_annotation") {
     return false;
   }
-  return recognised_ = true;
+  return true;
 }
 
-void KinetoReader::TakeActivity(const JsonObject& event, pb::ActivityKind kind) {
+void KinetoReader::AddActivity(const JsonObject& event, pb::ActivityKind kind) {
   const int64_t start = event["ts"].Nanoseconds().value_or(-1);
   const int64_t duration = event["dur"].Nanoseconds().value_or(-1);
   if (start < 0 || start > kMaxTime || duration < 0 || duration > kMaxDuration) {
@@ -127,7 +162,7 @@ void KinetoReader::TakeActivity(const JsonObject& event, pb::ActivityKind kind) 
     communicates_.push_back(KindOfKernel(added, communication_patterns_) == KernelKind::kCommunication);
   }
   if (kind == pb::ACTIVITY_KERNEL && communicates_[activity.name] && activity.graph_node == 0) {
-    calls_.TakeKernel(activity, name, args_);
+    calls_.AddKernel(activity, name, args_);
   }
 }
 
@@ -143,10 +178,10 @@ std::optional<HostEvent> KinetoReader::ReadHostEvent(const JsonObject& event) {
   return HostEvent{std::max<int64_t>(begin_ns, 1), begin_ns + duration_ns, ThreadId(event["tid"])};
 }
 
-void KinetoReader::TakeRuntimeCall(const JsonObject& event) {
+void KinetoReader::AddRuntimeCall(const JsonObject& event) {
   // Kineto calls an entry point that is newer than itself INVALID.
   const std::string_view name = event["name"].text;
-  if (!Holds(name, "Launch") && !Holds(name, "Mem") && name != "INVALID") return;
+  if (!ContainsText(name, "Launch") && !ContainsText(name, "Mem") && name != "INVALID") return;
   const std::optional<HostEvent> call = ReadHostEvent(event);
   if (!call || !args_.Parse(event["args"].text)) return;
   if (const uint32_t correlation = args_["correlation"].Integer().value_or(0); correlation != 0) {
@@ -154,22 +189,22 @@ void KinetoReader::TakeRuntimeCall(const JsonObject& event) {
   }
 }
 
-void KinetoReader::TakeOperator(const JsonObject& event) {
+void KinetoReader::AddOperator(const JsonObject& event) {
   const std::string_view name = event["name"].text;
   if (name.starts_with("aten::")) return;
   if (name.starts_with("autograd::engine::") || name == "torch::autograd::AccumulateGrad") {
     backward_threads_.insert(ThreadId(event["tid"]));
   } else if (name == "record_param_comms") {
     const std::optional<HostEvent> call = ReadHostEvent(event);
-    if (call && args_.Parse(event["args"].text)) calls_.TakeDescription(*call, args_);
+    if (call && args_.Parse(event["args"].text)) calls_.AddParamComms(*call, args_);
   } else if (name == "c10d::barrier") {
-    if (const std::optional<HostEvent> call = ReadHostEvent(event)) calls_.TakeBarrier(*call);
+    if (const std::optional<HostEvent> call = ReadHostEvent(event)) calls_.AddBarrier(*call);
   } else if (name.starts_with("ProfilerStep#") || name.starts_with("Optimizer.") || name.starts_with("nccl:")) {
-    TakeAnnotation(event);  // Old versions have no category for them.
+    AddAnnotation(event);  // Old versions have no category for them.
   }
 }
 
-void KinetoReader::TakeAnnotation(const JsonObject& event) {
+void KinetoReader::AddAnnotation(const JsonObject& event) {
   constexpr std::string_view kNccl = "nccl:";
   const std::string_view name = event["name"].text;
   if (name.starts_with("gloo:") || name.starts_with("ucc:")) return;
@@ -177,7 +212,7 @@ void KinetoReader::TakeAnnotation(const JsonObject& event) {
   if (!range) return;
   if (name.starts_with(kNccl)) {
     args_.Parse(event["args"].text);
-    calls_.TakeAnnotation(*range, name.substr(kNccl.size()), args_);
+    calls_.AddAnnotation(*range, name.substr(kNccl.size()), args_);
     return;
   }
   if (name.starts_with("ProfilerStep#")) main_threads_.insert(range->thread);
@@ -185,7 +220,7 @@ void KinetoReader::TakeAnnotation(const JsonObject& event) {
                           rank_.range_names.Id(name, trace_.counted_notes)});
 }
 
-absl::Status KinetoReader::Identify(std::string_view file_name) {
+absl::Status KinetoReader::SetRankAndHost(std::string_view file_name) {
   if (const std::optional<int64_t> rank = stated_rank_ ? stated_rank_ : RankInName(file_name)) {
     NDT_RETURN_IF_ERROR(CheckRank(*rank));
     rank_.process.set_rank(*rank);
@@ -246,7 +281,7 @@ absl::Status KinetoReader::AddBaseTime() {
 }
 
 absl::StatusOr<Trace> KinetoReader::Finish(std::string_view file_name) {
-  NDT_RETURN_IF_ERROR(Identify(file_name));
+  NDT_RETURN_IF_ERROR(SetRankAndHost(file_name));
   std::ranges::stable_sort(rank_.activities, {}, &Activity::start);
   DropUntimedActivities();
   if (rank_.activities.empty()) {
@@ -274,9 +309,19 @@ absl::StatusOr<Trace> KinetoReader::Finish(std::string_view file_name) {
     if (name != thread_names_.end() && IsAutogradThread(name->second)) call.operation.flags |= pb::OPERATION_AUTOGRAD;
   }
   NDT_RETURN_IF_ERROR(AddBaseTime());
-  trace_.source = "kineto";
   trace_.ranks.push_back(std::move(rank_));
   return std::move(trace_);
+}
+
+}  // namespace
+
+Importer KinetoImporter() {
+  return {.source = "kineto",
+          .tool = "torch.profiler",
+          .a_file = "a torch.profiler trace",
+          .capabilities = {.counts_losses = false},
+          .make_event_reader = []() -> std::unique_ptr<ChromeEventReader> { return std::make_unique<KinetoReader>(); },
+          .event_writer = "Kineto"};
 }
 
 }  // namespace ndtrace
