@@ -21,48 +21,48 @@ std::string NameOperation(const HangOperation& operation) {
   return absl::StrCat(text, operation.function == "Send" ? " to" : " from", " rank ", *operation.peer);
 }
 
-// Goes from the firmest evidence to the weakest. A rank becomes a root only if no firmer finding could explain it.
-class HangInquiry {
+// Goes from the strongest evidence to the weakest. A rank becomes a root only if no stronger finding could explain it.
+class HangDiagnosis {
  public:
-  HangInquiry(const HangRoster& roster, Hang& hang)
-      : roster_(roster), hang_(hang), graph_(roster.processes), blamed_(roster.size()) {}
+  HangDiagnosis(const SnapshotRanks& job, Hang& hang)
+      : job_(job), hang_(hang), graph_(job.processes), is_root_(job.size()) {}
 
   void Run(const std::vector<int>& first_ended, bool ended_early) {
     FindSuspended();
     if (ended_early) FindEnded(first_ended);
-    if (!ended_early || !Those([&](int node) { return !roster_.Ended(node); }).empty()) {
+    if (!ended_early || !NodesWhere([&](int node) { return !job_.Ended(node); }).empty()) {
       FindStuckKernels();
       const size_t halted = hang_.findings.size();
-      FindSkips();
-      if (hang_.findings.size() == halted) FindDisputes();
+      FindSkippedCalls();
+      if (hang_.findings.size() == halted) FindMismatchedCollectives();
       if (hang_.findings.size() == halted) FindCycle();
-      FindExchanges();
-      const auto is_firm = [](const HangFinding& finding) { return finding.candidates.empty(); };
-      FindAbsentees(first_ended, halted > 0 || !std::ranges::all_of(hang_.findings, is_firm));
+      FindSwappedCalls();
+      const auto is_conclusive = [](const HangFinding& finding) { return finding.candidates.empty(); };
+      FindNeverEntered(first_ended, halted > 0 || !std::ranges::all_of(hang_.findings, is_conclusive));
     }
     if (hang_.findings.empty() && !ended_early) FindEnded(first_ended);
-    if (hang_.findings.empty()) FindUnfinished();
+    if (hang_.findings.empty()) FindNoneFinished();
     if (hang_.findings.empty()) return;
-    std::set<int> candidates(doubtful_.begin(), doubtful_.end());
+    std::set<int> candidates(undecided_.begin(), undecided_.end());
     for (const HangFinding& each : hang_.findings) candidates.insert(each.candidates.begin(), each.candidates.end());
     hang_.victims =
-        RanksOf(Those([&](int node) { return !blamed_[node] && !candidates.contains(roster_.ranks[node]); }));
+        RanksOf(NodesWhere([&](int node) { return !is_root_[node] && !candidates.contains(job_.ranks[node]); }));
   }
 
  private:
-  using Entry = WaitGraph::Entry;
+  using Call = WaitGraph::Call;
   using Gpu = pb::GpuSnapshot;
   using Process = pb::ProcessSnapshot;
   using Nodes = std::vector<int>;
 
-  const Process& ProcessOf(int node) const { return *roster_.processes[node]; }
+  const Process& ProcessOf(int node) const { return *job_.processes[node]; }
   Gpu::State GpuOf(int node) const { return ProcessOf(node).device().state(); }
   const WaitGraph::Node& NodeAt(int node) const { return graph_.nodes()[node]; }
-  const WaitGraph::Line& LineOf(const Entry& entry) const { return graph_.lines()[entry.line]; }
+  const WaitGraph::Series& SeriesOf(const Call& call) const { return graph_.all_series()[call.series]; }
 
-  Nodes Those(const std::function<bool(int)>& chosen) const {
+  Nodes NodesWhere(const std::function<bool(int)>& chosen) const {
     Nodes nodes;
-    for (int node = 0; node < roster_.size(); ++node) {
+    for (int node = 0; node < job_.size(); ++node) {
       if (chosen(node)) nodes.push_back(node);
     }
     return nodes;
@@ -70,87 +70,88 @@ class HangInquiry {
 
   std::vector<int> RanksOf(const Nodes& nodes) const {
     std::set<int> ranks;
-    for (const int node : nodes) ranks.insert(roster_.ranks[node]);
+    for (const int node : nodes) ranks.insert(job_.ranks[node]);
     return {ranks.begin(), ranks.end()};
   }
   std::string Name(const Nodes& nodes) const { return NameRanks(RanksOf(nodes)); }
 
-  HangOperation Describe(const Entry& entry) const {
-    const WaitGraph::Line& line = LineOf(entry);
-    const bool transfers = line.function == pb::FUNCTION_SEND;
-    HangOperation operation{std::string(NameAt(kFunctions, line.function + (transfers ? entry.seat : 0))), line.hash,
-                            entry.sequence};
+  HangOperation OperationOf(const Call& call) const {
+    const WaitGraph::Series& series = SeriesOf(call);
+    const bool transfers = series.function == pb::FUNCTION_SEND;
+    HangOperation operation{std::string(NameAt(kFunctions, series.function + (transfers ? call.participant : 0))),
+                            series.hash, call.sequence};
     if (operation.function.empty()) operation.function = "operation";
-    if (entry.bytes >= 0) operation.bytes = entry.bytes;
-    if (transfers && line.seats[1 - entry.seat].node >= 0)
-      operation.peer = roster_.ranks[line.seats[1 - entry.seat].node];
-    operation.group = RanksOf(graph_.members(line.hash));
+    if (call.bytes >= 0) operation.bytes = call.bytes;
+    if (transfers && series.participants[1 - call.participant].node >= 0)
+      operation.peer = job_.ranks[series.participants[1 - call.participant].node];
+    operation.group = RanksOf(graph_.members(series.hash));
     return operation;
   }
-  std::string Name(const Entry& entry) const { return NameOperation(Describe(entry)); }
+  std::string Name(const Call& call) const { return NameOperation(OperationOf(call)); }
 
-  void Blame(int node, const char* cause, const std::string& what, const std::optional<Entry>& entry) {
-    if (blamed_[node]) return;
-    blamed_[node] = true;
+  void AddRoot(int node, const char* cause, const std::string& what, const std::optional<Call>& call) {
+    if (is_root_[node]) return;
+    is_root_[node] = true;
     const Process& process = ProcessOf(node);
-    HangRoot root{roster_.ranks[node], roster_.hosts[node]->host(), process.gpu(), process.pid()};
-    if (entry) root.operation = Describe(*entry);
+    HangRoot root{job_.ranks[node], job_.hosts[node]->host(), process.gpu(), process.pid()};
+    if (call) root.operation = OperationOf(*call);
     if (GpuOf(node) == Gpu::STUCK) root.kernel = Demangle(process.device().kernel());
     const std::string summary = absl::StrCat("Rank ", root.rank, " (host ", root.host, ", pid ", root.pid,
                                              root.gpu.empty() ? "" : ", ", root.gpu, ") ", what, ".");
     hang_.findings.push_back({cause, {root.rank}, {}, summary, {root}});
   }
 
-  void Suspect(const Nodes& nodes, const char* cause, const std::string& what) {
+  void AddCandidates(const Nodes& nodes, const char* cause, const std::string& what) {
     hang_.findings.push_back({cause, {}, RanksOf(nodes), absl::StrCat(what, ". Candidates: ", Name(nodes), ".")});
   }
 
-  // For a rank that can do nothing more.
-  void BlameHalted(int node, const char* cause, std::string what) {
-    std::optional<Entry> entry = graph_.Owed(node);
-    if (entry) {
-      absl::StrAppend(&what, "; its ledger lacks ", Name(*entry));
-    } else if (!NodeAt(node).entries.empty()) {
-      entry = NodeAt(node).entries.back();
-      absl::StrAppend(&what, "; it last enqueued ", Name(*entry));
+  // For a process that is stopped or has ended.
+  void AddHaltedRoot(int node, const char* cause, std::string what) {
+    std::optional<Call> call = graph_.MissingCall(node);
+    if (call) {
+      absl::StrAppend(&what, "; its ledger lacks ", Name(*call));
+    } else if (!NodeAt(node).calls.empty()) {
+      call = NodeAt(node).calls.back();
+      absl::StrAppend(&what, "; it last enqueued ", Name(*call));
     }
-    Blame(node, cause, what, entry);
+    AddRoot(node, cause, what, call);
   }
 
-  void BlameEnded(int node) {
+  void AddEndedRoot(int node) {
     const bool dead = ProcessOf(node).state() == Process::DEAD;
-    BlameHalted(node, dead ? "dead" : "exited",
-                absl::StrCat(dead ? "died " : "exited ", FormatDuration(ProcessOf(node).gone_ns()), " ago"));
+    AddHaltedRoot(node, dead ? "dead" : "exited",
+                  absl::StrCat(dead ? "died " : "exited ", FormatDuration(ProcessOf(node).gone_ns()), " ago"));
   }
 
   void FindSuspended() {
-    for (int node = 0; node < roster_.size(); ++node) {
+    for (int node = 0; node < job_.size(); ++node) {
       const std::string silence = FormatDuration(ProcessOf(node).silent_ns());
       if (ProcessOf(node).state() == Process::SUSPENDED) {
-        BlameHalted(node, "stopped", "has been stopped by a signal or a debugger for " + silence);
+        AddHaltedRoot(node, "stopped", "has been stopped by a signal or a debugger for " + silence);
       } else if (ProcessOf(node).state() == Process::SILENT) {
-        BlameHalted(node, "stopped", "has sent no heartbeat for " + silence + ", so it is stopped or frozen");
+        AddHaltedRoot(node, "stopped", "has sent no heartbeat for " + silence + ", so it is stopped or frozen");
       }
     }
   }
 
   void FindEnded(Nodes first) {
-    const Nodes ended = Those([&](int node) { return roster_.Ended(node); });
+    const Nodes ended = NodesWhere([&](int node) { return job_.Ended(node); });
     // The job was cancelled, or came to its end.
-    if (first.size() == roster_.ranks.size() + roster_.missing_ranks.size()) return;
+    if (first.size() == job_.ranks.size() + job_.missing_ranks.size()) return;
     const bool alone = first.size() == 1;
     std::set<const pb::HostSnapshot*> surviving;
-    for (const int node : Those([&](int each) { return !roster_.Ended(each); })) surviving.insert(roster_.hosts[node]);
+    for (const int node : NodesWhere([&](int each) { return !job_.Ended(each); })) surviving.insert(job_.hosts[node]);
     // A launcher that ends some of its ranks ends them all.
-    const bool spontaneous = first.size() == ended.size() && std::ranges::all_of(first, [&](int node) {
-                               return surviving.contains(roster_.hosts[node]);
-                             });
-    const auto finished = [&](int node) { return ProcessOf(node).state() == Process::EXITED && !graph_.Owed(node); };
+    const bool spontaneous = first.size() == ended.size() &&
+                             std::ranges::all_of(first, [&](int node) { return surviving.contains(job_.hosts[node]); });
+    const auto finished = [&](int node) {
+      return ProcessOf(node).state() == Process::EXITED && !graph_.MissingCall(node);
+    };
     if (std::ranges::all_of(first, finished)) return;
     if (alone || spontaneous) {
-      for (const int node : first) BlameEnded(node);
+      for (const int node : first) AddEndedRoot(node);
     } else {
-      Suspect(first, "dead", "Several ranks ended first, too close together to tell which one began it");
+      AddCandidates(first, "dead", "Several ranks ended first, too close together to tell which one began it");
     }
     Nodes later;
     std::ranges::set_difference(ended, first, std::back_inserter(later));
@@ -159,123 +160,127 @@ class HangInquiry {
   }
 
   void FindStuckKernels() {
-    for (const int node : Those([&](int each) { return GpuOf(each) == Gpu::STUCK; })) {
-      Blame(node, "stuck_kernel", "has its GPU stuck in the kernel " + Demangle(ProcessOf(node).device().kernel()),
-            std::nullopt);
+    for (const int node : NodesWhere([&](int each) { return GpuOf(each) == Gpu::STUCK; })) {
+      AddRoot(node, "stuck_kernel", "has its GPU stuck in the kernel " + Demangle(ProcessOf(node).device().kernel()),
+              std::nullopt);
     }
   }
 
-  // Whether the node enqueued that operation as a part of its routine.
-  bool EnqueuedAsUsual(const WaitGraph::Seat& seat, const Entry& wanted) const {
-    if (seat.node < 0) return false;
-    const WaitGraph::Node& node = NodeAt(seat.node);
-    return std::ranges::any_of(node.entries, [&](const Entry& entry) {
-      return entry.line == wanted.line && entry.sequence == wanted.sequence && node.routine.Keeps(entry.position);
+  // Whether the node enqueued that operation as part of its pattern.
+  bool EnqueuedAsUsual(const WaitGraph::Participant& participant, const Call& wanted) const {
+    if (participant.node < 0) return false;
+    const WaitGraph::Node& node = NodeAt(participant.node);
+    return std::ranges::any_of(node.calls, [&](const Call& call) {
+      return call.series == wanted.series && call.sequence == wanted.sequence && node.pattern.FollowedAt(call.position);
     });
   }
 
-  void FindSkips() {
-    for (int node = 0; node < roster_.size(); ++node) {
+  void FindSkippedCalls() {
+    for (int node = 0; node < job_.size(); ++node) {
       const WaitGraph::Node& own = NodeAt(node);
-      if (!own.due || own.routine.skipped() == 0 || !own.blocked()) continue;
-      const uint32_t position = graph_.Head(node).position;
-      if (position > own.routine.departure() && !own.routine.Left(position, /*steps=*/2)) continue;
+      if (!own.expected || own.pattern.skipped() == 0 || !own.blocked()) continue;
+      const uint32_t position = graph_.BlockingCall(node).position;
+      if (position > own.pattern.deviation() && !own.pattern.DeviatesAt(position, /*steps=*/2)) continue;
       // A pipeline leaves transfers out whenever it drains. An all-to-all has one with itself.
-      const WaitGraph::Line& line = LineOf(*own.due);
-      if (line.function == pb::FUNCTION_SEND && own.routine.skipped() < 2 * graph_.members(line.hash).size()) continue;
-      const std::vector<int>& members = graph_.members(line.hash);
+      const WaitGraph::Series& series = SeriesOf(*own.expected);
+      if (series.function == pb::FUNCTION_SEND && own.pattern.skipped() < 2 * graph_.members(series.hash).size())
+        continue;
+      const std::vector<int>& members = graph_.members(series.hash);
       const auto went_on = [&](int member) {
-        return NodeAt(member).blocked() && NodeAt(member).routine.Keeps(graph_.Head(member).position) &&
-               LineOf(graph_.Head(member)).hash == line.hash;
+        return NodeAt(member).blocked() && NodeAt(member).pattern.FollowedAt(graph_.BlockingCall(member).position) &&
+               SeriesOf(graph_.BlockingCall(member)).hash == series.hash;
       };
-      const auto entered = [&](const WaitGraph::Seat& seat) {
-        return seat.node != node && EnqueuedAsUsual(seat, *own.due);
+      const auto entered = [&](const WaitGraph::Participant& participant) {
+        return participant.node != node && EnqueuedAsUsual(participant, *own.expected);
       };
-      if (line.function == pb::FUNCTION_SEND ? std::ranges::none_of(members, went_on)
-                                             : std::ranges::none_of(line.seats, entered)) {
+      if (series.function == pb::FUNCTION_SEND ? std::ranges::none_of(members, went_on)
+                                               : std::ranges::none_of(series.participants, entered)) {
         continue;
       }
-      Blame(node, "skipped",
-            absl::StrCat("skipped ", Name(*own.due), ", which its earlier steps had there, and now waits in ",
-                         Name(graph_.Head(node))),
-            own.due);
+      AddRoot(node, "skipped",
+              absl::StrCat("skipped ", Name(*own.expected), ", which its earlier steps had there, and now waits in ",
+                           Name(graph_.BlockingCall(node))),
+              own.expected);
     }
   }
 
-  // The ring that an exchange would close may still be open, if another root holds some of its ranks up.
-  void FindExchanges() {
-    for (int node = 0; node < roster_.size(); ++node) {
+  // A swap causes a cycle, but that may not have formed yet if another root blocks some of its ranks.
+  void FindSwappedCalls() {
+    for (int node = 0; node < job_.size(); ++node) {
       const WaitGraph::Node& own = NodeAt(node);
-      if (!own.due || !own.routine.swapped() || !own.blocked()) continue;
-      const auto entered = [&](const WaitGraph::Seat& seat) {
-        return seat.node != node && EnqueuedAsUsual(seat, *own.due);
+      if (!own.expected || !own.pattern.swapped() || !own.blocked()) continue;
+      const auto entered = [&](const WaitGraph::Participant& participant) {
+        return participant.node != node && EnqueuedAsUsual(participant, *own.expected);
       };
-      if (graph_.Head(node).position != own.routine.departure() ||
-          std::ranges::none_of(LineOf(*own.due).seats, entered))
+      if (graph_.BlockingCall(node).position != own.pattern.deviation() ||
+          std::ranges::none_of(SeriesOf(*own.expected).participants, entered))
         continue;
-      Blame(node, "other_operation",
-            absl::StrCat("entered ", Name(graph_.Head(node)), " ahead of ", Name(*own.due),
-                         ", unlike in its earlier steps"),
-            graph_.Head(node));
+      AddRoot(node, "other_operation",
+              absl::StrCat("entered ", Name(graph_.BlockingCall(node)), " ahead of ", Name(*own.expected),
+                           ", unlike in its earlier steps"),
+              graph_.BlockingCall(node));
     }
   }
 
-  // Those that have left their routine, if all the others keep theirs.
-  Nodes Deviants(const Nodes& nodes) const {
-    Nodes deviants;
+  // The nodes that deviate from their patterns. Empty if all do, or if one has no pattern.
+  Nodes NodesOffPattern(const Nodes& nodes) const {
+    Nodes off_pattern;
     for (const int node : nodes) {
-      if (!NodeAt(node).routine.known()) return {};
-      if (NodeAt(node).routine.Left(graph_.Head(node).position)) deviants.push_back(node);
+      if (!NodeAt(node).pattern.known()) return {};
+      if (NodeAt(node).pattern.DeviatesAt(graph_.BlockingCall(node).position)) off_pattern.push_back(node);
     }
-    return deviants.size() < nodes.size() ? deviants : Nodes();
+    return off_pattern.size() < nodes.size() ? off_pattern : Nodes();
   }
 
-  // A communicator runs its collectives in order, so members that stay at different ones disagree.
-  void FindDisputes() {
-    std::map<uint64_t, std::map<std::pair<uint32_t, int64_t>, Nodes>> parties;
-    for (int node = 0; node < roster_.size(); ++node) {
+  // A communicator runs its collectives in order, so members that are blocked in different ones are mismatched.
+  void FindMismatchedCollectives() {
+    std::map<uint64_t, std::map<std::pair<uint32_t, int64_t>, Nodes>> by_communicator;
+    for (int node = 0; node < job_.size(); ++node) {
       if (!NodeAt(node).blocked()) continue;
-      const Entry& head = graph_.Head(node);
-      const bool grouped = head.joins || (&head != &NodeAt(node).entries.back() && (&head + 1)->joins);
+      const Call& blocking = graph_.BlockingCall(node);
+      const bool grouped = blocking.grouped_with_previous ||
+                           (&blocking != &NodeAt(node).calls.back() && (&blocking + 1)->grouped_with_previous);
       // Where a ledger begins after a gap, it may begin later than the others.
       const bool after_gap = NodeAt(node).next == 0 && ProcessOf(node).ledger().partial();
-      if (LineOf(head).function == pb::FUNCTION_SEND || head.bytes < 0 || grouped || after_gap) continue;
-      parties[LineOf(head).hash][{head.line, head.bytes}].push_back(node);
+      if (SeriesOf(blocking).function == pb::FUNCTION_SEND || blocking.bytes < 0 || grouped || after_gap) continue;
+      by_communicator[SeriesOf(blocking).hash][{blocking.series, blocking.bytes}].push_back(node);
     }
-    for (const auto& [hash, sides] : parties) {
-      if (sides.size() > 1) Settle(sides);
+    for (const auto& [hash, by_call] : by_communicator) {
+      if (by_call.size() > 1) ReportMismatch(by_call);
     }
   }
 
-  void Settle(const std::map<std::pair<uint32_t, int64_t>, Nodes>& sides) {
+  void ReportMismatch(const std::map<std::pair<uint32_t, int64_t>, Nodes>& by_call) {
     Nodes all;
-    const Nodes* right = &sides.begin()->second;
-    for (const auto& [operation, nodes] : sides) {
+    const Nodes* right = &by_call.begin()->second;
+    for (const auto& [operation, nodes] : by_call) {
       all.insert(all.end(), nodes.begin(), nodes.end());
       if (nodes.size() > right->size()) right = &nodes;
     }
     std::ranges::sort(all);
-    const Nodes deviants = Deviants(all);
+    const Nodes off_pattern = NodesOffPattern(all);
     bool decided = 2 * right->size() > all.size();
-    for (const auto& [operation, nodes] : sides) {
+    for (const auto& [operation, nodes] : by_call) {
       Nodes others;
       std::ranges::set_difference(all, nodes, std::back_inserter(others));
-      if (others == deviants) right = &nodes, decided = true;
+      if (others == off_pattern) right = &nodes, decided = true;
     }
-    const Entry& proper = graph_.Head(right->front());
+    const Call& correct = graph_.BlockingCall(right->front());
     const auto cause_of = [&](int node) {
-      return graph_.Head(node).line == proper.line ? "other_size" : "other_operation";
+      return graph_.BlockingCall(node).series == correct.series ? "other_size" : "other_operation";
     };
     Nodes wrong;
     std::ranges::set_difference(all, *right, std::back_inserter(wrong));
-    const std::string contrast = absl::StrCat(" where ", Name(*right), " entered ", Name(proper));
+    const std::string contrast = absl::StrCat(" where ", Name(*right), " entered ", Name(correct));
     if (!decided) {
       const Nodes one = {wrong.front()};
-      return Suspect(all, cause_of(one[0]),
-                     absl::StrCat("Ranks disagree: ", Name(one), " entered ", Name(graph_.Head(one[0])), contrast));
+      return AddCandidates(
+          all, cause_of(one[0]),
+          absl::StrCat("Ranks disagree: ", Name(one), " entered ", Name(graph_.BlockingCall(one[0])), contrast));
     }
     for (const int node : wrong) {
-      Blame(node, cause_of(node), absl::StrCat("entered ", Name(graph_.Head(node)), contrast), graph_.Head(node));
+      AddRoot(node, cause_of(node), absl::StrCat("entered ", Name(graph_.BlockingCall(node)), contrast),
+              graph_.BlockingCall(node));
     }
   }
 
@@ -284,34 +289,37 @@ class HangInquiry {
     for (const Nodes& cycle : graph_.cycles()) {
       std::string links;
       for (size_t i = 0; i < std::min(cycle.size(), kLinksShown); ++i) {
-        absl::StrAppend(&links, i == 0 ? "" : "; ", "rank ", roster_.ranks[cycle[i]], " waits for rank ",
-                        roster_.ranks[cycle[(i + 1) % cycle.size()]], " in ", Name(graph_.Head(cycle[i])));
+        absl::StrAppend(&links, i == 0 ? "" : "; ", "rank ", job_.ranks[cycle[i]], " waits for rank ",
+                        job_.ranks[cycle[(i + 1) % cycle.size()]], " in ", Name(graph_.BlockingCall(cycle[i])));
       }
       if (cycle.size() > kLinksShown) absl::StrAppend(&links, "; and ", cycle.size() - kLinksShown, " more");
-      // What passes for a step may be a microbatch, which every rank leaves when it turns to other operations.
-      const auto usual = [&](int node) { return NodeAt(node).routine.IsUsual(graph_.Head(node).position); };
-      const Nodes deviants = Deviants(cycle);
-      if (deviants.size() == 1 && std::ranges::all_of(cycle, usual)) {
-        Blame(deviants[0], "cycle", "left the order of its earlier steps, which closed a cycle: " + links,
-              graph_.Head(deviants[0]));
+      // The pattern may be a microbatch's and not a step's. Every rank deviates from that when its microbatches end.
+      const auto usual = [&](int node) {
+        return NodeAt(node).pattern.OccursInEveryStep(graph_.BlockingCall(node).position);
+      };
+      const Nodes off_pattern = NodesOffPattern(cycle);
+      if (off_pattern.size() == 1 && std::ranges::all_of(cycle, usual)) {
+        AddRoot(off_pattern[0], "cycle", "left the order of its earlier steps, which closed a cycle: " + links,
+                graph_.BlockingCall(off_pattern[0]));
       } else if (hang_.findings.empty()) {
-        Suspect(cycle, "cycle",
-                "Ranks wait in a cycle, and their earlier steps do not tell which one is wrong: " + links);
+        AddCandidates(cycle, "cycle",
+                      "Ranks wait in a cycle, and their earlier steps do not tell which one is wrong: " + links);
       }
     }
   }
 
   // Whether all members of its last operation have enqueued nothing since. Any one's GPU may then hold the others up.
-  bool EndsWithItsPeers(int node) const {
-    if (NodeAt(node).entries.empty()) return false;
-    const Entry& last = NodeAt(node).entries.back();
-    const auto ends_there = [&](const WaitGraph::Seat& seat) {
-      return seat.node >= 0 && !NodeAt(seat.node).entries.empty() && NodeAt(seat.node).entries.back().line == last.line;
+  bool PeersEndAtSameCall(int node) const {
+    if (NodeAt(node).calls.empty()) return false;
+    const Call& last = NodeAt(node).calls.back();
+    const auto ends_there = [&](const WaitGraph::Participant& participant) {
+      return participant.node >= 0 && !NodeAt(participant.node).calls.empty() &&
+             NodeAt(participant.node).calls.back().series == last.series;
     };
-    return LineOf(last).seats.size() > 1 && std::ranges::all_of(LineOf(last).seats, ends_there);
+    return SeriesOf(last).participants.size() > 1 && std::ranges::all_of(SeriesOf(last).participants, ends_there);
   }
 
-  bool HasDoubtfulLedger(int node) const {
+  bool HasIncompleteLedger(int node) const {
     const Process& process = ProcessOf(node);
     // A daemon that was restarted during the hang has seen none of its operations.
     return process.ledger().graphs() || process.lost_operations() > 0 ||
@@ -320,43 +328,45 @@ class HangInquiry {
 
   // Ranks that wait for nobody, and that others wait for. If `explained`, there is a root that may never run what it
   // has enqueued, so that others wait where the ledgers do not show it.
-  void FindAbsentees(const Nodes& first_ended, bool explained) {
-    Nodes idle = Those([&](int node) {
+  void FindNeverEntered(const Nodes& first_ended, bool explained) {
+    Nodes idle = NodesWhere([&](int node) {
       const bool waits = GpuOf(node) == Gpu::COMMUNICATING || (GpuOf(node) != Gpu::IDLE && NodeAt(node).blocked());
-      return !blamed_[node] && !waits && graph_.Owed(node);
+      return !is_root_[node] && !waits && graph_.MissingCall(node);
     });
-    const auto blame = [&](int node) {
-      if (std::ranges::binary_search(first_ended, node)) return BlameEnded(node);
+    const auto add_root = [&](int node) {
+      if (std::ranges::binary_search(first_ended, node)) return AddEndedRoot(node);
       const char* gpu = GpuOf(node) == Gpu::IDLE   ? ", and its GPU is idle"
                         : GpuOf(node) == Gpu::BUSY ? ", and its GPU is still working"
                                                    : "";
-      Blame(node, "never_entered", absl::StrCat("never entered ", Name(*graph_.Owed(node)), gpu), graph_.Owed(node));
+      AddRoot(node, "never_entered", absl::StrCat("never entered ", Name(*graph_.MissingCall(node)), gpu),
+              graph_.MissingCall(node));
     };
     for (const int node : idle) {
-      if (GpuOf(node) == Gpu::IDLE && ProcessOf(node).lost_operations() == 0) blame(node);
+      if (GpuOf(node) == Gpu::IDLE && ProcessOf(node).lost_operations() == 0) add_root(node);
     }
-    std::erase_if(idle, [&](int node) { return blamed_[node]; });
+    std::erase_if(idle, [&](int node) { return is_root_[node]; });
     const auto may_be_sending = [&](int node) { return graph_.HasUnreceivedSend(node); };
     if (!hang_.findings.empty() || !std::ranges::all_of(idle, may_be_sending)) std::erase_if(idle, may_be_sending);
 
     if (explained) {
       if (idle.empty()) return;
-      doubtful_ = RanksOf(idle);
+      undecided_ = RanksOf(idle);
       hang_.warnings.push_back(
           absl::StrCat("The ledger shows no open operation on ", Name(idle),
                        ". Such a rank may wait for work that a root enqueued and never ran, or be a "
                        "second cause."));
-    } else if (hang_.findings.empty() && !roster_.missing_ranks.empty()) {
-      BlameUnknown(idle);
+    } else if (hang_.findings.empty() && !job_.missing_ranks.empty()) {
+      ReportMissingRanks(idle);
     } else if (std::ranges::any_of(idle, [&](int node) {
-                 return HasDoubtfulLedger(node) || may_be_sending(node) || (idle.size() > 1 && EndsWithItsPeers(node));
+                 return HasIncompleteLedger(node) || may_be_sending(node) ||
+                        (idle.size() > 1 && PeersEndAtSameCall(node));
                })) {
-      Suspect(
+      AddCandidates(
           idle, "never_entered",
           absl::StrCat("Others wait for ranks that have enqueued nothing more, such as ", Name(Nodes{idle[0]}), " in ",
-                       Name(*graph_.Owed(idle[0])), ". The ledgers cannot show whether those are waiting too"));
+                       Name(*graph_.MissingCall(idle[0])), ". The ledgers cannot show whether those are waiting too"));
     } else if (!idle.empty()) {
-      std::ranges::for_each(idle, blame);
+      std::ranges::for_each(idle, add_root);
       if (GpuOf(idle[0]) != Gpu::UNKNOWN) return;
       hang_.warnings.emplace_back(
           "The ledger shows what hosts enqueued, not what GPUs ran. A rank that never entered may be held up on its "
@@ -364,49 +374,50 @@ class HangInquiry {
     }
   }
 
-  void BlameUnknown(const Nodes& idle) {
+  void ReportMissingRanks(const Nodes& idle) {
     std::string summary = absl::StrCat(
-        "The state of ", NameRanks(roster_.missing_ranks), " is unknown, as ",
+        "The state of ", NameRanks(job_.missing_ranks), " is unknown, as ",
         hang_.failed_hosts.empty() ? "no daemon that was asked has a ledger from there" : "not every host answered",
         ", and the others may be waiting for that.");
     if (!idle.empty()) absl::StrAppend(&summary, " Further candidates: ", Name(idle), ".");
     std::vector<int> candidates;
-    std::ranges::merge(roster_.missing_ranks, RanksOf(idle), std::back_inserter(candidates));
-    // Ranks that were never asked for are no sign of trouble.
+    std::ranges::merge(job_.missing_ranks, RanksOf(idle), std::back_inserter(candidates));
+    // Ranks on hosts that were never asked are no sign of trouble.
     if (!hang_.failed_hosts.empty()) hang_.findings.push_back({"unknown", {}, candidates, summary});
     if (hang_.failed_hosts.empty() && !idle.empty()) hang_.warnings.push_back(summary);
   }
 
-  void FindUnfinished() {
-    const Nodes waiting = Those([&](int node) { return GpuOf(node) == Gpu::COMMUNICATING; });
+  void FindNoneFinished() {
+    const Nodes waiting = NodesWhere([&](int node) { return GpuOf(node) == Gpu::COMMUNICATING; });
     if (waiting.empty()) return;
-    // Those that stay at an operation which all its members are running.
+    // Looks for an operation whose kernel is running on all its participants.
     std::map<std::pair<uint32_t, uint64_t>, Nodes> running;
     for (const int node : waiting) {
       const Gpu& gpu = ProcessOf(node).device();
-      const auto entry = std::ranges::find(NodeAt(node).entries, gpu.operation(), &Entry::position);
-      if (!gpu.has_operation() || entry == NodeAt(node).entries.end()) continue;
-      Nodes& nodes = running[{entry->line, entry->sequence}];
+      const auto call = std::ranges::find(NodeAt(node).calls, gpu.operation(), &Call::position);
+      if (!gpu.has_operation() || call == NodeAt(node).calls.end()) continue;
+      Nodes& nodes = running[{call->series, call->sequence}];
       nodes.push_back(node);
-      if (nodes.size() < std::max<size_t>(LineOf(*entry).seats.size(), 2)) continue;
-      return Suspect(
+      if (nodes.size() < std::max<size_t>(SeriesOf(*call).participants.size(), 2)) continue;
+      return AddCandidates(
           nodes, "none_finished",
-          absl::StrCat("All entered ", Name(*entry), " and none finished, which points to the network or NCCL"));
+          absl::StrCat("All entered ", Name(*call), " and none finished, which points to the network or NCCL"));
     }
-    Suspect(waiting, "none_finished", "Every operation was entered by all its ranks, and yet some have not finished");
+    AddCandidates(waiting, "none_finished",
+                  "Every operation was entered by all its ranks, and yet some have not finished");
   }
 
-  const HangRoster& roster_;
+  const SnapshotRanks& job_;
   Hang& hang_;
   const WaitGraph graph_;
-  std::vector<bool> blamed_;
-  std::vector<int> doubtful_;  // Ranks that may be either roots or victims.
+  std::vector<bool> is_root_;
+  std::vector<int> undecided_;  // Ranks that may be either roots or victims.
 };
 
 }  // namespace
 
-void FindRoots(const HangRoster& roster, const std::vector<int>& first_ended, bool ended_early, Hang& hang) {
-  HangInquiry(roster, hang).Run(first_ended, ended_early);
+void DiagnoseHang(const SnapshotRanks& job, const std::vector<int>& first_ended, bool ended_early, Hang& hang) {
+  HangDiagnosis(job, hang).Run(first_ended, ended_early);
 }
 
 }  // namespace ndtrace

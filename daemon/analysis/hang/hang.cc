@@ -12,18 +12,18 @@
 namespace ndtrace {
 namespace {
 
-void Conclude(const HangRoster& roster, Hang& hang, bool all_ended) {
-  const auto any = [&](auto holds) { return std::ranges::any_of(roster.processes, holds); };
+void SetStateAndSummary(const SnapshotRanks& job, Hang& hang, bool all_ended) {
+  const auto any = [&](auto holds) { return std::ranges::any_of(job.processes, holds); };
   const bool graphs = any([](auto* each) { return each->ledger().graphs(); });
   const std::string silence = "No NCCL operation has been enqueued for " + FormatDuration(hang.quiet_ns);
   if (graphs) {
     hang.warnings.emplace_back("The job has NCCL operations in CUDA graphs, whose replays may not reach the ledger.");
   }
   std::vector<int> withheld;
-  for (int node = 0; node < roster.size(); ++node) {
-    const pb::ProcessSnapshot& process = *roster.processes[node];
+  for (int node = 0; node < job.size(); ++node) {
+    const pb::ProcessSnapshot& process = *job.processes[node];
     if (process.device().withheld() && process.state() == pb::ProcessSnapshot::RUNNING)
-      withheld.push_back(roster.ranks[node]);
+      withheld.push_back(job.ranks[node]);
   }
   if (!withheld.empty()) {
     hang.warnings.push_back(
@@ -38,7 +38,7 @@ void Conclude(const HangRoster& roster, Hang& hang, bool all_ended) {
   } else if (!hang.findings.empty()) {
     hang.state = "hung";
     hang.summary = silence + ".";
-  } else if (!roster.missing_ranks.empty()) {
+  } else if (!job.missing_ranks.empty()) {
     hang.state = "inconclusive";
     hang.summary = silence + ", and some ranks' ledgers are lacking. If they are on other hosts, see --hosts.";
   } else if (!any([](auto* each) { return each->device().state() == pb::GpuSnapshot::UNKNOWN; })) {
@@ -61,24 +61,24 @@ void Conclude(const HangRoster& roster, Hang& hang, bool all_ended) {
 }  // namespace
 
 absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot) {
-  NDT_ASSIGN_OR_RETURN(const HangRoster roster, HangRoster::Of(snapshot));
-  Hang hang{.job = snapshot.name(), .attempt = snapshot.attempt(), .ranks = roster.size()};
-  hang.missing_ranks = roster.missing_ranks;
+  NDT_ASSIGN_OR_RETURN(const SnapshotRanks job, SnapshotRanks::FromSnapshot(snapshot));
+  Hang hang{.job = snapshot.name(), .attempt = snapshot.attempt(), .ranks = job.size()};
+  hang.missing_ranks = job.missing_ranks;
   for (const pb::HostSnapshot& host : snapshot.hosts()) {
     if (!host.problem().empty()) hang.failed_hosts.emplace_back(host.host(), host.problem());
   }
   if (!hang.missing_ranks.empty())
     hang.warnings.push_back("There is no ledger of " + NameRanks(hang.missing_ranks) + ".");
 
-  hang.quiet_ns = roster.size() == 0 ? 0 : kMaxTime;
+  hang.quiet_ns = job.size() == 0 ? 0 : kMaxTime;
   int64_t step_ns = 0;
-  bool all_ended = roster.size() > 0, all_busy = roster.size() > 0, halted = false, communicates = false;
-  for (int node = 0; node < roster.size(); ++node) {
-    const pb::ProcessSnapshot& process = *roster.processes[node];
+  bool all_ended = job.size() > 0, all_busy = job.size() > 0, halted = false, communicates = false;
+  for (int node = 0; node < job.size(); ++node) {
+    const pb::ProcessSnapshot& process = *job.processes[node];
     hang.quiet_ns = std::min(hang.quiet_ns, process.quiet_ns());
     hang.lost_operations += process.lost_operations();
     step_ns = std::max(step_ns, process.step_ns());
-    all_ended &= roster.Ended(node);
+    all_ended &= job.Ended(node);
     all_busy &= process.device().state() == pb::GpuSnapshot::BUSY;
     halted |= process.state() != pb::ProcessSnapshot::RUNNING;
     communicates |= !process.ledger().channels().empty() || process.ledger().graphs() ||
@@ -96,11 +96,11 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot) {
         " ago, and ",
         all_busy ? "its GPUs are finishing work" : "a silence counts from " + FormatDuration(hang.threshold_ns), ".");
   } else {
-    // A watchdog ends a victim of a hang first.
-    const std::vector<int> first = roster.FirstToEnd();
-    const auto early = [&](int node) { return hang.quiet_ns - roster.processes[node]->silent_ns() < pause_ns; };
-    FindRoots(roster, first, std::ranges::any_of(first, early), hang);
-    Conclude(roster, hang, all_ended);
+    // PyTorch's watchdog aborts the victims of a hang, so ending first counts only if it came before the silence.
+    const std::vector<int> first = job.FirstToEnd();
+    const auto early = [&](int node) { return hang.quiet_ns - job.processes[node]->silent_ns() < pause_ns; };
+    DiagnoseHang(job, first, std::ranges::any_of(first, early), hang);
+    SetStateAndSummary(job, hang, all_ended);
   }
   return hang;
 }

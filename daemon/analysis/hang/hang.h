@@ -1,6 +1,7 @@
 #pragma once
 
-// Finds out, from a snapshot, whom a job's ranks are waiting for.
+// Finds out, from a snapshot, which ranks caused a hang (its roots) and which only wait for them (its victims).
+// A process's ledger is its daemon's record of the NCCL calls that it has enqueued, like PyTorch's Flight Recorder.
 
 #include <cstdint>
 #include <optional>
@@ -14,7 +15,7 @@
 
 namespace ndtrace {
 
-// A job counts as making progress until its ledgers have been silent for this long, and for two steps.
+// A job counts as making progress until no rank has enqueued an operation for this long, and for two steps.
 inline constexpr int64_t kLeastHangNs = 2 * kSecond;
 
 struct HangOperation {

@@ -7,19 +7,20 @@
 
 namespace ndtrace {
 
-// The processes of a snapshot that are ranks. All vectors but the last run in parallel, by rank.
-struct HangRoster {
+// The processes of a snapshot that are ranks. They are sorted by rank, and a "node" is an index into the first three
+// vectors, as in WaitGraph.
+struct SnapshotRanks {
   std::vector<const pb::ProcessSnapshot*> processes;
   std::vector<const pb::HostSnapshot*> hosts;
   std::vector<int> ranks;
   std::vector<int> missing_ranks;
 
-  // Checks every index and duration too.
-  static absl::StatusOr<HangRoster> Of(const pb::JobSnapshot& snapshot);
+  // Fails if any index or duration in the snapshot is out of range.
+  static absl::StatusOr<SnapshotRanks> FromSnapshot(const pb::JobSnapshot& snapshot);
 
   int size() const { return ranks.size(); }
   bool Ended(int node) const;
-  // Those that have ended, and that no other's end is known to precede.
+  // The nodes that have ended, less those that are known to have ended after another.
   std::vector<int> FirstToEnd() const;
 };
 

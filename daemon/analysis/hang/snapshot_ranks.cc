@@ -1,4 +1,4 @@
-#include "daemon/analysis/hang/rank_index.h"
+#include "daemon/analysis/hang/snapshot_ranks.h"
 
 #include <algorithm>
 #include <map>
@@ -11,7 +11,7 @@
 namespace ndtrace {
 namespace {
 
-// A live process is heard every 100 ms.
+// A live process sends a heartbeat every 100 ms.
 constexpr int64_t kMissedHeartbeatsNs = 250 * kMillisecond;
 constexpr int64_t kHostClocksDifferNs = 500 * kMillisecond;
 
@@ -21,10 +21,10 @@ bool IsWellFormed(const pb::ProcessSnapshot& process) {
   return std::ranges::all_of(std::array{process.silent_ns(), process.gone_ns(), process.quiet_ns(), process.step_ns()},
                              is_duration) &&
          std::ranges::all_of(ledger.kinds(), [&](auto& kind) { return kind.channel() < ledger.channels().size(); }) &&
-         std::ranges::all_of(ledger.history(), [&](uint32_t entry) { return entry / 2 < ledger.kinds().size(); });
+         std::ranges::all_of(ledger.history(), [&](uint32_t call) { return call / 2 < ledger.kinds().size(); });
 }
 
-// The launcher's word, or else its place in its widest communicator. -1 if there is neither.
+// The launcher's RANK, or else the process's rank in its largest communicator. -1 if there is neither.
 int RankOfProcess(const pb::ProcessSnapshot& process) {
   const auto& communicators = process.communicators();
   const auto widest = std::ranges::max_element(communicators, {}, &pb::Communicator::size);
@@ -34,7 +34,7 @@ int RankOfProcess(const pb::ProcessSnapshot& process) {
 
 }  // namespace
 
-absl::StatusOr<HangRoster> HangRoster::Of(const pb::JobSnapshot& snapshot) {
+absl::StatusOr<SnapshotRanks> SnapshotRanks::FromSnapshot(const pb::JobSnapshot& snapshot) {
   std::vector<std::tuple<int, const pb::ProcessSnapshot*, const pb::HostSnapshot*>> found;
   int64_t world_size = 0;
   for (const pb::HostSnapshot& host : snapshot.hosts()) {
@@ -52,28 +52,28 @@ absl::StatusOr<HangRoster> HangRoster::Of(const pb::JobSnapshot& snapshot) {
     const pb::ProcessSnapshot& process = *std::get<1>(each);
     return std::tuple(std::get<0>(each), process.communicators().empty(), process.silent_ns());
   });
-  HangRoster roster;
+  SnapshotRanks job;
   int previous = -1;
   for (const auto& [rank, process, host] : found) {
     // A rank's helpers, such as data loaders, inherit its variables.
     if (std::exchange(previous, rank) == rank && process->communicators().empty()) continue;
     if (process->state() == pb::ProcessSnapshot::UNWATCHED) continue;
-    roster.processes.push_back(process);
-    roster.hosts.push_back(host);
-    roster.ranks.push_back(rank);
+    job.processes.push_back(process);
+    job.hosts.push_back(host);
+    job.ranks.push_back(rank);
   }
   for (int rank = 0; rank < std::min<int64_t>(world_size, kMaxRanks); ++rank) {
-    if (!std::ranges::binary_search(roster.ranks, rank)) roster.missing_ranks.push_back(rank);
+    if (!std::ranges::binary_search(job.ranks, rank)) job.missing_ranks.push_back(rank);
   }
-  return roster;
+  return job;
 }
 
-bool HangRoster::Ended(int node) const {
+bool SnapshotRanks::Ended(int node) const {
   return processes[node]->state() == pb::ProcessSnapshot::DEAD ||
          processes[node]->state() == pb::ProcessSnapshot::EXITED;
 }
 
-std::vector<int> HangRoster::FirstToEnd() const {
+std::vector<int> SnapshotRanks::FirstToEnd() const {
   const auto heard_ns = [&](int node) { return hosts[node]->wall_ns() - processes[node]->silent_ns(); };
   // When it had certainly ceased to run. Its connection may close much later, once its GPU memory is freed.
   const auto ceased_ns = [&](int node) {
