@@ -10,9 +10,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "agent/core/collector.h"
+#include "agent/core/control_state.h"
 #include "agent/core/environment.h"
 #include "agent/core/journal.h"
-#include "agent/core/orders.h"
 #include "agent/core/outbox.h"
 #include "agent/cupti/recorder.h"
 #include "agent/isolation.h"
@@ -37,10 +37,10 @@ struct Agent {
   // Half for buffers that CUPTI has filled, half for batches that wait for the daemon.
   const size_t buffer_bytes = size_t{1024} * NumberVariable("NDTRACE_BUFFER_KIB").value_or(kDefaultBufferKib);
   std::atomic<bool> exit_began = false;
-  Orders orders;
+  ControlState control;
   Outbox outbox{DescribeProcess(), buffer_bytes / 2};
   Collector collector{outbox};
-  cupti::Recorder recorder{orders,
+  cupti::Recorder recorder{control,
                            outbox,
                            collector,
                            {std::string(Variable("NDTRACE_CUPTI")), std::string(Variable("CUDA_HOME"))},
@@ -49,11 +49,11 @@ struct Agent {
                            [this] { RunAtExit(OnExit, this); }};
   Uplink uplink{
       AgentSocket(Variable("NDTRACE_RUNTIME_DIR").empty() ? kDefaultRuntimeDir : Variable("NDTRACE_RUNTIME_DIR")),
-      orders, outbox, collector};
+      control, outbox, collector};
 };
 
 // Points NCCL at this library, and NVTX unless the site has pointed it elsewhere. Both read their variable later.
-void OfferPlugins() {
+void RegisterPlugins() {
   Dl_info self{};
   if (dladdr(reinterpret_cast<void*>(&StartAgent), &self) == 0) return;
   const std::string path = std::filesystem::absolute(self.dli_fname);
@@ -61,11 +61,11 @@ void OfferPlugins() {
   if (Variable("NVTX_INJECTION64_PATH").empty()) SetVariable("NVTX_INJECTION64_PATH", path);
 }
 
-void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool Orders::State::*done) {
+void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool ControlState::State::*done) {
   const auto fail = [&agent, done](const std::exception& error) {
     journal.failed = true;
     journal.epoch = 0;
-    agent.orders.Set(done);
+    agent.control.Set(done);
     agent.outbox.EditStatus([&](pb::AgentStatus& status) { status.set_problem(error.what()); });
   };
   try {
@@ -73,7 +73,7 @@ void StartThread(Agent& agent, const char* name, void (*run)(Agent&), bool Order
       pthread_setname_np(pthread_self(), name);
       try {
         run(agent);
-        agent.orders.Set(done);
+        agent.control.Set(done);
       } catch (const std::exception& error) {
         fail(error);
       }
@@ -87,12 +87,12 @@ void OnExit(void* argument) {
   Agent& agent = *static_cast<Agent*>(argument);
   if (getpid() != agent.pid) return;  // A forked child has none of the agent's threads.
   if (agent.exit_began.exchange(true)) return;
-  Orders::State state = agent.orders.Await({}, 0);
+  ControlState::State state = agent.control.Await({}, 0);
   const bool has_records = journal.epoch != 0 || state.directive.recording() != 0;
   const int64_t deadline_ns = MonotonicNs() + (has_records ? kExitWaitRecordingNs : kExitWaitWatchingNs);
-  agent.orders.Set(&Orders::State::exiting);
+  agent.control.Set(&ControlState::State::exiting);
   while (!(state.recorder_done && state.uplink_done) && MonotonicNs() < deadline_ns) {
-    state = agent.orders.Await(state, deadline_ns - MonotonicNs());
+    state = agent.control.Await(state, deadline_ns - MonotonicNs());
   }
 }
 
@@ -112,18 +112,18 @@ void StartAgent() {
   pthread_sigmask(SIG_SETMASK, &all, &saved);
   const absl::Cleanup unblock = [&] { pthread_sigmask(SIG_SETMASK, &saved, nullptr); };
   Agent& agent = *new Agent;
-  OfferPlugins();
+  RegisterPlugins();
   if (FlagVariable("NDTRACE_START")) {
     pb::Directive directive;
     directive.set_recording(kSelfStarted);
     directive.set_level(Variable("NDTRACE_LEVEL") == "full" ? pb::LEVEL_FULL : pb::LEVEL_KERNELS);
-    agent.orders.Edit([&](Orders::State& state) { state.directive = directive; });
+    agent.control.Edit([&](ControlState::State& state) { state.directive = directive; });
     agent.recorder.BeginNow(directive);
   }
   StartThread(
-      agent, "ndtrace-record", [](Agent& a) { a.recorder.Run(); }, &Orders::State::recorder_done);
+      agent, "ndtrace-record", [](Agent& a) { a.recorder.Run(); }, &ControlState::State::recorder_done);
   StartThread(
-      agent, "ndtrace-uplink", [](Agent& a) { a.uplink.Run(); }, &Orders::State::uplink_done);
+      agent, "ndtrace-uplink", [](Agent& a) { a.uplink.Run(); }, &ControlState::State::uplink_done);
   RunAtExit(OnExit, &agent);
   // The exiting thread's own objects are destroyed before any handler runs, even one that CUPTI is just registering.
   if (gettid() == agent.pid) thread_local const absl::Cleanup before_handlers = [&agent] { OnExit(&agent); };

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <thread>
 #include <vector>
+
+#include "absl/synchronization/mutex.h"
 
 namespace ndtrace {
 
@@ -12,15 +13,17 @@ absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>
   // The machine may be a training node, whose cores belong to the job.
   constexpr size_t kMaxThreads = 8;
   std::atomic<size_t> next = 0;
-  std::mutex mutex;
-  absl::Status outcome;
+  struct {
+    absl::Mutex mutex;
+    absl::Status status ABSL_GUARDED_BY(mutex);
+  } outcome;
   const auto drain = [&] {
     for (size_t index = next++; index < count; index = next++) {
       const absl::Status status = work(index);
       if (status.ok()) continue;
       next = count;
-      const std::lock_guard lock(mutex);
-      outcome.Update(status);
+      const absl::MutexLock lock(&outcome.mutex);
+      outcome.status.Update(status);
     }
   };
   {
@@ -30,7 +33,8 @@ absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>
     }
     drain();
   }
-  return outcome;
+  const absl::MutexLock lock(&outcome.mutex);
+  return outcome.status;
 }
 
 }  // namespace ndtrace

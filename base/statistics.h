@@ -20,7 +20,7 @@ T Median(std::vector<T> values) {
   return Quantile(std::move(values), 0.5);
 }
 
-// Zero where there is no whole.
+// Zero unless `whole` is positive.
 inline double Share(double part, double whole) { return whole > 0 ? part / whole : 0; }
 
 }  // namespace ndtrace

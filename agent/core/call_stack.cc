@@ -11,7 +11,7 @@
 
 namespace ndtrace {
 
-void NoteCallStack(uint32_t group) {
+void RecordCallStack(uint32_t group) {
   CallStack stack{.time_ns = MonotonicNs(), .group = group};
   _Unwind_Backtrace(
       [](_Unwind_Context* context, void* argument) {

@@ -10,7 +10,7 @@
 namespace ndtrace {
 
 // On a job's thread: puts its return addresses into the journal. About 50 us.
-void NoteCallStack(uint32_t group);
+void RecordCallStack(uint32_t group);
 
 // Looks the addresses up, which takes milliseconds and the loader's lock, on one of the agent's threads.
 class CallStackResolver {

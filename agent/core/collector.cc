@@ -42,7 +42,7 @@ void Collector::Collect() {
   const std::lock_guard lock(mutex_);
   CollectDefinitions();
   pb::Records records;
-  journal.threads.Drain([&](const ThreadNote& note) {
+  journal.threads.Drain([&](const ThreadName& note) {
     pb::Thread& thread = *records.mutable_meta()->add_threads();
     thread.set_id(note.id);
     thread.set_name(note.name, strnlen(note.name, sizeof note.name));
@@ -64,7 +64,7 @@ void Collector::CollectDefinitions() {
   if (const uint32_t version = journal.nccl_interface; version != std::exchange(nccl_interface_, version)) {
     outbox_.EditProcess([&](pb::Process& process) { process.set_nccl_interface(version); });
   }
-  journal.communicators.Drain([&](const CommunicatorNote& note) {
+  journal.communicators.Drain([&](const CommunicatorInfo& note) {
     pb::Communicator communicator;
     communicator.set_id(note.id);
     communicator.set_hash(note.hash);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Questions to the CUDA driver that the process has loaded. None creates a context or touches a stream.
+// Queries to the CUDA driver that the process has loaded. None creates a context or touches a stream.
 
 #include <optional>
 #include <vector>

@@ -24,7 +24,7 @@ struct LauncherRank {
 };
 LauncherRank ReadLauncherRank();
 
-// Who this process is, under a new instance id.
+// Describes this process, with a new instance id.
 pb::Process DescribeProcess();
 
 }  // namespace ndtrace

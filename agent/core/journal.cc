@@ -7,8 +7,8 @@ namespace ndtrace {
 
 constinit Journal journal;
 
-void Introduce(JobThread& thread, uint32_t epoch) {
-  ThreadNote note{.id = static_cast<uint32_t>(gettid())};
+void RegisterThread(JobThread& thread, uint32_t epoch) {
+  ThreadName note{.id = static_cast<uint32_t>(gettid())};
   prctl(PR_GET_NAME, note.name);
   thread.id = note.id;
   thread.autograd = IsAutogradThread(note.name);

@@ -1,7 +1,7 @@
 #pragma once
 
-// All that the job's threads write to. It is static memory: they neither allocate nor wait, and a late callback during
-// exit finds it intact.
+// The journal is the set of ring buffers that the job's threads write their records to. It is static memory, so they
+// neither allocate nor wait, and a late callback during exit finds it intact.
 
 #include <atomic>
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 namespace ndtrace {
 
-struct CommunicatorNote {
+struct CommunicatorInfo {
   uint32_t id;
   uint64_t hash;
   int32_t rank;
@@ -23,7 +23,7 @@ struct CommunicatorNote {
   char name[96];
 };
 
-struct ThreadNote {
+struct ThreadName {
   uint32_t id;
   char name[16];
 };
@@ -59,11 +59,11 @@ struct Journal {
   std::atomic<uint32_t> nccl_interface{0};
   std::atomic<uint32_t> shortened_names{0};
 
-  Ring<CommunicatorNote, 1 << 10> communicators;
+  Ring<CommunicatorInfo, 1 << 10> communicators;
   Ring<Operation, 1 << 15> operations;
 
   // These are written only while recording.
-  Ring<ThreadNote, 1 << 10> threads;
+  Ring<ThreadName, 1 << 10> threads;
   Ring<Launch, 1 << 17> launches;
   Ring<PlanLaunch, 1 << 14> plan_launches;
   Ring<GraphNode, 1 << 16> graph_nodes;
@@ -87,14 +87,14 @@ struct JobThread {
   } last_kernel;
 };
 
-void Introduce(JobThread& thread, uint32_t epoch);
+void RegisterThread(JobThread& thread, uint32_t epoch);
 
-// The calling thread's. Its name goes into the journal once a recording.
+// The calling thread's state. Its name goes into the journal once in each recording.
 inline JobThread& ThisThread() {
   static constinit thread_local JobThread thread;
   const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
   if (thread.id == 0 || (epoch != 0 && epoch != thread.announced_epoch)) [[unlikely]]
-    Introduce(thread, epoch);
+    RegisterThread(thread, epoch);
   return thread;
 }
 

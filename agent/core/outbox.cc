@@ -135,7 +135,7 @@ std::string Outbox::Hello(int64_t now_ns) {
   const auto oldest = std::ranges::find_if(queue_, [](const Queued& queued) { return queued.recording != 0; });
   *batch.mutable_status() = oldest == queue_.end() ? status_ : oldest->status;
   batch.mutable_status()->set_exiting(false);
-  return Seal(batch, now_ns);
+  return StampAndSerialize(batch, now_ns);
 }
 
 std::optional<std::string> Outbox::Next(int64_t now_ns, bool heartbeat) {
@@ -148,12 +148,12 @@ std::optional<std::string> Outbox::Next(int64_t now_ns, bool heartbeat) {
     if (!heartbeat && !batch.has_records()) return std::nullopt;
     batch.set_recording(recording_);
     *batch.mutable_status() = status_;
-    return Seal(batch, now_ns);
+    return StampAndSerialize(batch, now_ns);
   }
   batch.set_recording(queue_.front().recording);
   *batch.mutable_status() = queue_.front().status;
-  if (!all_defined) return Seal(batch, now_ns);
-  std::string bytes = Seal(batch, now_ns) + queue_.front().records;
+  if (!all_defined) return StampAndSerialize(batch, now_ns);
+  std::string bytes = StampAndSerialize(batch, now_ns) + queue_.front().records;
   queued_bytes_ -= queue_.front().records.size() + kQueuedOverheadBytes;
   queue_.pop_front();
   return bytes;
@@ -174,7 +174,7 @@ bool Outbox::AddUnsentDefinitions(pb::Meta& meta) {
   return sent_.communicators == communicators_.size() && sent_.names == names_.size();
 }
 
-std::string Outbox::Seal(pb::Batch& batch, int64_t now_ns) {
+std::string Outbox::StampAndSerialize(pb::Batch& batch, int64_t now_ns) {
   batch.set_sequence(++sequence_);
   pb::AgentStatus& status = *batch.mutable_status();
   status.set_ledger_lost(ledger_lost_);

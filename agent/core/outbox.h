@@ -15,7 +15,7 @@
 
 namespace ndtrace {
 
-// What waits to be sent to the daemon, in bounded memory, with the count of all that was produced and lost.
+// The bounded queue of batches for the daemon, with counts of the records that were produced and lost.
 //
 // Shared by the agent's own threads; the job's never touch it. Definitions are kept apart from the queue and attached
 // when a batch is sent, so that dropping a batch or losing a connection loses none.
@@ -62,7 +62,7 @@ class Outbox {
   void Enqueue(pb::Records records, bool must_fit);
   bool MakeRoom(size_t bytes);
   bool AddUnsentDefinitions(pb::Meta& meta);
-  std::string Seal(pb::Batch& batch, int64_t now_ns);
+  std::string StampAndSerialize(pb::Batch& batch, int64_t now_ns);
 
   const size_t budget_bytes_;
   std::mutex mutex_;

@@ -28,7 +28,7 @@ namespace ndtrace::cupti {
   X(ActivityGetNextRecord)     \
   X(ActivityGetNumDroppedRecords)
 
-// The agent's only way to CUPTI.
+// The table through which the agent makes all its CUPTI calls.
 struct Api {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define NDT_DECLARE(name) decltype(&cupti##name) name = nullptr;

@@ -50,8 +50,8 @@ void LaunchGate::Reset() {
   inside_ = 0;
 }
 
-std::optional<int64_t> LaunchGate::RunBetweenLaunches(int64_t patience_ns, const std::function<void()>& change) {
-  for (const int64_t deadline_ns = MonotonicNs() + patience_ns;; Doze(kAttemptNs)) {
+std::optional<int64_t> LaunchGate::RunBetweenLaunches(int64_t max_wait_ns, const std::function<void()>& change) {
+  for (const int64_t deadline_ns = MonotonicNs() + max_wait_ns;; Doze(kAttemptNs)) {
     const int64_t closed_ns = MonotonicNs();
     closed_until_ns_ = closed_ns + kLongestHoldNs;
     while (inside_ > 0 && MonotonicNs() < closed_ns + kAttemptNs) Doze(10 * kMicrosecond);

@@ -21,9 +21,9 @@ class LaunchGate {
   // Forgets the threads that are inside. Call it while the callbacks are off.
   void Reset();
 
-  // Runs `change` in such a moment, and gives how long launches were held. Nothing, with `change` not run, if some
-  // thread stayed inside a launch for `patience_ns`.
-  std::optional<int64_t> RunBetweenLaunches(int64_t patience_ns, const std::function<void()>& change);
+  // Runs `change` in such a moment, and returns how long launches were held. Returns nothing, without running it,
+  // if some thread stayed inside a launch for `max_wait_ns`.
+  std::optional<int64_t> RunBetweenLaunches(int64_t max_wait_ns, const std::function<void()>& change);
 
  private:
   std::atomic<uint32_t> generation_{1};

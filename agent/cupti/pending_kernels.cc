@@ -6,7 +6,7 @@ namespace ndtrace::cupti {
 
 void PendingKernels::Reset(bool launches_come_first) {
   launches_come_first_ = launches_come_first;
-  given_up_ = 0;
+  abandoned_ = 0;
   for (std::atomic<uint64_t>& word : launched_) word.store(0, std::memory_order_relaxed);
   for (std::atomic<uint64_t>& word : delivered_) word.store(0, std::memory_order_relaxed);
 }
@@ -17,12 +17,12 @@ void PendingKernels::Launched(uint32_t correlation, bool is_kernel) {
   if (launches_come_first_.load(std::memory_order_relaxed)) {
     const uint64_t before =
         is_kernel ? word.fetch_or(bit, std::memory_order_relaxed) : word.fetch_and(~bit, std::memory_order_relaxed);
-    if ((before & bit) != 0) ++given_up_;
+    if ((before & bit) != 0) ++abandoned_;
     return;
   }
-  // Half a lap away nothing is under way, so those ids are settled and their bits made free.
+  // No kernel whose id is kIds / 2 away is still running, so the bits of those ids are cleared for reuse.
   const uint32_t opposite = correlation + kIds / 2;
-  given_up_ += std::popcount(Word(launched_, opposite).exchange(0) & ~Word(delivered_, opposite).exchange(0));
+  abandoned_ += std::popcount(Word(launched_, opposite).exchange(0) & ~Word(delivered_, opposite).exchange(0));
   if (is_kernel) word |= bit;
 }
 
@@ -35,7 +35,7 @@ void PendingKernels::Delivered(uint32_t correlation) {
 }
 
 uint64_t PendingKernels::Count() const {
-  uint64_t count = given_up_;
+  uint64_t count = abandoned_;
   for (size_t i = 0; i < kIds / 64; ++i) {
     count +=
         std::popcount(launched_[i].load(std::memory_order_relaxed) & ~delivered_[i].load(std::memory_order_relaxed));

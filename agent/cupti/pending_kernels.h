@@ -12,10 +12,10 @@ class PendingKernels {
   // Ids this far apart share a bit. A kernel that is still pending then never will have a record.
   static constexpr uint32_t kIds = uint32_t{1} << 22;
 
-  // Callbacks tell of a launch before its record comes. API records may tell of it afterwards, and twice.
+  // Callbacks report a launch before its kernel's record comes. API records may report it afterwards, and twice.
   void Reset(bool launches_come_first);
 
-  // Call this for graphs and copies too. Their records are not waited for, but may be told to Delivered.
+  // Call this for graphs and copies too. Their records are not waited for, but may be passed to Delivered.
   void Launched(uint32_t correlation, bool is_kernel);
   void Delivered(uint32_t correlation);
 
@@ -28,7 +28,7 @@ class PendingKernels {
   static std::atomic<uint64_t>& Word(Bits& bits, uint32_t correlation) { return bits[correlation % kIds / 64]; }
 
   std::atomic<bool> launches_come_first_{true};
-  std::atomic<uint64_t> given_up_{0};
+  std::atomic<uint64_t> abandoned_{0};
   Bits launched_{};
   Bits delivered_{};  // Only where launches need not come first.
 };

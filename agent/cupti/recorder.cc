@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kPumpPeriodNs = 10 * kMillisecond;
 constexpr int64_t kFlushPeriodNs = 500 * kMillisecond;
-// For launches that began before the callbacks were on, which the gate cannot see, to return.
+// This lets launches return that began before the callbacks were on, which the gate cannot see.
 constexpr int64_t kSettleNs = 20 * kMillisecond;
 constexpr int64_t kNotableHoldNs = 50 * kMillisecond;
 constexpr int64_t kNotableSilenceNs = 10 * kSecond;
@@ -29,13 +29,13 @@ void Recorder::BeginNow(const pb::Directive& directive) {
 
 void Recorder::Run() {
   bool driver_ready = false;
-  Orders::State state;
+  ControlState::State state;
   while (true) {
     int64_t timeout_ns = phase_ == Phase::kIdle && driver_ready ? 60 * kSecond : kPumpPeriodNs;
     if (phase_ == Phase::kWaiting) {
       timeout_ns = std::clamp<int64_t>(std::max(state.directive.start_ns(), ready_ns_) - MonotonicNs(), 0, timeout_ns);
     }
-    state = orders_.Await(state, timeout_ns);
+    state = control_.Await(state, timeout_ns);
     if (state.exiting) break;
     // This thread starts inside cuInit, and CUPTI must not be set up beside that.
     if (!driver_ready) {
@@ -44,13 +44,13 @@ void Recorder::Run() {
       for (pb::Device& device : *devices) outbox_.Define(std::move(device));
       driver_ready = true;
     }
-    Follow(state);
+    ApplyControlState(state);
   }
   // The job does not wait for its kernels here, so neither may we.
   if (phase_ != Phase::kIdle) End("", 0);
 }
 
-void Recorder::Follow(const Orders::State& state) {
+void Recorder::ApplyControlState(const ControlState::State& state) {
   const pb::Directive& directive = state.directive;
   const int64_t now_ns = MonotonicNs();
   if (phase_ != Phase::kIdle) {
@@ -67,7 +67,7 @@ void Recorder::Follow(const Orders::State& state) {
 
   const bool force = directive.forced_flushes() > std::exchange(forced_flushes_, directive.forced_flushes());
   if (phase_ == Phase::kRecording) {
-    if (tracer_ != nullptr) tracer_->Pump();
+    if (tracer_ != nullptr) tracer_->DecodeCompleted();
     if (force || now_ns >= next_flush_ns_) {
       if (tracer_ != nullptr) tracer_->Flush(force);
       if (tracer_ != nullptr && tracer_->silence_ns() > kNotableSilenceNs && !std::exchange(noted_silence_, true)) {
@@ -141,7 +141,7 @@ void Recorder::Begin() {
 
 void Recorder::Drain(int64_t deadline_ns) {
   tracer_->Disable();
-  while (MonotonicNs() < deadline_ns && !orders_.Await({}, 0).exiting) {
+  while (MonotonicNs() < deadline_ns && !control_.Await({}, 0).exiting) {
     // Also lets a launch that was under way reach NCCL's events.
     std::this_thread::sleep_for(std::chrono::nanoseconds(2 * kPumpPeriodNs));
     tracer_->Flush(/*forced=*/false);

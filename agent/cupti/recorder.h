@@ -6,7 +6,7 @@
 
 #include "agent/core/call_stack.h"
 #include "agent/core/collector.h"
-#include "agent/core/orders.h"
+#include "agent/core/control_state.h"
 #include "agent/core/outbox.h"
 #include "agent/cupti/api.h"
 
@@ -18,9 +18,9 @@ class Tracer;
 class Recorder {
  public:
   // `on_new_exit_handlers` is called whenever CUPTI may have registered some.
-  Recorder(Orders& orders, Outbox& outbox, Collector& collector, SearchPath search, size_t backlog_bytes,
+  Recorder(ControlState& control, Outbox& outbox, Collector& collector, SearchPath search, size_t backlog_bytes,
            std::function<void()> on_new_exit_handlers)
-      : orders_(orders),
+      : control_(control),
         outbox_(outbox),
         collector_(collector),
         search_(std::move(search)),
@@ -36,14 +36,14 @@ class Recorder {
  private:
   enum class Phase { kIdle, kWaiting, kRecording };
 
-  void Follow(const Orders::State& state);
+  void ApplyControlState(const ControlState::State& state);
   void Prepare(const pb::Directive& directive);
   void Begin();
   void Drain(int64_t deadline_ns);
   void End(const std::string& problem, int64_t drain_ns);
   void Note(const std::string& note);
 
-  Orders& orders_;
+  ControlState& control_;
   Outbox& outbox_;
   Collector& collector_;
   const SearchPath search_;
@@ -51,7 +51,7 @@ class Recorder {
   const std::function<void()> on_new_exit_handlers_;
   CallStackResolver call_stacks_;
   Tracer* tracer_ = nullptr;  // Null until CUPTI has been opened. Without it, the ledger and ranges are recorded.
-  std::string no_cupti_;      // What to tell the user then.
+  std::string no_cupti_;      // The message for the user if CUPTI could not be opened.
 
   bool has_enabled_ = false;
   bool noted_silence_ = false;

@@ -54,7 +54,7 @@ void Tracer::OnBufferCompleted(CUcontext /*context*/, uint32_t /*stream*/, uint8
   if (valid > 0) self.last_delivery_ns_ = MonotonicNs();
   if (flushing_here) return self.Consume({buffer, valid});
   if (self.burst_bytes_.fetch_add(valid) == 0) self.burst_began_ns_ = MonotonicNs();
-  if ((self.backlog_bytes_ += valid) <= self.max_backlog_bytes_ && self.filled_.TryPush({buffer, valid})) return;
+  if ((self.backlog_bytes_ += valid) <= self.max_backlog_bytes_ && self.completed_.TryPush({buffer, valid})) return;
   self.backlog_bytes_ -= valid;
   self.last_discard_ns_ = MonotonicNs();
   const RecordCounts counts = RecordDecoder::Discard(self.api_, self.watcher_, {buffer, valid});
@@ -62,7 +62,7 @@ void Tracer::OnBufferCompleted(CUcontext /*context*/, uint32_t /*stream*/, uint8
   self.pool_.Release(buffer);
 }
 
-void Tracer::Consume(Filled filled) {
+void Tracer::Consume(CompletedBuffer filled) {
   if (decoder_) decoder_->Decode({filled.data, filled.bytes});
   pool_.Release(filled.data);
   bytes_since_flush_ += filled.bytes;
@@ -82,7 +82,7 @@ absl::Status Tracer::Prepare(pb::Level level) {
 
 absl::Status Tracer::Enable(uint32_t epoch) {
   // With no decoder yet, this throws away whatever came late for an earlier recording.
-  if (BuffersOut() > 0) Flush(/*forced=*/true);
+  if (BuffersHeldByCupti() > 0) Flush(/*forced=*/true);
   for (std::atomic<uint64_t>& count : discarded_) count = 0;
   dropped_by_cupti_ = recent_bytes_ = burst_bytes_ = bytes_since_flush_ = 0;
   last_ping_ns_ = silent_since_ns_ = 0;
@@ -118,8 +118,8 @@ absl::Status Tracer::Enable(uint32_t epoch) {
   return outcome;
 }
 
-void Tracer::Pump() {
-  filled_.Drain([&](const Filled& filled) {
+void Tracer::DecodeCompleted() {
+  completed_.Drain([&](const CompletedBuffer& filled) {
     Consume(filled);
     backlog_bytes_ -= filled.bytes;
   });
@@ -137,12 +137,12 @@ void Tracer::Ping() {
 }
 
 void Tracer::Flush(bool forced) {
-  Pump();
+  DecodeCompleted();
   Ping();
   flushing_here = true;
   api_.ActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
   flushing_here = false;
-  Pump();
+  DecodeCompleted();
   size_t dropped = 0;
   api_.ActivityGetNumDroppedRecords(nullptr, 0, &dropped);
   if (!decoder_) return;
@@ -153,7 +153,7 @@ void Tracer::Flush(bool forced) {
   recent_bytes_ = std::exchange(bytes_since_flush_, 0);
   burst_bytes_ = 0;
   if (last_delivery_ns_ >= silent_since_ns_) silent_since_ns_ = 0;
-  if (silent_since_ns_ == 0 && LastAskedNs() > last_delivery_ns_) silent_since_ns_ = LastAskedNs();
+  if (silent_since_ns_ == 0 && LastExpectedRecordNs() > last_delivery_ns_) silent_since_ns_ = LastExpectedRecordNs();
 }
 
 void Tracer::Disable() {
@@ -172,7 +172,7 @@ bool Tracer::drained() const {
   if (!decoder_) return true;
   const int64_t quiet_ns = MonotonicNs() - last_progress_ns_;
   const bool kernels_in = subscribed_ && watcher_.pending().Count() <= dropped_by_cupti_;
-  if (BuffersOut() == 0) return kernels_in || quiet_ns > 200 * kMillisecond;
+  if (BuffersHeldByCupti() == 0) return kernels_in || quiet_ns > 200 * kMillisecond;
   // A buffer that is still out may hold a graph's kernels or a copy, or nothing at all.
   return kernels_in && quiet_ns > (watcher_.saw_graph_launch() ? 2 * kSecond : 200 * kMillisecond);
 }
@@ -181,7 +181,7 @@ void Tracer::Finish() {
   cut_off_ = false;
   if (decoder_) {
     Flush(/*forced=*/true);
-    cut_off_ = subscribed_ ? LastAskedNs() > last_delivery_ns_
+    cut_off_ = subscribed_ ? LastExpectedRecordNs() > last_delivery_ns_
                            : !decoder_->ping_answered() && last_discard_ns_ < last_ping_ns_;
     if (cut_off_) stolen_buffers_ = pool_.in_use();
     const uint64_t undelivered = subscribed_ || decoder_->launches_are_kernels() ? watcher_.pending().Count() : 0;

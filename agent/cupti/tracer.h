@@ -17,20 +17,21 @@ namespace ndtrace::cupti {
 
 // Turns CUPTI's records on and off and gets them into the outbox. Nothing here synchronises with the GPU.
 //
-// A recording is Prepare, Enable, any number of Pump and Flush, Disable, more of those until drained(), and Finish. One
-// thread at a time calls these. CUPTI's buffer callbacks carry no argument and may come late, so there is one tracer in
-// a process and it is never destroyed.
+// A recording is Prepare, Enable, any number of DecodeCompleted and Flush, Disable, more of those until drained(), and
+// Finish. One thread at a time calls these. CUPTI's buffer callbacks carry no argument and may come late, so there is
+// one tracer in a process and it is never destroyed.
 class Tracer {
  public:
   Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes);
 
-  // The slow part of starting. After a failure of this or Enable, call Disable and Finish.
+  // Does the slow part of starting. After a failure of this or Enable, call Disable and Finish.
   absl::Status Prepare(pb::Level level);
-  absl::Status Enable(uint32_t epoch);  // Sets the journal's.
+  absl::Status Enable(uint32_t epoch);  // Sets journal.epoch.
 
   // Decodes the buffers that CUPTI has given back.
-  void Pump();
-  // A plain flush withholds any buffer with an unfinished kernel. A forced one gives those kernels up for good.
+  void DecodeCompleted();
+  // A plain flush withholds any buffer with an unfinished kernel. A forced one delivers it, and those kernels never get
+  // their times.
   void Flush(bool forced);
 
   void Disable();
@@ -41,7 +42,7 @@ class Tracer {
   // Whether CUPTI holds so many buffers that the recording must end before it is refused one.
   bool short_of_buffers() const { return pool_.in_use() > BufferPool::kBuffers * 3 / 4; }
   // For how long there has been something to record, while CUPTI gave no record at all.
-  int64_t silence_ns() const { return silent_since_ns_ == 0 ? 0 : LastAskedNs() - silent_since_ns_; }
+  int64_t silence_ns() const { return silent_since_ns_ == 0 ? 0 : LastExpectedRecordNs() - silent_since_ns_; }
   // After Finish: whether the records stopped before the recording did. Another profiler causes that, with no error, by
   // registering its own buffer callbacks or by turning records off.
   bool was_cut_off() const { return cut_off_; }
@@ -50,7 +51,7 @@ class Tracer {
   int64_t held_ns() const { return held_ns_; }
 
  private:
-  struct Filled {
+  struct CompletedBuffer {
     uint8_t* data;
     size_t bytes;
   };
@@ -58,17 +59,17 @@ class Tracer {
   static void CUPTIAPI OnBufferRequested(uint8_t** buffer, size_t* size, size_t* max_records);
   static void CUPTIAPI OnBufferCompleted(CUcontext context, uint32_t stream, uint8_t* buffer, size_t size,
                                          size_t valid);
-  void Consume(Filled filled);
+  void Consume(CompletedBuffer filled);
   void Ping();
-  int64_t LastAskedNs() const { return subscribed_ ? watcher_.last_expected_ns() : last_ping_ns_; }
-  size_t BuffersOut() const { return pool_.in_use() - std::min(pool_.in_use(), stolen_buffers_); }
+  int64_t LastExpectedRecordNs() const { return subscribed_ ? watcher_.last_expected_ns() : last_ping_ns_; }
+  size_t BuffersHeldByCupti() const { return pool_.in_use() - std::min(pool_.in_use(), stolen_buffers_); }
 
   const Api api_;
   Outbox& outbox_;
   const size_t max_backlog_bytes_;
   BufferPool pool_;
   LaunchWatcher watcher_{api_};
-  Ring<Filled, BufferPool::kBuffers> filled_;
+  Ring<CompletedBuffer, BufferPool::kBuffers> completed_;
   std::atomic<size_t> backlog_bytes_{0};
   std::atomic<size_t> recent_bytes_{0};     // Delivered in the last period between flushes.
   std::atomic<size_t> burst_bytes_{0};      // Delivered since the last flush,
@@ -80,7 +81,7 @@ class Tracer {
   bool subscribed_ = false;
   bool full_ = false;
   std::vector<CUpti_ActivityKind> enabled_;
-  std::optional<CUpti_ActivityThreadIdType> thread_id_type_;  // To restore.
+  std::optional<CUpti_ActivityThreadIdType> thread_id_type_;  // CUPTI's earlier setting, to be restored.
   std::optional<RecordDecoder> decoder_;
   uint64_t dropped_by_cupti_ = 0;
   size_t bytes_since_flush_ = 0;

@@ -64,18 +64,18 @@ uint8_t ElementBytes(const char* datatype) {
   return name.ends_with("64") ? 8 : name.ends_with("32") ? 4 : name.ends_with("16") ? 2 : 1;
 }
 
-Operation Describe(uint32_t communicator, Origin origin, const Task& task) {
+Operation Describe(uint32_t communicator, EventHandle handle, const Task& task) {
   Operation operation{.time_ns = MonotonicNs(), .communicator = communicator};
   operation.function = IndexOf(kFunctions, task.function);
-  operation.flags = origin.autograd ? pb::OPERATION_AUTOGRAD : 0;
+  operation.flags = handle.autograd ? pb::OPERATION_AUTOGRAD : 0;
   operation.element_bytes = ElementBytes(task.datatype);
   operation.bytes = task.count * operation.element_bytes;
   operation.peer = NeedsEveryRank(operation.function) ? -1 : task.peer;
   operation.algorithm = IndexOf(kAlgorithms, task.algorithm);
   operation.protocol = IndexOf(kProtocols, task.protocol);
   operation.thread = ThisThread().id;
-  operation.group = origin.group;
-  operation.graph_place = origin.graph_place;
+  operation.group = handle.group;
+  operation.graph_place = handle.graph_place;
   return operation;
 }
 
@@ -84,8 +84,8 @@ JobThread::LastKernel LastKernelOf(const JobThread& thread) {
   return kernel.epoch == journal.epoch.load(std::memory_order_relaxed) ? kernel : JobThread::LastKernel{};
 }
 
-void NoteIfScalar(uint8_t function, const Task& task, uint32_t group) {
-  if (function == pb::FUNCTION_ALL_REDUCE && task.count == 1 && Recording()) NoteCallStack(group);
+void RecordStackIfScalar(uint8_t function, const Task& task, uint32_t group) {
+  if (function == pb::FUNCTION_ALL_REDUCE && task.count == 1 && Recording()) RecordCallStack(group);
 }
 
 }  // namespace
@@ -106,47 +106,47 @@ Communicator* Communicator::Create(int size) {
 
 void Communicator::Announce(uint64_t hash, int rank, const char* name) {
   if (announced_.load(std::memory_order_relaxed) || rank < 0 || rank >= kMaxRanks) return;
-  CommunicatorNote note{id_, hash, rank, size_, device_, global_rank_, world_size_, {}};
+  CommunicatorInfo note{id_, hash, rank, size_, device_, global_rank_, world_size_, {}};
   if (name != nullptr) std::memcpy(note.name, name, strnlen(name, sizeof note.name));
   announced_.store(journal.communicators.TryPush(note), std::memory_order_relaxed);
 }
 
-Origin Communicator::BeginGroupCall() {
+EventHandle Communicator::BeginGroupCall() {
   JobThread& thread = ThisThread();
   thread.last_kernel = {};
   thread_events.pending_count = 0;
   return {.group = Next(group_count) + 1, .autograd = thread.autograd, .ends_group_call = true};
 }
 
-Origin Communicator::CollectiveCall(Origin group, const Task& task, bool captured) {
-  Origin origin = PointToPointCall(group, captured);
-  if (captured) origin.graph_place = Next(captured_calls_) + 1;
+EventHandle Communicator::CollectiveCall(EventHandle group, const Task& task, bool captured) {
+  EventHandle handle = PointToPointCall(group, captured);
+  if (captured) handle.graph_place = Next(captured_calls_) + 1;
   const uint8_t function = IndexOf(kFunctions, task.function);
   const uint64_t sequence = captured ? 0 : Next(calls_[function]);
-  if (!Recording() || size_ == 1) return origin;
+  if (!Recording() || size_ == 1) return handle;
 
-  NoteIfScalar(function, task, origin.group);
+  RecordStackIfScalar(function, task, handle.group);
   ThreadEvents& events = thread_events;
   if (events.pending_count < kMaxPendingCalls) {
-    Operation& operation = events.pending[events.pending_count++] = Describe(id_, origin, task);
+    Operation& operation = events.pending[events.pending_count++] = Describe(id_, handle, task);
     operation.flags |= pb::OPERATION_CALL_ONLY | (captured ? pb::OPERATION_CAPTURED : 0);
     operation.sequence = sequence;
   }
-  return origin;
+  return handle;
 }
 
-Origin Communicator::PointToPointCall(Origin group, bool captured) {
+EventHandle Communicator::PointToPointCall(EventHandle group, bool captured) {
   return {.group = group.group, .captured = captured, .autograd = group.autograd};
 }
 
-Origin Communicator::BeginPlanLaunch(Origin group) {
+EventHandle Communicator::BeginPlanLaunch(EventHandle group) {
   ThisThread().last_kernel = {};
   thread_events.launching_communicator = id_;
   thread_events.pending_count = 0;
   return {.group = group.group, .ends_plan_launch = true};
 }
 
-Origin Communicator::BeginPlan() {
+EventHandle Communicator::BeginPlan() {
   ThreadEvents& events = thread_events;
   JobThread& thread = ThisThread();
   events.plan = Next(plan_count) + 1;
@@ -156,14 +156,14 @@ Origin Communicator::BeginPlan() {
   return {.group = events.plan, .captured = events.plan_kernel.captured, .autograd = thread.autograd};
 }
 
-void Communicator::AddOperation(Origin origin, const Task& task, bool calls_are_reported) {
+void Communicator::AddOperation(EventHandle handle, const Task& task, bool calls_are_reported) {
   const ThreadEvents& events = thread_events;
-  Operation operation = Describe(id_, origin, task);
+  Operation operation = Describe(id_, handle, task);
   operation.plan = events.plan;
   operation.correlation = events.plan_kernel.correlation;
 
   Lane lane = kPlain;
-  if (origin.captured) {
+  if (handle.captured) {
     lane = events.plan_launched_here || !calls_are_reported ? kCaptured : kReplayed;
     operation.flags |= lane == kCaptured ? pb::OPERATION_CAPTURED : pb::OPERATION_REPLAYED;
   }
@@ -174,20 +174,20 @@ void Communicator::AddOperation(Origin origin, const Task& task, bool calls_are_
     PeerCounts& peer = peers_[task.peer];
     operation.sequence = Next(operation.function == pb::FUNCTION_SEND ? peer.sends[lane] : peer.receives[lane]);
   }
-  if (!calls_are_reported) NoteIfScalar(operation.function, task, origin.group);
+  if (!calls_are_reported) RecordStackIfScalar(operation.function, task, handle.group);
   journal.operations.Push(operation);
 }
 
-void Communicator::End(Origin origin) {
-  if (!origin.ends_plan_launch && !origin.ends_group_call) return;
+void Communicator::End(EventHandle handle) {
+  if (!handle.ends_plan_launch && !handle.ends_group_call) return;
   ThreadEvents& events = thread_events;
-  events.just_launched = origin.ends_plan_launch;
+  events.just_launched = handle.ends_plan_launch;
   const int pending_count = std::exchange(events.pending_count, 0);
   if (!Recording()) return;
   const uint32_t correlation = LastKernelOf(ThisThread()).correlation;
   if (correlation == 0) return;
-  if (origin.ends_plan_launch) {
-    journal.plan_launches.Push({MonotonicNs(), events.launching_communicator, origin.group, correlation});
+  if (handle.ends_plan_launch) {
+    journal.plan_launches.Push({MonotonicNs(), events.launching_communicator, handle.group, correlation});
     return;
   }
   // A kernel with no plan: symmetric kernels (2.27 on) and broadcasts (2.29 on) are reported only as calls.

@@ -1,6 +1,8 @@
 #pragma once
 
-// Turns NCCL's events, whatever the interface's version, into rows of the journal. All of it runs on the job's threads.
+// The ledger is the record of the NCCL operations that a process enqueues. This turns the profiler plugin's events,
+// whatever the interface's version, into its rows in the journal. All of it runs on the job's threads.
+// A plan is NCCL's ncclKernelPlan: the operations that one kernel runs.
 //
 // An eager call gives, on one thread:
 //   v5 only:  group call begins, call..., { plan launch begins, the launch, plan launch ends,
@@ -19,7 +21,7 @@ namespace ndtrace::nccl {
 
 // What an event's handle stands for. Replays hand back handles that were stopped long ago, so it is all in the handle's
 // bits and points to nothing.
-struct Origin {
+struct EventHandle {
   uint32_t group = 0;
   uint32_t graph_place : 24 = 0;
   uint32_t captured : 1 = 0;
@@ -28,14 +30,14 @@ struct Origin {
   uint32_t ends_plan_launch : 1 = 0;
   uint32_t not_null : 4 = 1;
 };
-static_assert(sizeof(Origin) == sizeof(void*));
+static_assert(sizeof(EventHandle) == sizeof(void*));
 
-// An operation as NCCL words it.
+// An operation as NCCL's event describes it.
 struct Task {
   const char* function = nullptr;
   const char* datatype = nullptr;
   uint64_t count = 0;
-  int peer = -1;  // Or root.
+  int peer = -1;  // Or the root of a collective.
   uint64_t sequence = 0;
   const char* algorithm = nullptr;
   const char* protocol = nullptr;
@@ -49,14 +51,14 @@ class Communicator {
   // Only the first call counts.
   void Announce(uint64_t hash, int rank, const char* name);
 
-  Origin BeginGroupCall();
-  Origin CollectiveCall(Origin group, const Task& task, bool captured);
-  Origin PointToPointCall(Origin group, bool captured);
-  Origin BeginPlanLaunch(Origin group);
-  // Before v5, the result is the origin of the plan's operations.
-  Origin BeginPlan();
-  void AddOperation(Origin origin, const Task& task, bool calls_are_reported);
-  static void End(Origin origin);
+  EventHandle BeginGroupCall();
+  EventHandle CollectiveCall(EventHandle group, const Task& task, bool captured);
+  EventHandle PointToPointCall(EventHandle group, bool captured);
+  EventHandle BeginPlanLaunch(EventHandle group);
+  // Before v5, the result is the parent of the plan's operations.
+  EventHandle BeginPlan();
+  void AddOperation(EventHandle handle, const Task& task, bool calls_are_reported);
+  static void End(EventHandle handle);
 
  private:
   enum Lane { kPlain, kCaptured, kReplayed, kLanes };

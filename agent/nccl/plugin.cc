@@ -26,8 +26,8 @@ Communicator* Attach(uint32_t version, int size, void** context, int* mask) {
   return communicator;
 }
 
-Origin OriginOf(void* handle) { return std::bit_cast<Origin>(handle); }
-void* HandleOf(Origin origin) { return std::bit_cast<void*>(origin); }
+EventHandle OriginOf(void* handle) { return std::bit_cast<EventHandle>(handle); }
+void* HandleOf(EventHandle origin) { return std::bit_cast<void*>(origin); }
 
 template <size_t N>
 const char* NameOf(const char* const (&names)[N], uint8_t number) {
@@ -98,7 +98,7 @@ Result InitializeV5(void** context, uint64_t hash, int* mask, const char* name, 
 
 Result StartEventV5(void* context, void** handle, EventV5* event) {
   auto* communicator = static_cast<Communicator*>(context);
-  const Origin parent = OriginOf(event->parent);
+  const EventHandle parent = OriginOf(event->parent);
   switch (communicator != nullptr ? event->type : 0) {
     case kGroupApi:
       *handle = HandleOf(communicator->BeginGroupCall());

@@ -40,11 +40,11 @@ ContextPair* FindContextPair(void* context) {
   return offset < sizeof context_pairs ? &context_pairs[offset / sizeof(ContextPair)] : nullptr;
 }
 
-void* JoinHandles(HandlePair pair, bool lasting) {
+void* JoinHandles(HandlePair pair, bool for_graph) {
   if (pair.agent == nullptr) return pair.site;
-  PairTable& table = pair_tables[lasting];
+  PairTable& table = pair_tables[for_graph];
   const uint64_t number = table.count.fetch_add(1, std::memory_order_relaxed) % (uint64_t{1} << kTableShift);
-  const uint64_t handle = kJoinedMark << kMarkShift | uint64_t{lasting} << kTableShift | number;
+  const uint64_t handle = kJoinedMark << kMarkShift | uint64_t{for_graph} << kTableShift | number;
   PairTable::Slot& slot = table.slots[number % kPairsKept];
   slot.handle.store(0, std::memory_order_relaxed);
   slot.agent.store(pair.agent, std::memory_order_release);

@@ -17,12 +17,12 @@ struct HandlePair {
   void* site = nullptr;
 };
 
-// A pair is remembered while 65,536 more are made. `lasting` ones, which the replays of a graph hand back, count apart.
-void* JoinHandles(HandlePair pair, bool lasting);
+// A pair is remembered while 65,536 more are made. Those `for_graph`, which a graph's replays hand back, count apart.
+void* JoinHandles(HandlePair pair, bool for_graph);
 // Nulls for a pair that has been forgotten.
 HandlePair SplitHandle(void* handle);
 
-// What a communicator is to each plugin.
+// Each plugin's context for one communicator.
 struct ContextPair {
   std::atomic<bool> taken{false};
   void* agent = nullptr;

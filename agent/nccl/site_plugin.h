@@ -14,7 +14,7 @@ void TakePluginSlot(const std::string& agent);
 // Whether NCCL would have found another plugin. The first call opens it, on the thread on which NCCL would have.
 bool HasSitePlugin();
 
-// Whether this thread is looking into that plugin now. It may be the agent itself under another name.
+// Whether this thread is opening that plugin now. It may be the agent itself under another name.
 bool IsOpeningSitePlugin();
 
 // Its ncclProfiler_v`version`, or null.

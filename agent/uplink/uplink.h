@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "agent/core/collector.h"
-#include "agent/core/orders.h"
+#include "agent/core/control_state.h"
 #include "agent/core/outbox.h"
 #include "agent/uplink/connection.h"
 
@@ -15,25 +15,25 @@ namespace ndtrace {
 // on.
 class Uplink {
  public:
-  Uplink(std::filesystem::path socket, Orders& orders, Outbox& outbox, Collector& collector)
-      : socket_(std::move(socket)), orders_(orders), outbox_(outbox), collector_(collector) {}
+  Uplink(std::filesystem::path socket, ControlState& control, Outbox& outbox, Collector& collector)
+      : socket_(std::move(socket)), control_(control), outbox_(outbox), collector_(collector) {}
 
   // Returns when the process exits.
   void Run();
 
  private:
   void Connect();
-  // Sends until the outbox is empty, and says so, or until the deadline.
+  // Sends until the outbox is empty or the deadline passes. Returns whether it is empty.
   bool Send(int64_t deadline_ns, bool heartbeat);
   void Poll(int64_t timeout_ns);
-  void SayGoodbye();
+  void FlushAndDisconnect();
 
   const std::filesystem::path socket_;
-  Orders& orders_;
+  ControlState& control_;
   Outbox& outbox_;
   Collector& collector_;
   std::optional<Connection> connection_;
-  bool greeted_ = false;
+  bool sent_hello_ = false;
   int64_t next_connect_ns_ = 0;
 };
 

@@ -8,7 +8,7 @@ namespace ndtrace {
 namespace {
 
 // Whether a link's limits hold, with its clocks corrected by these maps and each allowed to be off as its fit says.
-bool Holds(const OffsetEvidence& evidence, const OffsetFit& from, const OffsetFit& to) {
+bool LimitsHold(const OffsetEvidence& evidence, const OffsetFit& from, const OffsetFit& to) {
   const auto excess_ns = [&](const ClockMap::Point& limit) {
     return from.map(limit.time_ns) - to.map(limit.time_ns + limit.offset_ns);
   };
@@ -39,18 +39,18 @@ class ClockGraph {
   std::vector<Correction> Solve() {
     for (size_t i = 0; i < clocks_.size(); ++i) {
       // A chain replaces a known bound only if it is less than half as wide.
-      if (const std::optional<int64_t>& bound_ns = clocks_[i].bound_ns) Offer(i, *bound_ns / 2, -1);
+      if (const std::optional<int64_t>& bound_ns = clocks_[i].bound_ns) Relax(i, *bound_ns / 2, -1);
     }
-    Grow();
+    GrowShortestPaths();
     // Clocks that are tied only to each other should at least agree with each other.
     for (size_t i = 0; i < clocks_.size(); ++i) {
       if (nodes_[i].settled) continue;
-      Offer(i, 0, -1);
-      Grow();
+      Relax(i, 0, -1);
+      GrowShortestPaths();
     }
     for (size_t i = 0; i < links_.size(); ++i) CrossCheck(i);
     std::vector<Correction> corrections(clocks_.size());
-    for (const int i : order_) corrections[i] = Decide(i);
+    for (const int i : order_) corrections[i] = CorrectionOf(i);
     return corrections;
   }
 
@@ -63,17 +63,17 @@ class ClockGraph {
     int root = -1;
     int depth = 0;
     bool settled = false;
-    bool doubted = false;
-    bool moved = false;
+    bool contradicted = false;
+    bool corrected = false;
     OffsetFit fit;
   };
 
-  int Other(int link, int clock) const { return links_[link].from + links_[link].to - clock; }
+  int OtherEnd(int link, int clock) const { return links_[link].from + links_[link].to - clock; }
   bool TwoSided(int link) const {
     return !links_[link].evidence.at_most.empty() && !links_[link].evidence.at_least.empty();
   }
 
-  void Offer(int clock, int64_t cost_ns, int link) {
+  void Relax(int clock, int64_t cost_ns, int link) {
     Node& node = nodes_[clock];
     if (node.settled || (node.cost_ns && *node.cost_ns <= cost_ns)) return;
     node.cost_ns = cost_ns;
@@ -82,7 +82,7 @@ class ClockGraph {
   }
 
   // Dijkstra's search, for the chains with the narrowest bounds.
-  void Grow() {
+  void GrowShortestPaths() {
     while (!queue_.empty()) {
       const int clock = -queue_.top().second;
       queue_.pop();
@@ -93,7 +93,7 @@ class ClockGraph {
         node.root = clock;
         node.fit.below_ns = node.fit.above_ns = node.fit.noise_ns = clocks_[clock].bound_ns.value_or(0);
       } else if (const std::optional<OffsetFit>& fit = fits_[node.link]) {
-        node.parent = Other(node.link, clock);
+        node.parent = OtherEnd(node.link, clock);
         const Node& parent = nodes_[node.parent];
         node.root = parent.root;
         node.depth = parent.depth + 1;
@@ -101,7 +101,7 @@ class ClockGraph {
       }
       for (const int link : node.links) {
         if (const std::optional<OffsetFit>& fit = fits_[link]) {
-          Offer(Other(link, clock), node.fit.bound_ns() + fit->bound_ns(), link);
+          Relax(OtherEnd(link, clock), node.fit.bound_ns() + fit->bound_ns(), link);
         }
       }
     }
@@ -109,27 +109,27 @@ class ClockGraph {
 
   bool Anchored(int clock) const { return clocks_[nodes_[clock].root].bound_ns.has_value(); }
 
-  // If a link disagrees with the chains of its two clocks, any link of that circle may be the false one. A link that
+  // If a link disagrees with the chains of its two clocks, any link of that cycle may be the false one. A link that
   // disagrees with itself is false, and says nothing of the others.
   void CrossCheck(int link) {
     int a = links_[link].from, b = links_[link].to;
     if (TwoSided(link) && !fits_[link]) return;
     if (nodes_[a].root != nodes_[b].root && !(Anchored(a) && Anchored(b))) return;
-    if (Holds(links_[link].evidence, nodes_[a].fit, nodes_[b].fit)) return;
+    if (LimitsHold(links_[link].evidence, nodes_[a].fit, nodes_[b].fit)) return;
     while (a != b) {
       if (nodes_[a].depth < nodes_[b].depth) std::swap(a, b);
       if (nodes_[a].parent < 0) break;
-      nodes_[a].doubted = true;
+      nodes_[a].contradicted = true;
       a = nodes_[a].parent;
     }
   }
 
-  // Needs its parent to be decided.
-  Correction Decide(int clock) {
+  // Must have been called for the clock's parent.
+  Correction CorrectionOf(int clock) {
     Node& node = nodes_[clock];
-    if (node.parent >= 0) node.doubted |= nodes_[node.parent].doubted;
-    if (clocks_[clock].bound_ns && (node.parent < 0 || node.doubted)) return {Correction::kNothingBetter};
-    if (node.doubted) return {Correction::kContradicted};
+    if (node.parent >= 0) node.contradicted |= nodes_[node.parent].contradicted;
+    if (clocks_[clock].bound_ns && (node.parent < 0 || node.contradicted)) return {Correction::kNothingBetter};
+    if (node.contradicted) return {Correction::kContradicted};
     if (node.parent < 0) {
       const auto contradictory = [&](int link) { return TwoSided(link) && !fits_[link]; };
       return {std::ranges::any_of(node.links, contradictory) ? Correction::kContradicted : Correction::kUnconnected};
@@ -137,10 +137,11 @@ class ClockGraph {
     const OffsetFit& fit = node.fit;
     const int64_t least_ns = std::ranges::min(fit.map.points(), {}, &ClockMap::Point::offset_ns).offset_ns;
     const int64_t most_ns = std::ranges::max(fit.map.points(), {}, &ClockMap::Point::offset_ns).offset_ns;
-    node.moved = most_ns > std::min(fit.noise_ns, fit.below_ns) || -least_ns > std::min(fit.noise_ns, fit.above_ns) ||
-                 (!nodes_[node.parent].moved && !Holds(links_[node.link].evidence, {}, {}));
+    node.corrected = most_ns > std::min(fit.noise_ns, fit.below_ns) ||
+                     -least_ns > std::min(fit.noise_ns, fit.above_ns) ||
+                     (!nodes_[node.parent].corrected && !LimitsHold(links_[node.link].evidence, {}, {}));
     const Correction::Outcome outcome = Anchored(clock) ? Correction::kBounded : Correction::kUnconnected;
-    if (node.moved) return {outcome, fit.map, fit.bound_ns()};
+    if (node.corrected) return {outcome, fit.map, fit.bound_ns()};
     return {outcome, ClockMap(), std::max(most_ns + fit.above_ns, fit.below_ns - least_ns)};
   }
 

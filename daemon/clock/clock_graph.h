@@ -10,7 +10,7 @@
 
 namespace ndtrace {
 
-// All clocks are already meant to show the same time.
+// A clock that has been mapped to the common time already, so that its expected correction is zero.
 struct GraphClock {
   Period period;
   std::optional<int64_t> bound_ns;  // Its error, if that is known.
@@ -31,7 +31,7 @@ struct Correction {
   };
 
   Outcome outcome = kUnconnected;
-  ClockMap map;  // Level at 0 unless the evidence shows that the clock is wrong.
+  ClockMap map;  // The identity, unless the evidence shows that the clock is wrong.
   int64_t bound_ns = 0;
 };
 

@@ -20,39 +20,39 @@ constexpr size_t kFewestNear = 4;
 constexpr double kNearNoiseNs = 5 * kMicrosecond;
 
 // Relative to an origin, so that doubles keep nanoseconds.
-struct Reading {
+struct OffsetSample {
   double time;
   double offset;
 };
-using Readings = std::span<const Reading>;
+using OffsetSamples = std::span<const OffsetSample>;
 
-std::vector<Reading> Relative(const std::vector<ClockMap::Point>& points, ClockMap::Point origin, int sign) {
-  std::vector<Reading> readings;
-  readings.reserve(points.size());
+std::vector<OffsetSample> Relative(const std::vector<ClockMap::Point>& points, ClockMap::Point origin, int sign) {
+  std::vector<OffsetSample> samples;
+  samples.reserve(points.size());
   for (const ClockMap::Point& point : points) {
-    readings.push_back({static_cast<double>(point.time_ns - origin.time_ns),
-                        static_cast<double>(sign * (point.offset_ns - origin.offset_ns))});
+    samples.push_back({static_cast<double>(point.time_ns - origin.time_ns),
+                       static_cast<double>(sign * (point.offset_ns - origin.offset_ns))});
   }
-  std::ranges::sort(readings, {}, &Reading::time);
-  return readings;
+  std::ranges::sort(samples, {}, &OffsetSample::time);
+  return samples;
 }
 
-Readings Between(Readings readings, double from, double to) {
-  return {std::ranges::lower_bound(readings, from, {}, &Reading::time),
-          std::ranges::upper_bound(readings, to, {}, &Reading::time)};
+OffsetSamples SamplesBetween(OffsetSamples samples, double from, double to) {
+  return {std::ranges::lower_bound(samples, from, {}, &OffsetSample::time),
+          std::ranges::upper_bound(samples, to, {}, &OffsetSample::time)};
 }
 
-// The highest line of that rate which passes below all the readings, by its offset at time 0.
-double Lowest(Readings readings, double rate) {
+// The highest line of that rate which passes below all the samples, by its offset at time 0.
+double InterceptBelow(OffsetSamples samples, double rate) {
   double lowest = kInfinity;
-  for (const Reading& reading : readings) lowest = std::min(lowest, reading.offset - rate * reading.time);
+  for (const OffsetSample& sample : samples) lowest = std::min(lowest, sample.offset - rate * sample.time);
   return lowest;
 }
 
 // The highest that an offset can be which passes below all limits, at a rate between `slowest` and `fastest`.
-class Ceiling {
+class UpperEnvelope {
  public:
-  Ceiling(Readings limits, double slowest, double fastest)
+  UpperEnvelope(OffsetSamples limits, double slowest, double fastest)
       : limits_(limits),
         slowest_(slowest),
         fastest_(fastest),
@@ -65,18 +65,18 @@ class Ceiling {
   }
 
   double At(double time) const {
-    const size_t i = std::ranges::upper_bound(limits_, time, {}, &Reading::time) - limits_.begin();
+    const size_t i = std::ranges::upper_bound(limits_, time, {}, &OffsetSample::time) - limits_.begin();
     return std::min(earlier_[i] + fastest_ * time, later_[i] + slowest_ * time);
   }
 
   // How far it rises above the lines through `knots`, whose offsets count `sign` times.
-  double MostAbove(Readings knots, int sign) const {
+  double MostAbove(OffsetSamples knots, int sign) const {
     double most = 0;
-    for (const Reading& knot : knots) most = std::max(most, At(knot.time) - sign * knot.offset);
+    for (const OffsetSample& knot : knots) most = std::max(most, At(knot.time) - sign * knot.offset);
     for (size_t i = 1; i < limits_.size(); ++i) {
       const double peak =
           std::clamp((later_[i] - earlier_[i]) / (fastest_ - slowest_), limits_[i - 1].time, limits_[i].time);
-      const auto next = std::ranges::upper_bound(knots, peak, {}, &Reading::time);
+      const auto next = std::ranges::upper_bound(knots, peak, {}, &OffsetSample::time);
       if (next == knots.begin() || next == knots.end()) continue;
       const double part = (peak - next[-1].time) / (next->time - next[-1].time);
       most = std::max(most, At(peak) - sign * std::lerp(next[-1].offset, next->offset, part));
@@ -85,7 +85,7 @@ class Ceiling {
   }
 
  private:
-  Readings limits_;
+  OffsetSamples limits_;
   double slowest_;
   double fastest_;
   std::vector<double> earlier_;  // From the limits before each index,
@@ -93,26 +93,26 @@ class Ceiling {
 };
 
 // Lower limits are kept negated, so that one piece of code serves both sides.
-struct Corridor {
-  Readings upper;
-  Readings lower;
+struct OffsetBounds {
+  OffsetSamples upper;
+  OffsetSamples lower;
 
-  double Width(double rate) const { return Lowest(upper, rate) + Lowest(lower, -rate); }
+  double Width(double rate) const { return InterceptBelow(upper, rate) + InterceptBelow(lower, -rate); }
 };
 
-// The rate of the line with the most room, or 0 if that does nearly as well.
-double RoomiestRate(const Corridor& corridor) {
+// The rate of the line with the widest margin between the limits, or 0 if that does nearly as well.
+double MaxMarginRate(const OffsetBounds& bounds) {
   double low = -kMaxDrift, high = kMaxDrift;
   while (high - low > 1e-10) {
     const double middle = (low + high) / 2;
-    (corridor.Width(middle - 1e-11) < corridor.Width(middle + 1e-11) ? low : high) = middle;
+    (bounds.Width(middle - 1e-11) < bounds.Width(middle + 1e-11) ? low : high) = middle;
   }
-  return corridor.Width(0) >= 0.75 * corridor.Width(low) && corridor.Width(0) >= 0 ? 0 : low;
+  return bounds.Width(0) >= 0.75 * bounds.Width(low) && bounds.Width(0) >= 0 ? 0 : low;
 }
 
-std::vector<double> Levelled(Readings readings, double rate) {
+std::vector<double> Detrended(OffsetSamples samples, double rate) {
   std::vector<double> offsets;
-  for (const Reading& reading : readings) offsets.push_back(reading.offset - rate * reading.time);
+  for (const OffsetSample& sample : samples) offsets.push_back(sample.offset - rate * sample.time);
   return offsets;
 }
 
@@ -123,8 +123,8 @@ double Scatter(std::vector<double> values, double share) {
   return Quantile(std::move(values), share);
 }
 
-// The median rate between readings that lie half the series apart, or 0 if their scatter could explain it.
-double TrendOf(Readings near) {
+// The median rate between samples that lie half the series apart, or 0 if their scatter could explain it.
+double TrendOf(OffsetSamples near) {
   std::vector<double> rates;
   for (size_t i = 0, j = near.size() / 2; j < near.size(); ++i, ++j) {
     if (near[j].time > near[i].time) {
@@ -133,27 +133,27 @@ double TrendOf(Readings near) {
   }
   const double rate = std::clamp(Median(std::move(rates)), -kMaxDrift, kMaxDrift);
   const double change = std::abs(rate) * (near.back().time - near.front().time);
-  return change > 4 * Scatter(Levelled(near, rate), 0.5) + kNearNoiseNs ? rate : 0;
+  return change > 4 * Scatter(Detrended(near, rate), 0.5) + kNearNoiseNs ? rate : 0;
 }
 
-// The tightest limit of each of a few stretches.
-std::vector<Reading> Tightest(Readings limits, double rate) {
+// The tightest limit of each of a few intervals.
+std::vector<OffsetSample> TightestLimits(OffsetSamples limits, double rate) {
   constexpr size_t kStretches = 16;
   const size_t length = (limits.size() + kStretches - 1) / kStretches;
-  std::vector<Reading> tightest;
+  std::vector<OffsetSample> tightest;
   for (size_t i = 0; i < limits.size(); i += length) {
     tightest.push_back(std::ranges::min(limits.subspan(i, std::min(length, limits.size() - i)), {},
-                                        [&](const Reading& limit) { return limit.offset - rate * limit.time; }));
+                                        [&](const OffsetSample& limit) { return limit.offset - rate * limit.time; }));
   }
   return tightest;
 }
 
 // Rates that the offset has been proved to reach: at some time at least the first, and at some at most the second.
-std::pair<double, double> ProvenRates(const Corridor& corridor, double rate) {
+std::pair<double, double> ProvenRates(const OffsetBounds& bounds, double rate) {
   double at_least = -kMaxDrift, at_most = kMaxDrift;
-  const std::vector<Reading> lowers = Tightest(corridor.lower, -rate);
-  for (const Reading& upper : Tightest(corridor.upper, rate)) {
-    for (const Reading& lower : lowers) {
+  const std::vector<OffsetSample> lowers = TightestLimits(bounds.lower, -rate);
+  for (const OffsetSample& upper : TightestLimits(bounds.upper, rate)) {
+    for (const OffsetSample& lower : lowers) {
       if (lower.time == upper.time) continue;
       const double between = (-lower.offset - upper.offset) / (lower.time - upper.time);
       if (lower.time > upper.time) at_least = std::max(at_least, between);
@@ -164,31 +164,31 @@ std::pair<double, double> ProvenRates(const Corridor& corridor, double rate) {
 }
 
 struct Estimate {
-  std::vector<Reading> knots;
+  std::vector<OffsetSample> knots;
   double rate = 0;
   double noise = 0;
 };
 
 // One knot in each piece of the evidence, continued to `from` and `to` at the overall rate.
-Estimate EstimateOffsets(const Corridor& corridor, Readings near, double from, double to) {
-  Estimate estimate{.rate = RoomiestRate(corridor)};
+Estimate EstimateOffsets(const OffsetBounds& bounds, OffsetSamples near, double from, double to) {
+  Estimate estimate{.rate = MaxMarginRate(bounds)};
   const double trend = near.size() >= kFewestNear ? TrendOf(near) : 0;
-  const double first = std::min(corridor.upper.front().time, corridor.lower.front().time);
-  const double last = std::max(corridor.upper.back().time, corridor.lower.back().time);
+  const double first = std::min(bounds.upper.front().time, bounds.lower.front().time);
+  const double last = std::max(bounds.upper.back().time, bounds.lower.back().time);
   const size_t pieces =
       std::clamp<size_t>(std::min(static_cast<size_t>((last - first) / kShortestPieceNs),
-                                  std::min(corridor.upper.size(), corridor.lower.size()) / kLimitsPerPiece),
+                                  std::min(bounds.upper.size(), bounds.lower.size()) / kLimitsPerPiece),
                          1, kMaxPieces);
   std::vector<double> noises;
   double begin = first;
   for (size_t i = 1; i <= pieces; ++i) {
     const double end = std::lerp(first, last, static_cast<double>(i) / static_cast<double>(pieces));
-    const Corridor piece{Between(corridor.upper, begin, end), Between(corridor.lower, begin, end)};
+    const OffsetBounds piece{SamplesBetween(bounds.upper, begin, end), SamplesBetween(bounds.lower, begin, end)};
     if (piece.upper.empty() || piece.lower.empty()) continue;
-    const std::vector<double> levels = Levelled(Between(near, begin, end), trend);
+    const std::vector<double> levels = Detrended(SamplesBetween(near, begin, end), trend);
     const bool simultaneous = levels.size() >= kFewestNear && 8 * Scatter(levels, 0.5) < piece.Width(trend);
     const double rate = simultaneous ? trend : estimate.rate;
-    const double most = Lowest(piece.upper, rate), least = -Lowest(piece.lower, -rate);
+    const double most = InterceptBelow(piece.upper, rate), least = -InterceptBelow(piece.lower, -rate);
     const double level = simultaneous ? std::clamp(Median(levels), least, most) : (most + least) / 2;
     noises.push_back(simultaneous ? std::max(kNearNoiseNs, 2 * Scatter(levels, 0.9)) : std::abs(most - least) / 2);
     const double time = std::round((piece.upper.front().time + piece.upper.back().time) / 2);
@@ -199,7 +199,7 @@ Estimate EstimateOffsets(const Corridor& corridor, Readings near, double from, d
     if (simultaneous) estimate.rate = trend;
     begin = end;
   }
-  const Reading latest = estimate.knots.back();
+  const OffsetSample latest = estimate.knots.back();
   if (to > latest.time) estimate.knots.push_back({to, latest.offset + estimate.rate * (to - latest.time)});
   estimate.noise = Quantile(std::move(noises), 0.9);
   return estimate;
@@ -210,19 +210,20 @@ Estimate EstimateOffsets(const Corridor& corridor, Readings near, double from, d
 std::optional<OffsetFit> FitOffset(const OffsetEvidence& evidence, Period period) {
   if (evidence.at_most.empty() || evidence.at_least.empty()) return std::nullopt;
   const ClockMap::Point origin = evidence.at_most.front();
-  const std::vector<Reading> upper = Relative(evidence.at_most, origin, 1);
-  const std::vector<Reading> lower = Relative(evidence.at_least, origin, -1);
-  const Corridor corridor{upper, lower};
+  const std::vector<OffsetSample> upper = Relative(evidence.at_most, origin, 1);
+  const std::vector<OffsetSample> lower = Relative(evidence.at_least, origin, -1);
+  const OffsetBounds bounds{upper, lower};
   const auto from = static_cast<double>(period.from_ns - origin.time_ns);
   const auto to = static_cast<double>(period.to_ns - origin.time_ns);
-  const Estimate estimate = EstimateOffsets(corridor, Relative(evidence.near, origin, 1), from, to);
-  const auto [at_least, at_most] = ProvenRates(corridor, estimate.rate);
+  const Estimate estimate = EstimateOffsets(bounds, Relative(evidence.near, origin, 1), from, to);
+  const auto [at_least, at_most] = ProvenRates(bounds, estimate.rate);
 
   // An allowance that only just fits would give falsely tight bounds, so half of it has to fit.
   const auto fits = [&, low = at_least, high = at_most](double wander) {
     if (low - wander >= high + wander || low > 2 * kMaxDrift || high < -2 * kMaxDrift) return false;
-    const Ceiling ceiling(upper, low - wander, high + wander);
-    return std::ranges::all_of(lower, [&](const Reading& limit) { return ceiling.At(limit.time) >= -limit.offset; });
+    const UpperEnvelope envelope(upper, low - wander, high + wander);
+    return std::ranges::all_of(lower,
+                               [&](const OffsetSample& limit) { return envelope.At(limit.time) >= -limit.offset; });
   };
   double wander = kWander;
   while (!fits(wander / 2)) {
@@ -231,14 +232,14 @@ std::optional<OffsetFit> FitOffset(const OffsetEvidence& evidence, Period period
   }
 
   std::vector<ClockMap::Point> points;
-  for (const Reading& knot : estimate.knots) {
+  for (const OffsetSample& knot : estimate.knots) {
     points.push_back({origin.time_ns + std::llround(knot.time), origin.offset_ns + std::llround(knot.offset)});
   }
   const double slowest = at_least - wander, fastest = at_most + wander;
   return OffsetFit{.map = ClockMap(std::move(points)),
                    .period = period,
-                   .below_ns = std::llround(Ceiling(lower, -fastest, -slowest).MostAbove(estimate.knots, -1)) + 2,
-                   .above_ns = std::llround(Ceiling(upper, slowest, fastest).MostAbove(estimate.knots, 1)) + 2,
+                   .below_ns = std::llround(UpperEnvelope(lower, -fastest, -slowest).MostAbove(estimate.knots, -1)) + 2,
+                   .above_ns = std::llround(UpperEnvelope(upper, slowest, fastest).MostAbove(estimate.knots, 1)) + 2,
                    .noise_ns = std::llround(estimate.noise)};
 }
 

@@ -3,7 +3,7 @@
 // Estimates the offset between two clocks from one-sided limits, such as probes and matched operations give.
 //
 // The error bounds assume nothing about delays. They assume that the clocks' relative rate is at most kMaxDrift, and
-// varies by at most kWander during the capture. Where the limits disprove the latter, more is allowed.
+// varies by at most kWander during the capture. If the limits disprove the latter, more wander is allowed.
 
 #include <algorithm>
 #include <cstdint>
@@ -22,7 +22,8 @@ inline constexpr double kWander = 50e-6;
 struct OffsetEvidence {
   std::vector<ClockMap::Point> at_most;
   std::vector<ClockMap::Point> at_least;
-  std::vector<ClockMap::Point> near;  // These may guide the estimate, but never narrow its bounds.
+  // Pairs of nearly simultaneous events. They may guide the estimate, but never narrow its bounds.
+  std::vector<ClockMap::Point> near;
 };
 
 struct Period {
@@ -36,10 +37,10 @@ struct Period {
 // All through `period`, the true offset is at most `below_ns` less than the map's, and at most `above_ns` more.
 struct OffsetFit {
   ClockMap map;
-  std::optional<Period> period;  // Nothing: at all times.
+  std::optional<Period> period;  // If absent, the bounds hold at all times.
   int64_t below_ns = 0;
   int64_t above_ns = 0;
-  int64_t noise_ns = 0;  // How far off the map may well be, going by the scatter of the evidence.
+  int64_t noise_ns = 0;  // The map's likely error, going by the scatter of the evidence.
 
   int64_t bound_ns() const { return std::max(below_ns, above_ns); }
   OffsetFit Inverse() const;

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "agent/core/orders.h"
+#include "agent/core/control_state.h"
 #include "agent/uplink/connection.h"
 #include "base/unix_socket.h"
 #include "tests/sim/recording.h"

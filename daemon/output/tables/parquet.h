@@ -21,7 +21,7 @@ absl::Status WriteParquet(const TablesRequest& request);
 
 bool IsParquetExport(const std::filesystem::path& folder);
 
-// An export, to query.
+// An export that has been opened for queries.
 class ParquetFolder {
  public:
   // Adds a view for each table. `source` is the database's, which stays empty, and gets notes.

@@ -36,7 +36,7 @@ inline constexpr std::array kTablesArguments = {
 
 inline constexpr char kFetchedPrefix[] = "ndtrace-fetched-";
 
-// For whichever program has the request last.
+// Whichever of the two programs handles the request last calls this.
 inline void RemoveFetched(const TablesRequest& request) {
   const std::filesystem::path folder = request.fetched;
   std::error_code ignored;

@@ -13,7 +13,7 @@
 
 namespace ndtrace {
 
-// Valid until the next is made.
+// Valid until the next row is made.
 struct TableRow {
   const TableSource& source;
   size_t index;  // In Timeline::ranks.
@@ -25,7 +25,7 @@ struct TableRow {
   int64_t duration_ns = 0;
 
   int step = -1;
-  const StepProfile* profile = nullptr;  // Of steps.
+  const StepProfile* profile = nullptr;  // Set in the table of steps.
 
   SpanLabel label;
   bool labelled = false;
@@ -42,7 +42,7 @@ struct TableRow {
   const pb::DigestHead& head() const { return rank().head(); }
 };
 
-// False if no more are wanted.
+// Returns false if no more rows are wanted.
 using TakeRow = absl::FunctionRef<bool(const TableRow&)>;
 
 absl::Status ReadRankRow(TableSource& source, size_t index, TakeRow take);

@@ -1,13 +1,12 @@
 #include "daemon/output/tables/scan.h"
 
 #include <atomic>
-#include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <new>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "daemon/output/tables/handle.h"
 
 namespace ndtrace {
@@ -64,16 +63,20 @@ class ScanWorker {
 
   // Gives the turn away, and waits to get it back.
   void Yield(bool to_reader) {
-    std::unique_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     readers_turn_ = to_reader;
-    changed_.notify_one();
-    if (!done_) changed_.wait(lock, [&] { return readers_turn_ != to_reader; });
+    changed_.Signal();
+    if (!done_) AwaitTurn(/*as_reader=*/!to_reader);
+  }
+
+  void AwaitTurn(bool as_reader) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    while (readers_turn_ != as_reader) changed_.Wait(&mutex_);
   }
 
   void Read(std::atomic<size_t>& next) {
     {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return readers_turn_; });
+      const absl::MutexLock lock(&mutex_);
+      AwaitTurn(/*as_reader=*/true);
     }
     const std::vector<size_t>& chosen = scanned_.source.chosen;
     const auto take = [this](const TableRow& row) { return Take(row); };
@@ -114,9 +117,9 @@ class ScanWorker {
   bool cancelled_ = false;
   bool done_ = false;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool readers_turn_ = false;
+  absl::Mutex mutex_;
+  absl::CondVar changed_;
+  bool readers_turn_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

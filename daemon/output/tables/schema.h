@@ -12,7 +12,7 @@
 
 namespace ndtrace {
 
-// The first is NULL. Text is valid UTF-8.
+// std::monostate is NULL. Text is valid UTF-8.
 using Cell = std::variant<std::monostate, bool, int64_t, double, std::string_view, std::string>;
 
 struct TableColumn {

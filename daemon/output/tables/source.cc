@@ -58,12 +58,12 @@ absl::Status TableSource::Choose(const TablesRequest& request) {
 }
 
 void TableSource::Note(const std::string& text) {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   notes_.insert(text);
 }
 
 std::vector<std::string> TableSource::Notes() const {
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   std::vector<std::string> notes(notes_.begin(), notes_.end());
   notes.insert(notes.end(), timeline.warnings.begin(), timeline.warnings.end());
   for (std::string& note : notes) note = Printable(note);

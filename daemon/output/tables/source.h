@@ -1,12 +1,12 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
 #include "daemon/output/tables/request.h"
 #include "daemon/timeline/timeline.h"
 
@@ -19,7 +19,7 @@ class TableSource {
 
   // Thread-safe.
   void Note(const std::string& text);
-  // Printable: those above, and the timeline's warnings.
+  // Those notes and the timeline's warnings, as printable text.
   std::vector<std::string> Notes() const;
   // Says which of the chosen ranks have no rows in the table of kernels.
   void NoteLackingKernels(const char* remedy);
@@ -29,15 +29,15 @@ class TableSource {
   std::vector<bool> has_kernels;   // By rank.
   std::string job;                 // Printable,
   std::vector<std::string> hosts;  // as are these, by part.
-  std::string capture;             // Names the clock that job time is.
+  std::string capture;             // An id of the clock that serves as job time.
   std::atomic<bool> kernels_were_read = false;
 
  private:
   absl::Status AddFetched(const std::string& folder);
   absl::Status Choose(const TablesRequest& request);
 
-  mutable std::mutex mutex_;
-  std::set<std::string> notes_;
+  mutable absl::Mutex mutex_;
+  std::set<std::string> notes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ndtrace

@@ -12,8 +12,8 @@ namespace ndtrace {
 // The id of a recording that the agent began by itself.
 inline constexpr uint64_t kSelfStarted = 1;
 
-// What the agent's two threads and its exit handler tell each other.
-class Orders {
+// The state that the agent's two threads and its exit handler share: the daemon's directive, and the progress of exit.
+class ControlState {
  public:
   struct State {
     pb::Directive directive;
