@@ -198,7 +198,7 @@ class PerfettoSink final : public Sink {
     AddMessage(out, field, [&](ProtoWriter& out) {
       out.add_uint64(wire::kKey, InternKey(argument.key));
       if (text != nullptr) out.add_uint64(wire::kText, Intern(wire::kTexts, *text));
-      if (const auto* flag = std::get_if<bool>(&value)) out.add_bool(wire::kBool, *flag);
+      if (const auto* flag = std::get_if<bool>(&value)) out.add_uint64(wire::kBool, *flag ? 1 : 0);
       if (const auto* integer = std::get_if<int64_t>(&value)) out.add_int64(wire::kInt, *integer);
       if (const auto* real = std::get_if<double>(&value)) out.add_double(wire::kDouble, *real);
     });
