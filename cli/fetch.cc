@@ -44,8 +44,8 @@ std::set<int> RanksWorthSeeing(const Timeline& timeline, const Report& report, s
   const size_t most = ranks.size() + kSuspectRanks;
   for (const Finding& finding : report.findings) {
     // A finding may name a whole pipeline stage, and must leave room for the next.
-    for (size_t i = 0; i < std::min(finding.ranks.size(), kRanksOfAFinding) && ranks.size() < most; ++i) {
-      ranks.insert(finding.ranks[i]);
+    for (size_t i = 0; i < std::min(finding.ranks.global.size(), kRanksOfAFinding) && ranks.size() < most; ++i) {
+      ranks.insert(finding.ranks.global[i]);
     }
   }
   return ranks;

@@ -3,7 +3,7 @@
 #include "base/status.h"
 #include "daemon/analysis/report.h"
 #include "daemon/output/export/trace_file.h"
-#include "daemon/output/html.h"
+#include "daemon/output/page/html.h"
 #include "daemon/output/render.h"
 
 namespace ndtrace {

@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_analysis ndtrace_timeline)
+ndtrace_library(ndtrace_analysis ndtrace_detectors ndtrace_what_if)

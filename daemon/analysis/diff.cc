@@ -4,7 +4,6 @@
 #include <cmath>
 #include <set>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/statistics.h"
 #include "base/text.h"
@@ -17,8 +16,8 @@ using Amounts = std::map<std::string, double>;
 Amounts CostsOf(const Report& report) {
   const Breakdown& time = report.time;
   return {{"compute", time.compute},
-          {"exposed transfer", Sum(time.transfer)},
-          {"waiting for peers", Sum(time.wait)},
+          {"exposed transfer", time.all_transfer()},
+          {"waiting for peers", time.all_wait()},
           {"pipeline bubble", time.bubble},
           {"idle, host late", time.idle_host},
           {"idle, stream waited", time.idle_stream}};
@@ -43,7 +42,7 @@ std::vector<Diff::Change> ChangesBetween(Amounts before, Amounts after) {
   std::vector<Diff::Change> changes;
   for (const auto& [name, ns] : before) changes.push_back({name, ns, after[name]});
   std::stable_sort(changes.begin(), changes.end(), [](const Diff::Change& a, const Diff::Change& b) {
-    return std::abs(a.after_ns - a.before_ns) > std::abs(b.after_ns - b.before_ns);
+    return std::abs(a.growth_ns()) > std::abs(b.growth_ns());
   });
   return changes;
 }
@@ -68,35 +67,6 @@ std::map<std::string, std::string> SettingsOf(const Timeline& timeline) {
   return settings;
 }
 
-// The median deviation of the steps from their median.
-double StepNoiseNs(const Analysed& capture) {
-  std::vector<double> deviations_ns;
-  for (const int step : SteadySteps(capture.timeline)) {
-    deviations_ns.push_back(std::abs(capture.timeline.steps[step].duration_ns - capture.report.median_step_ns));
-  }
-  return Median(deviations_ns);
-}
-
-std::string Summarise(const Diff& diff, double noise_ns, const char* subject) {
-  constexpr double kNotableOverlap = 0.05;
-  const double change_ns = diff.step.after_ns - diff.step.before_ns;
-  std::string summary = absl::StrCat(subject, " went from ", FormatDuration(diff.step.before_ns), " to ",
-                                     FormatDuration(diff.step.after_ns));
-  if (std::abs(change_ns) <= noise_ns) {
-    summary += ", which is within the steps' own variation.";
-  } else {
-    const Diff::Change& most = diff.costs.front();
-    absl::StrAppend(&summary, ", ", FormatShare(Share(std::abs(change_ns), diff.step.before_ns)),
-                    change_ns > 0 ? " longer" : " shorter", ". The largest change is in ", most.name, ": ",
-                    FormatDuration(most.before_ns), " to ", FormatDuration(most.after_ns), ".");
-  }
-  if (std::abs(diff.overlap_after - diff.overlap_before) >= kNotableOverlap) {
-    absl::StrAppend(&summary, " Overlap ", diff.overlap_after < diff.overlap_before ? "fell" : "rose", " from ",
-                    FormatShare(diff.overlap_before), " to ", FormatShare(diff.overlap_after), ".");
-  }
-  return summary;
-}
-
 }  // namespace
 
 Diff Compare(const Analysed& before, const Analysed& after) {
@@ -116,14 +86,14 @@ Diff Compare(const Analysed& before, const Analysed& after) {
   for (const auto& [name, value] : old_settings) {
     if (value != new_settings[name]) diff.settings.push_back({name, value, new_settings[name]});
   }
-  for (const std::string& warning : before.timeline.warnings) diff.warnings.push_back("First capture: " + warning);
-  for (const std::string& warning : after.timeline.warnings) diff.warnings.push_back("Second capture: " + warning);
-
-  const bool stepless = before.timeline.steps.empty();
-  diff.summary =
-      stepless != after.timeline.steps.empty()
-          ? "Inconclusive: only one capture has steps, so a step is set against a whole recording."
-          : Summarise(diff, StepNoiseNs(before) + StepNoiseNs(after), stepless ? "The recording" : "The step");
+  diff.warnings_before = before.timeline.warnings;
+  diff.warnings_after = after.timeline.warnings;
+  if (before.timeline.steps.empty()) diff.unit = Diff::kRecording;
+  if (before.timeline.steps.empty() != after.timeline.steps.empty()) diff.unit = Diff::kMismatched;
+  const double change_ns = std::abs(diff.step.growth_ns());
+  diff.step_change = Share(change_ns, diff.step.before_ns);
+  diff.within_noise = change_ns <= before.report.step_deviation_ns + after.report.step_deviation_ns;
+  diff.overlap_changed = std::abs(diff.overlap_after - diff.overlap_before) >= kThresholds.overlap_change;
   return diff;
 }
 

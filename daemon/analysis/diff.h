@@ -13,6 +13,8 @@ struct Diff {
     std::string name;
     double before_ns = 0;
     double after_ns = 0;
+
+    double growth_ns() const { return after_ns - before_ns; }
   };
   struct Setting {
     std::string name;
@@ -20,13 +22,18 @@ struct Diff {
     std::string after;
   };
 
-  std::string summary;
+  enum Unit : uint8_t { kStep, kRecording, kMismatched };  // The last means that only one capture has steps.
+
+  Unit unit = kStep;
   Change step;
+  double step_change = 0;     // The size of the change as a share of the earlier step.
+  bool within_noise = false;  // The steps' own variation could explain it.
+  bool overlap_changed = false;
   double overlap_before = 0;
   double overlap_after = 0;
   std::vector<Change> costs, phases, kernels;  // Largest change first. Kernels' names are demangled.
   std::vector<Setting> settings;
-  std::vector<std::string> warnings;
+  std::vector<std::string> warnings_before, warnings_after;
 };
 
 struct Analysed {

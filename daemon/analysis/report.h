@@ -1,6 +1,6 @@
 #pragma once
 
-// All that is concluded from a timeline. Text, JSON and HTML render this and the timeline, and compute nothing more.
+// All that is concluded from a timeline. Text, JSON and the page render this and the timeline, and compute nothing.
 //
 // Unless said otherwise, times are for one GPU in one step: means over the ranks and the steps after warm-up. In a
 // capture with no steps they are for the whole recording.
@@ -12,20 +12,18 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/analysis/finding.h"
-#include "daemon/analysis/links.h"
-#include "daemon/analysis/profile.h"
-#include "daemon/analysis/what_if.h"
-#include "daemon/timeline/timeline.h"
+#include "daemon/analysis/detectors/detector.h"
+#include "daemon/analysis/verdict.h"
+#include "daemon/analysis/what_if/what_if.h"
 
 namespace ndtrace {
 
 struct StepReport {
   Breakdown time;
   bool outlier = false;
-  // For an outlier, what grew most on any one rank: "compute", "host" or "transfer", and that rank's index.
+  // For an outlier, what grew most on any one rank: "compute", "host" or "transfer", and that rank.
   std::string_view cause;
-  int rank = -1;
+  GlobalRank rank = kNoRank;
 };
 
 struct StageReport {
@@ -41,34 +39,55 @@ struct KernelReport {
   double step_ns = 0;  // An estimate, from its share of the recording.
 };
 
+// One call of an NVTX range, on average.
+struct MeanRange {
+  std::string name;
+  uint64_t count;
+  double host_ns, gpu_span_ns, gpu_busy_ns;
+};
+
+// The links of one axis, function and size. The numbers are positions in Report::links.
+struct LinkClass {
+  std::vector<size_t> links;  // The slowest comes first.
+  size_t first = 0;           // The first that was measured gives the class its size.
+  size_t median = 0;
+  double best_bus_bandwidth = 0;
+};
+
 struct Report {
-  std::vector<std::string> verdict;  // Sentences, the most important first.
-  std::vector<Finding> findings;     // Most costly first.
-  std::vector<std::string> caveats;  // What could not be judged.
-  struct {
-    std::string_view kind;
-    double share = 0;
-  } largest_cost;
+  Verdict verdict;
+  std::vector<Finding> findings;  // The most costly comes first.
+  std::vector<Warning> warnings;
   WhatIf what_if;
 
+  std::vector<int> steady_steps;  // The steps after warm-up.
+  size_t warm_up_steps = 0;
   int64_t median_step_ns = 0;
+  double step_deviation_ns = 0;  // The median distance of a step from the median step.
   double duration_ns = 0;
   Breakdown time;
   PartBreakdowns parts;
   std::array<double, kPhaseCount> phase_ns{};
   std::array<double, kPhaseCount> phase_exposed_ns{};
   double overlap_ratio = 0;
-  double launch_delay_ns = 0;     // For the mean kernel.
-  double theoretical_bubble = 0;  // As a share of the step, if the stages were even and transfers took no time.
+  double launch_delay_ns = 0;  // For the mean kernel.
+  double bubble_share = 0;
+  double theoretical_bubble = 0;  // The same share if the stages were even and transfers took no time.
 
   std::vector<RankProfile> ranks;
+  std::vector<size_t> ranks_by_suspicion;  // Positions of the ranks that a finding names, then by compute time.
+  std::vector<GlobalRank> incomplete_ranks;
+  uint64_t lost_records = 0;
   std::vector<StepReport> steps;
   std::vector<StageReport> stages;    // One if there is no pipeline, or none is known.
   std::vector<KernelReport> kernels;  // Longest first.
   std::vector<Link> links;
+  // The page cuts sizes at powers of two, orders the classes by name, and takes the upper of two middle links.
+  std::vector<LinkClass> link_classes, page_link_classes;
   std::map<std::string, RangeTotal> ranges;  // Over all ranks and the whole recording.
+  std::vector<MeanRange> longest_ranges;     // By their total span on the GPU.
 };
 
-absl::StatusOr<Report> Analyse(const Timeline& timeline);
+absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detector> detectors = RegisteredDetectors());
 
 }  // namespace ndtrace

@@ -1,18 +1,19 @@
+#include "daemon/output/json.h"
+
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "base/statistics.h"
 #include "base/text.h"
 #include "daemon/output/render.h"
+#include "daemon/output/sentences.h"
 
 namespace ndtrace {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr int kTopKernels = 10;
 constexpr size_t kJobKernels = 50;
 constexpr std::array kRecordKinds = {"activity", "launch", "operation", "range", "api_call"};
+constexpr std::array kCostKinds = {"compute", "exposed_communication", "pipeline_bubble", "launch_bound"};
 
 // An object with a key for each axis that is shown; null on an unknown one.
 Json MeshAxes(const Mesh& mesh, auto value) {
@@ -30,13 +31,14 @@ Json Texts(const std::vector<std::string>& texts) {
 }
 
 int64_t Ns(double ns) { return std::llround(ns); }
+Json RankOrNull(GlobalRank rank) { return rank == kNoRank ? Json() : Json(rank); }
 std::string PhaseKey(int phase) { return std::string(PhaseName(static_cast<Phase>(phase))); }
 
 Json TimeJson(const Breakdown& time, bool by_axis = false) {
-  Json object = {{"compute_ns", Ns(time.compute)},     {"transfer_ns", Ns(Sum(time.transfer))},
-                 {"wait_ns", Ns(Sum(time.wait))},      {"bubble_ns", Ns(time.bubble)},
+  Json object = {{"compute_ns", Ns(time.compute)},     {"transfer_ns", Ns(time.all_transfer())},
+                 {"wait_ns", Ns(time.all_wait())},     {"bubble_ns", Ns(time.bubble)},
                  {"idle_host_ns", Ns(time.idle_host)}, {"idle_stream_ns", Ns(time.idle_stream)},
-                 {"hidden_ns", Ns(Sum(time.hidden))}};
+                 {"hidden_ns", Ns(time.all_hidden())}};
   for (int axis = 0; by_axis && axis <= kAxisCount; ++axis) {
     object["axes"][std::string(AxisName(static_cast<Axis>(axis)))] = {{"transfer_ns", Ns(time.transfer[axis])},
                                                                       {"wait_ns", Ns(time.wait[axis])},
@@ -46,14 +48,12 @@ Json TimeJson(const Breakdown& time, bool by_axis = false) {
 }
 
 Json BreakdownJson(const Report& report) {
-  Json object = {
-      {"duration_ns", Ns(report.duration_ns)},
-      {"time", TimeJson(report.time, /*by_axis=*/true)},
-      {"overlap_ratio", report.overlap_ratio},
-      {"launch_delay_ns", Ns(report.launch_delay_ns)},
-      {"bubble",
-       {{"measured", Share(report.time.bubble, report.duration_ns)}, {"theoretical", report.theoretical_bubble}}},
-      {"phases", Json::object()}};
+  Json object = {{"duration_ns", Ns(report.duration_ns)},
+                 {"time", TimeJson(report.time, /*by_axis=*/true)},
+                 {"overlap_ratio", report.overlap_ratio},
+                 {"launch_delay_ns", Ns(report.launch_delay_ns)},
+                 {"bubble", {{"measured", report.bubble_share}, {"theoretical", report.theoretical_bubble}}},
+                 {"phases", Json::object()}};
   for (size_t part = 0; part < report.parts.size(); ++part) {
     object["parts"][kPartNames[part]] = TimeJson(report.parts[part], /*by_axis=*/true);
   }
@@ -84,22 +84,21 @@ Json StepsJson(const Timeline& timeline, const Report& report) {
                     {"warm_up", timeline.steps[step].warm_up},
                     {"time", TimeJson(own.time)}});
     if (!own.outlier) continue;
-    outliers.push_back(
-        {{"step", step}, {"cause", own.cause}, {"rank", own.rank < 0 ? Json() : Json(timeline.ranks[own.rank].rank)}});
+    outliers.push_back({{"step", step}, {"cause", own.cause}, {"rank", RankOrNull(own.rank)}});
   }
   return {{"count", timeline.steps.size()},
           {"median_ns", report.median_step_ns},
-          {"warm_up", std::ranges::count(timeline.steps, true, &JobStep::warm_up)},
+          {"warm_up", report.warm_up_steps},
           {"microbatches", timeline.microbatches},
           {"source", timeline.step_source},
           {"outliers", outliers},
           {"list", list}};
 }
 
-Json WhatIfJson(const Timeline& timeline, const WhatIf& what_if) {
-  const auto parts = [](const std::vector<WhatIf::Part>& each, const char* key, auto name) {
+Json WhatIfJson(const WhatIf& what_if) {
+  const auto parts = [](const auto& each, const char* key, auto name) {
     Json list = Json::array();
-    for (const WhatIf::Part& part : each)
+    for (const auto& part : each)
       list.push_back({{key, name(part.which)}, {"slowdown", part.slowdown}, {"share", part.share}});
     return list;
   };
@@ -111,9 +110,9 @@ Json WhatIfJson(const Timeline& timeline, const WhatIf& what_if) {
           {"replayed_ns", known(Ns(what_if.replayed_ns))},
           {"ideal_ns", known(Ns(what_if.ideal_ns))},
           {"replay_error", known(what_if.error)},
-          {"workers", parts(what_if.workers, "rank", [&](int index) { return timeline.ranks[index].rank; })},
+          {"workers", parts(what_if.workers, "rank", std::identity())},
           {"stages", parts(what_if.stages, "stage", std::identity())},
-          {"operations", parts(what_if.operations, "phase", PhaseKey)}};
+          {"operations", parts(what_if.operations, "phase", PhaseName)}};
 }
 
 Json BandwidthJson(const Timeline& timeline, const Report& report) {
@@ -122,15 +121,14 @@ Json BandwidthJson(const Timeline& timeline, const Report& report) {
     const Group& group = timeline.groups[link.key.group];
     list.push_back({{"communicator", absl::StrFormat("%016x", group.hash)},
                     {"axis", AxisName(group.axis)},
-                    {"ranks", FormatNumberList(link.key.sender < 0 ? group.members
-                                                                   : std::vector{link.key.sender, link.key.receiver})},
+                    {"ranks", FormatNumberList(RanksOf(timeline, link))},
                     {"function", kFunctions[link.key.function]},
-                    {"sender", link.key.sender < 0 ? Json() : Json(link.key.sender)},
+                    {"sender", RankOrNull(link.key.sender)},
                     {"bytes", Ns(link.bytes)},
-                    {"samples", link.count},
-                    {"algorithm_bytes_per_s", Ns(1e9 / link.median_ns_per_byte)},
-                    {"bus_bytes_per_s", Ns(1e9 * link.bus_factor / link.median_ns_per_byte)},
-                    {"best_bus_bytes_per_s", Ns(1e9 * link.bus_factor / link.best_ns_per_byte)}});
+                    {"samples", link.samples},
+                    {"algorithm_bytes_per_s", Ns(link.algorithm_bandwidth())},
+                    {"bus_bytes_per_s", Ns(link.bus_bandwidth())},
+                    {"best_bus_bytes_per_s", Ns(link.best_bus_bandwidth())}});
   }
   return list;
 }
@@ -170,7 +168,6 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
                                {"wait_ns", total.wait_ns},
                                {"exposed_ns", total.exposed_ns}};
   }
-  const int64_t span_ns = head.last_end_ns() - head.first_start_ns();
   return {{"rank", rank.rank},
           {"rank_source", rank.rank_source},
           {"host", Printable(rank.host)},
@@ -182,11 +179,11 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
           {"memsets", head.memsets()},
           {"unfinished", head.unfinished()},
           {"unattributed_kernels", head.unattributed()},
-          {"span_ns", span_ns},
+          {"span_ns", report.span_ns},
           {"idle_ns", head.idle_ns()},
           {"compute_ns", head.compute_ns()},
           {"communication_ns", head.communication_ns()},
-          {"overlap_ratio", Share(head.hidden_ns(), head.communication_ns())},
+          {"overlap_ratio", report.overlap_ratio},
           {"clock",
            {{"offset_ns", rank.clock.middle_offset_ns},
             {"bound_ns", rank.clock.bound_ns ? Json(*rank.clock.bound_ns) : Json()},
@@ -202,57 +199,59 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
 
 }  // namespace
 
-std::string RenderJson(const Timeline& timeline, const Report& report, const std::string& capture) {
-  Json document, ranks = Json::array(), incomplete = Json::array();
-  uint64_t lost = 0;
-  for (size_t index = 0; index < timeline.ranks.size(); ++index) {
-    ranks.push_back(RankJson(timeline, timeline.ranks[index], report.ranks[index]));
-    for (const Account& account : timeline.ranks[index].accounts) lost += account.lost();
-    if (!timeline.ranks[index].complete) incomplete.push_back(timeline.ranks[index].rank);
-  }
+Json RangeJson(const std::string& name, const RangeTotal& total) {
+  return {{"name", Printable(name)},
+          {"count", total.count},
+          {"host_ns", total.host_ns},
+          {"gpu_span_ns", total.gpu_span_ns},
+          {"gpu_busy_ns", total.gpu_busy_ns}};
+}
+
+Json ReportJson(const Timeline& timeline, const Report& report, const std::string& capture) {
+  Json document;
   if (!capture.empty()) document["capture"] = Printable(capture);
   document["job"] = Printable(timeline.capture.parts.front().manifest.job());
-  document["verdict"] = Texts(report.verdict);
+  document["verdict"] = Texts(VerdictSentences(timeline, report));
   document["findings"] = Json::array();
   for (const Finding& finding : report.findings) {
     document["findings"].push_back({{"kind", finding.kind},
-                                    {"ranks", finding.ranks},
-                                    {"summary", Printable(finding.summary)},
+                                    {"ranks", finding.ranks.global},
+                                    {"summary", Printable(FindingSummary(timeline, finding))},
                                     {"saving", finding.saving},
-                                    {"evidence", Texts(finding.evidence)}});
+                                    {"evidence", Texts(EvidenceLines(report, finding))}});
   }
-  document["largest_cost"] = {{"kind", report.largest_cost.kind}, {"share", report.largest_cost.share}};
+  const Verdict::Cost& cost = report.verdict.largest_cost;
+  document["largest_cost"] = {{"kind", kCostKinds[cost.kind]}, {"share", cost.share}};
   document["mesh"] = {{"axes", MeshAxes(timeline.mesh, [&](Axis axis) { return timeline.mesh.size(axis); })},
                       {"source", timeline.mesh.source},
                       {"order", timeline.mesh.ToString()},
                       {"evidence", Texts(timeline.mesh.evidence)}};
   document["steps"] = StepsJson(timeline, report);
   document["breakdown"] = BreakdownJson(report);
-  document["what_if"] = WhatIfJson(timeline, report.what_if);
+  document["what_if"] = WhatIfJson(report.what_if);
   document["top_kernels"] = document["ranges"] = Json::array();
   for (const KernelReport& kernel : std::span(report.kernels).first(std::min(report.kernels.size(), kJobKernels))) {
     document["top_kernels"].push_back(
         {{"name", Printable(Demangle(kernel.name))}, {"count", kernel.count}, {"total_ns", kernel.total_ns}});
   }
-  for (const auto& [name, total] : report.ranges) {
-    document["ranges"].push_back({{"name", Printable(name)},
-                                  {"count", total.count},
-                                  {"host_ns", total.host_ns},
-                                  {"gpu_span_ns", total.gpu_span_ns},
-                                  {"gpu_busy_ns", total.gpu_busy_ns}});
-  }
+  for (const auto& [name, total] : report.ranges) document["ranges"].push_back(RangeJson(name, total));
   document["bandwidth"] = BandwidthJson(timeline, report);
-  std::vector<std::string> warnings = timeline.warnings;
-  warnings.insert(warnings.end(), report.caveats.begin(), report.caveats.end());
-  document["quality"] = {{"lost_records", lost},
-                         {"incomplete_ranks", incomplete},
+  document["quality"] = {{"lost_records", report.lost_records},
+                         {"incomplete_ranks", report.incomplete_ranks},
                          {"missing_ranks", timeline.missing_ranks},
                          {"missing_hosts", Texts(timeline.capture.missing_hosts)},
                          {"matched_operations", timeline.matched_operations},
                          {"impossible_operations", timeline.impossible_operations},
-                         {"warnings", Texts(warnings)}};
-  document["ranks"] = std::move(ranks);
-  return document.dump(2) + "\n";
+                         {"warnings", Texts(WarningSentences(timeline, report))}};
+  Json& ranks = document["ranks"] = Json::array();
+  for (size_t index = 0; index < timeline.ranks.size(); ++index) {
+    ranks.push_back(RankJson(timeline, timeline.ranks[index], report.ranks[index]));
+  }
+  return document;
+}
+
+std::string RenderJson(const Timeline& timeline, const Report& report, const std::string& capture) {
+  return ReportJson(timeline, report, capture).dump(2) + "\n";
 }
 
 std::string RenderJson(const Diff& diff) {
@@ -261,14 +260,14 @@ std::string RenderJson(const Diff& diff) {
     settings.push_back(
         {{"name", Printable(each.name)}, {"before", Printable(each.before)}, {"after", Printable(each.after)}});
   }
-  const Json document = {{"summary", diff.summary},
+  const Json document = {{"summary", DiffSummary(diff)},
                          {"step", {{"before_ns", Ns(diff.step.before_ns)}, {"after_ns", Ns(diff.step.after_ns)}}},
                          {"overlap_ratio", {{"before", diff.overlap_before}, {"after", diff.overlap_after}}},
                          {"settings", settings},
                          {"costs", ChangesJson(diff.costs)},
                          {"phases", ChangesJson(diff.phases)},
                          {"kernels", ChangesJson(diff.kernels)},
-                         {"warnings", Texts(diff.warnings)}};
+                         {"warnings", Texts(WarningSentences(diff))}};
   return document.dump(2) + "\n";
 }
 

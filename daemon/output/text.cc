@@ -1,18 +1,17 @@
 #include "base/text.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "base/statistics.h"
 #include "daemon/output/render.h"
+#include "daemon/output/sentences.h"
 #include "daemon/output/table.h"
 
 namespace ndtrace {
 namespace {
 
-// The terminal gets the head of each list; JSON and HTML get more.
+// The terminal gets the start of each list; JSON and the page get more.
 constexpr size_t kTextRanks = 16;
 constexpr size_t kTextRows = 8;
 
@@ -24,7 +23,7 @@ std::string Bullet(std::string_view indent, const std::string& text) {
 
 std::vector<std::string> WithCosts(std::vector<std::string> cells, const Breakdown& time) {
   for (const double ns :
-       {time.compute, Sum(time.transfer), Sum(time.wait), time.bubble, time.idle_host, time.idle_stream}) {
+       {time.compute, time.all_transfer(), time.all_wait(), time.bubble, time.idle_host, time.idle_stream}) {
     cells.push_back(Time(ns));
   }
   return cells;
@@ -37,16 +36,15 @@ TextTable CostTable(std::vector<std::string> headings) {
 
 std::string Opening(const Timeline& timeline, const Report& report) {
   std::string text;
-  for (const std::string& sentence : report.verdict) text += Bullet("", sentence);
+  for (const std::string& sentence : VerdictSentences(timeline, report)) text += Bullet("", sentence);
   if (!report.findings.empty()) text += "\nFindings\n";
   for (const Finding& finding : report.findings) {
-    text += Bullet("  ", finding.kind + ": " + finding.summary);
-    for (const std::string& line : finding.evidence) text += Bullet("    - ", line);
+    text += Bullet("  ", std::string(finding.kind) + ": " + FindingSummary(timeline, finding));
+    for (const std::string& line : EvidenceLines(report, finding)) text += Bullet("    - ", line);
   }
-  if (!timeline.warnings.empty() || !report.caveats.empty()) text += "\nWarnings\n";
-  for (const auto* lines : {&timeline.warnings, &report.caveats}) {
-    for (const std::string& line : *lines) text += Bullet("  ", line);
-  }
+  const std::vector<std::string> warnings = WarningSentences(timeline, report);
+  if (!warnings.empty()) text += "\nWarnings\n";
+  for (const std::string& line : warnings) text += Bullet("  ", line);
   absl::StrAppend(&text, "\nMesh ", timeline.mesh.ToString(), " (", timeline.mesh.source, "), ",
                   Plural(timeline.ranks.size(), "rank"), "\n");
   for (const std::string& line : timeline.mesh.evidence) text += Bullet("  ", line);
@@ -54,9 +52,7 @@ std::string Opening(const Timeline& timeline, const Report& report) {
   absl::StrAppend(&text, Plural(timeline.steps.size(), "step"), " (by ", timeline.step_source, "), median ",
                   FormatDuration(report.median_step_ns));
   if (timeline.microbatches > 1) absl::StrAppend(&text, ", ", timeline.microbatches, " microbatches each");
-  if (const size_t warm_up = timeline.steps.size() - SteadySteps(timeline).size(); warm_up > 0) {
-    absl::StrAppend(&text, "; ", Plural(warm_up, "warm-up step"), " left out below");
-  }
+  if (report.warm_up_steps > 0) text += "; " + Plural(report.warm_up_steps, "warm-up step") + " left out below";
   return text + "\n";
 }
 
@@ -72,8 +68,8 @@ std::string Costs(const Timeline& timeline, const Report& report) {
   }
   std::string text = table.Render("Where the time goes, on the mean GPU");
   if (report.theoretical_bubble > 0) {
-    absl::StrAppend(&text, "  The bubble is ", FormatShare(Share(report.time.bubble, report.duration_ns)),
-                    " of the step; in theory ", FormatShare(report.theoretical_bubble), ".\n");
+    absl::StrAppend(&text, "  The bubble is ", FormatShare(report.bubble_share), " of the step; in theory ",
+                    FormatShare(report.theoretical_bubble), ".\n");
   }
   if (report.launch_delay_ns > 0) {
     absl::StrAppend(&text, "  The mean kernel starts ", Time(report.launch_delay_ns), " after its launch.\n");
@@ -95,21 +91,14 @@ std::string Communication(const Timeline& timeline, const Report& report) {
     phases.Add({std::string(PhaseName(static_cast<Phase>(phase))), Time(report.phase_ns[phase]),
                 Time(report.phase_exposed_ns[phase])});
   }
-  std::map<std::tuple<Axis, int, int>, std::vector<const Link*>> alike;
-  for (const Link& link : report.links) {
-    alike[{timeline.groups[link.key.group].axis, link.key.function, link.key.log2_bytes}].push_back(&link);
-  }
   TextTable bandwidth({"<axis", "<function", "size", "links", "median", "slowest link", "best"});
-  for (const auto& [key, links] : alike) {
-    std::vector<double> medians, bests;
-    for (const Link* link : links) {
-      medians.push_back(1e9 * link->bus_factor / link->median_ns_per_byte);
-      bests.push_back(1e9 * link->bus_factor / link->best_ns_per_byte);
-    }
-    const auto rate = [](double bytes) { return FormatBytes(bytes) + "/s"; };
-    bandwidth.Add({std::string(AxisName(std::get<0>(key))), std::string(kFunctions[std::get<1>(key)]),
-                   FormatBytes(links.front()->bytes), absl::StrCat(links.size()), rate(Median(medians)),
-                   rate(std::ranges::min(medians)), rate(std::ranges::max(bests))});
+  const auto rate = [](double bytes) { return FormatBytes(bytes) + "/s"; };
+  for (const LinkClass& each : report.link_classes) {
+    const Link& first = report.links[each.first];
+    bandwidth.Add({std::string(AxisName(timeline.groups[first.key.group].axis)),
+                   std::string(kFunctions[first.key.function]), FormatBytes(first.bytes),
+                   absl::StrCat(each.links.size()), rate(report.links[each.median].bus_bandwidth()),
+                   rate(report.links[each.links.front()].bus_bandwidth()), rate(each.best_bus_bandwidth)});
   }
   return axes.Render("Communication by axis, bubble aside; compute covers " + FormatShare(report.overlap_ratio)) +
          phases.Render("Communication by phase") + bandwidth.Render("Bus bandwidth, waits left out");
@@ -124,8 +113,7 @@ std::string Steps(const Timeline& timeline, const Report& report) {
     if (table.rows() < kTextRows) table.Add(WithCosts({number, duration}, own.time));
     if (!own.outlier || outliers.rows() == kTextRows) continue;
     outliers.Add(
-        {number, duration,
-         own.rank < 0 ? "" : absl::StrCat(std::string(own.cause), " on rank ", timeline.ranks[own.rank].rank)});
+        {number, duration, own.rank == kNoRank ? "" : absl::StrCat(std::string(own.cause), " on rank ", own.rank)});
   }
   TextTable passes({"microbatch", "forward GPU", "host late", "backward GPU", "host late"});
   for (const auto& both : report.stages.front().microbatches) {
@@ -138,34 +126,25 @@ std::string Steps(const Timeline& timeline, const Report& report) {
          passes.Render(report.stages.size() > 1 ? "Microbatches on stage 0" : "Microbatches");
 }
 
-std::string Replayed(const Timeline& timeline, const WhatIf& what_if) {
+std::string WhatIfTable(const Timeline& timeline, const WhatIf& what_if) {
   if (what_if.steps == 0 || timeline.ranks.size() == 1) return "";
   TextTable table({"<if only this stayed as it is", "slowdown", "share"});
-  const auto add = [&](const std::vector<WhatIf::Part>& parts, auto name) {
+  const auto add = [&](const auto& parts, auto name) {
     for (size_t i = 0; i < std::min<size_t>(parts.size(), 3); ++i) {
       if (i == 0 || parts[i].share >= 0.05)
         table.Add({name(parts[i].which), Factor(parts[i].slowdown), FormatShare(parts[i].share)});
     }
   };
-  add(what_if.workers, [&](int index) { return absl::StrCat("rank ", timeline.ranks[index].rank); });
+  add(what_if.workers, [](GlobalRank rank) { return absl::StrCat("rank ", rank); });
   add(what_if.stages, [](int stage) { return absl::StrCat("stage ", stage); });
-  add(what_if.operations, [](int phase) { return std::string(PhaseName(static_cast<Phase>(phase))); });
+  add(what_if.operations, [](Phase phase) { return std::string(PhaseName(phase)); });
   return table.Render(absl::StrCat("With even work and usual transfers a step would take ", Time(what_if.ideal_ns),
                                    ": the slowdown is ", Factor(what_if.slowdown), " (replay error ",
                                    FormatShare(what_if.error), ")"));
 }
 
-// In a large job: the ranks that a finding names, then those that compute longest.
 std::string Ranks(const Timeline& timeline, const Report& report) {
-  std::vector<size_t> shown(timeline.ranks.size());
-  std::iota(shown.begin(), shown.end(), 0);
-  const auto interest = [&](size_t index) {
-    const auto names = [&](const Finding& finding) {
-      return std::ranges::binary_search(finding.ranks, timeline.ranks[index].rank);
-    };
-    return std::pair(std::ranges::any_of(report.findings, names), timeline.ranks[index].head().compute_ns());
-  };
-  std::ranges::sort(shown, std::greater(), interest);
+  std::vector<size_t> shown = report.ranks_by_suspicion;
   shown.resize(std::min(shown.size(), kTextRanks));
   std::ranges::sort(shown);
   const auto pod = [&](size_t index) { return std::string(timeline.ranks[index].setting("NDTRACE_POD")); };
@@ -182,9 +161,8 @@ std::string Ranks(const Timeline& timeline, const Report& report) {
     if (!rank.complete) losses += losses.empty() ? "unknown" : "and maybe more";
     const auto seen = [&](const std::string& text) { return rank.complete || head.kernels() > 0 ? text : "unknown"; };
     table.Add({absl::StrCat(rank.rank), timeline.mesh.Describe(rank.rank), rank.host, pod(index),
-               seen(absl::StrCat(head.kernels())), seen(Time(head.last_end_ns() - head.first_start_ns())),
-               seen(Time(head.idle_ns())), seen(Time(head.compute_ns())),
-               seen(FormatShare(Share(head.hidden_ns(), head.communication_ns()))),
+               seen(absl::StrCat(head.kernels())), seen(Time(report.ranks[index].span_ns)), seen(Time(head.idle_ns())),
+               seen(Time(head.compute_ns())), seen(FormatShare(report.ranks[index].overlap_ratio)),
                rank.clock.bound_ns ? Time(*rank.clock.bound_ns) : "unknown", losses.empty() ? "0" : losses});
   }
   return table.Render(shown.size() < timeline.ranks.size()
@@ -198,12 +176,10 @@ std::string Kernels(const Report& report) {
     if (kernels.rows() < kTextRows)
       kernels.Add({Time(kernel.total_ns), absl::StrCat(kernel.count), Demangle(kernel.name)});
   }
-  std::vector<std::pair<std::string, RangeTotal>> longest(report.ranges.begin(), report.ranges.end());
-  std::ranges::sort(longest, std::greater(), [](const auto& entry) { return entry.second.gpu_span_ns; });
-  for (const auto& [name, total] : longest) {
+  for (const MeanRange& range : report.longest_ranges) {
     if (ranges.rows() == kTextRows) break;
-    ranges.Add({absl::StrCat(total.count), Time(Share(total.host_ns, total.count)),
-                Time(Share(total.gpu_span_ns, total.count)), Time(Share(total.gpu_busy_ns, total.count)), name});
+    ranges.Add(
+        {absl::StrCat(range.count), Time(range.host_ns), Time(range.gpu_span_ns), Time(range.gpu_busy_ns), range.name});
   }
   return kernels.Render("Top kernels, on all ranks") + ranges.Render("NVTX ranges, on average");
 }
@@ -211,7 +187,7 @@ std::string Kernels(const Report& report) {
 std::string Changes(const std::string& title, const std::vector<Diff::Change>& changes) {
   TextTable table({"change", "before", "after", "<"});
   for (const Diff::Change& change : changes) {
-    const double ns = change.after_ns - change.before_ns;
+    const double ns = change.growth_ns();
     if (table.rows() == kTextRows || std::abs(ns) < 1) break;
     table.Add({(ns > 0 ? "+" : "-") + Time(std::abs(ns)), Time(change.before_ns), Time(change.after_ns), change.name});
   }
@@ -222,12 +198,12 @@ std::string Changes(const std::string& title, const std::vector<Diff::Change>& c
 
 std::string RenderText(const Timeline& timeline, const Report& report) {
   return Opening(timeline, report) + Costs(timeline, report) + Communication(timeline, report) +
-         Steps(timeline, report) + Replayed(timeline, report.what_if) + Ranks(timeline, report) + Kernels(report);
+         Steps(timeline, report) + WhatIfTable(timeline, report.what_if) + Ranks(timeline, report) + Kernels(report);
 }
 
 std::string RenderText(const Diff& diff) {
-  std::string text = Bullet("", diff.summary);
-  for (const std::string& warning : diff.warnings) text += Bullet("  ", warning);
+  std::string text = Bullet("", DiffSummary(diff));
+  for (const std::string& warning : WarningSentences(diff)) text += Bullet("  ", warning);
   TextTable settings({"<", "<before", "<after"});
   const auto shown = [](const std::string& value) { return value.empty() ? "(not set)" : value; };
   for (const Diff::Setting& each : diff.settings) settings.Add({each.name, shown(each.before), shown(each.after)});

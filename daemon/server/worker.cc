@@ -23,6 +23,7 @@
 #include "base/status.h"
 #include "daemon/digest/digest_file.h"
 #include "daemon/output/render.h"
+#include "daemon/output/sentences.h"
 #include "daemon/server/host.h"
 #include "daemon/timeline/steps.h"
 
@@ -117,7 +118,7 @@ absl::StatusOr<std::string> WriteReports(const std::filesystem::path& capture) {
   NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
   NDT_RETURN_IF_ERROR(ReplaceText(capture / "report.json", RenderJson(timeline, report, capture)));
   NDT_RETURN_IF_ERROR(ReplaceText(capture / kReportText, RenderText(timeline, report)));
-  return report.verdict.empty() ? "" : report.verdict.front();
+  return VerdictSentences(timeline, report).front();
 }
 
 absl::StatusOr<std::string> DoTask(std::string_view task, const std::filesystem::path& part) {

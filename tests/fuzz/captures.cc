@@ -5,8 +5,9 @@
 
 #include "base/text.h"
 #include "daemon/output/export/export.h"
-#include "daemon/output/html.h"
+#include "daemon/output/page/html.h"
 #include "daemon/output/render.h"
+#include "daemon/output/sentences.h"
 #include "simdjson.h"
 #include "tests/sim/recording.h"
 
@@ -81,7 +82,7 @@ void CheckOutputs(const Timeline& timeline, Extra extra, const fs::path& folder)
   }
   const absl::StatusOr<Report> report = Analyse(timeline);
   RequireOk(report.status());
-  for (const std::string& sentence : report->verdict) NoteOutcome(sentence);
+  for (const std::string& sentence : VerdictSentences(timeline, *report)) NoteOutcome(sentence);
   RequirePrintable(RenderText(timeline, *report));
   RequireJson(RenderJson(timeline, *report, ""));
   if (extra == Extra::kPage) NoteOutcome(RenderHtml(timeline, *report).status());

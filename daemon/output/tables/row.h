@@ -8,7 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "daemon/analysis/profile.h"
+#include "daemon/analysis/breakdown/profile.h"
 #include "daemon/output/tables/source.h"
 
 namespace ndtrace {

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "daemon/analysis/diff.h"
 #include "daemon/analysis/report.h"
+#include "daemon/output/sentences.h"
 #include "tests/support/simulated.h"
 
 namespace ndtrace {
@@ -16,6 +17,8 @@ using ::testing::IsEmpty;
 struct Reported {
   Simulated simulated;
   Report report;
+
+  std::vector<std::string> verdict() const { return VerdictSentences(simulated.timeline, report); }
 };
 
 absl::StatusOr<Reported> ReportOn(const sim::Config& config) {
@@ -29,7 +32,8 @@ std::string Story(const Reported& reported) {
   std::string story = absl::StrCat("seed ", config.seed, ", ", config.layout.ToString(), ": ",
                                    std::string(sim::kFaultNames[config.fault.kind]), " of ", config.fault.size,
                                    " on rank ", config.fault.rank, ". Found:");
-  for (const Finding& finding : reported.report.findings) absl::StrAppend(&story, " [", finding.summary, "]");
+  for (const Finding& finding : reported.report.findings)
+    absl::StrAppend(&story, " [", FindingSummary(reported.simulated.timeline, finding), "]");
   return story + "\n";
 }
 
@@ -39,8 +43,9 @@ bool NamesTheFault(const Reported& reported) {
   const Finding& first = reported.report.findings.front();
   const sim::Job& job = reported.simulated.job;
   if (first.kind != sim::kFaultNames[job.config().fault.kind]) return false;
-  if (first.kind != "slow_link" || first.ranks.size() == 1) return first.ranks == job.Culprits();
-  return std::ranges::binary_search(first.ranks, job.config().fault.rank) && first.ranks.size() < job.world_size();
+  const std::vector<int> ranks(first.ranks.global.begin(), first.ranks.global.end());
+  if (first.kind != "slow_link" || ranks.size() == 1) return ranks == job.Culprits();
+  return std::ranges::binary_search(ranks, job.config().fault.rank) && ranks.size() < job.world_size();
 }
 
 sim::Config NoisyJob(uint64_t seed) {
@@ -99,19 +104,20 @@ TEST(Findings, OneStepIsInconclusive) {
       const Reported reported,
       ReportOn({.layout = k3dLayout, .fault = {sim::Fault::kSlowGpu, 5, 1}, .steps = 1, .ranges = true}));
   EXPECT_THAT(reported.report.findings, IsEmpty());
-  EXPECT_THAT(reported.report.verdict.front(), HasSubstr("Inconclusive"));
+  EXPECT_THAT(reported.verdict().front(), HasSubstr("Inconclusive"));
 }
 
 TEST(Findings, TheVictimsOfAMissingRankAreNotBlamed) {
   ASSERT_OK_AND_ASSIGN(const Reported reported,
                        ReportOn({.layout = k3dLayout, .fault = {sim::Fault::kSlowGpu, 5, 1}, .missing_ranks = {5}}));
   EXPECT_THAT(reported.report.findings, IsEmpty()) << Story(reported);
-  EXPECT_THAT(reported.report.verdict.front(), HasSubstr("Inconclusive"));
+  EXPECT_THAT(reported.verdict().front(), HasSubstr("Inconclusive"));
 }
 
 TEST(Findings, ARankWithNoPeerIsSaidToHaveNone) {
   ASSERT_OK_AND_ASSIGN(const Reported reported, ReportOn({.layout = {.pp = 4, .microbatches = 4}}));
-  EXPECT_THAT(reported.report.caveats, Contains(HasSubstr("No other rank does the work of ranks 0-3")));
+  EXPECT_THAT(WarningSentences(reported.simulated.timeline, reported.report),
+              Contains(HasSubstr("No other rank does the work of ranks 0-3")));
 }
 
 TEST(Breakdown, AccountsForTheWholeStep) {
@@ -129,21 +135,20 @@ TEST(Breakdown, AnEvenPipelineHasItsTheoreticalBubble) {
   ASSERT_OK_AND_ASSIGN(const Reported reported,
                        ReportOn({.layout = {.pp = 4, .microbatches = 2, .layers = 8, .activation_bytes = 1 << 20}}));
   EXPECT_DOUBLE_EQ(reported.report.theoretical_bubble, 0.6);
-  EXPECT_EQ(reported.report.largest_cost.kind, "pipeline_bubble");
-  EXPECT_NEAR(reported.report.largest_cost.share, 0.6, 0.03);
+  EXPECT_EQ(reported.report.verdict.largest_cost.kind, Verdict::Cost::kPipelineBubble);
+  EXPECT_NEAR(reported.report.verdict.largest_cost.share, 0.6, 0.03);
 }
 
 TEST(Breakdown, NamesTheLargestCostWhenAllRanksAreAlike) {
   const auto largest = [](const sim::Config& config) {
     const absl::StatusOr<Reported> reported = ReportOn(config);
-    return reported.ok() ? std::pair(reported->report.largest_cost.kind, reported->report.verdict.back())
-                         : std::pair<std::string_view, std::string>();
+    return std::pair(reported.value().report.verdict.largest_cost.kind, reported->verdict().back());
   };
-  EXPECT_EQ(largest({.layout = {.dp = 2}}).first, "compute");
+  EXPECT_EQ(largest({.layout = {.dp = 2}}).first, Verdict::Cost::kCompute);
   EXPECT_EQ(largest({.layout = {.dp = 2, .layer_bytes = 1 << 20}, .launch_ns = 3 * kMillisecond}).first,
-            "launch_bound");
+            Verdict::Cost::kLaunchBound);
   const auto [kind, last_sentence] = largest({.layout = {.dp = 2, .layer_bytes = uint64_t{16} << 30}});
-  EXPECT_EQ(kind, "exposed_communication");
+  EXPECT_EQ(kind, Verdict::Cost::kExposedCommunication);
   EXPECT_THAT(last_sentence, HasSubstr("times as long as forward"));
 }
 
@@ -154,10 +159,10 @@ TEST(Diff, PutsTheLargestChangeFirst) {
   const Diff diff = Compare({before.simulated.timeline, before.report}, {after.simulated.timeline, after.report});
   EXPECT_EQ(diff.costs.front().name, "exposed transfer");
   EXPECT_GT(diff.step.after_ns, diff.step.before_ns);
-  EXPECT_THAT(diff.summary, HasSubstr("Overlap fell"));
+  EXPECT_THAT(DiffSummary(diff), HasSubstr("Overlap fell"));
 
   const Diff same = Compare({before.simulated.timeline, before.report}, {before.simulated.timeline, before.report});
-  EXPECT_THAT(same.summary, HasSubstr("within the steps' own variation"));
+  EXPECT_THAT(DiffSummary(same), HasSubstr("within the steps' own variation"));
   EXPECT_THAT(same.settings, IsEmpty());
 }
 

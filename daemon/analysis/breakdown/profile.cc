@@ -1,9 +1,10 @@
-#include "daemon/analysis/profile.h"
+#include "daemon/analysis/breakdown/profile.h"
 
 #include <algorithm>
 #include <bit>
 
 #include "base/statistics.h"
+#include "daemon/analysis/breakdown/thresholds.h"
 
 namespace ndtrace {
 namespace {
@@ -18,8 +19,7 @@ void SampleLink(const Timeline& timeline, size_t index, const RankTimeline& rank
   if (!label.matched) return;
   const size_t largest = std::ranges::max_element(operations, {}, &SpanOperation::bytes) - operations.begin();
   if (!operations[largest].large() || matches[largest].state != Match::kWhole) return;
-  LinkKey key{matches[largest].group, -1, -1, operations[largest].function, 0};
-  const int own = timeline.ranks[index].rank;
+  LinkKey key{matches[largest].group, kNoRank, kNoRank, operations[largest].function, 0};
   if (label.phase == Phase::kAllToAll || label.phase == Phase::kEpAllToAll) {
     key.function = pb::FUNCTION_ALL_TO_ALL;
     if (label.waited_for != index) return;
@@ -31,7 +31,7 @@ void SampleLink(const Timeline& timeline, size_t index, const RankTimeline& rank
     if (matches[receive].waited_for != label.waited_for) return;
     const bool ring = label.phase == Phase::kCpExchange;
     if (!ring && std::ranges::count(matches, matches[receive].peer, &Match::peer) != matches.size()) return;
-    key = {key.group, matches[receive].peer, own, pb::FUNCTION_SEND};
+    key = {key.group, GlobalRank{matches[receive].peer}, GlobalRank{timeline.ranks[index].rank}, pb::FUNCTION_SEND};
   } else if (!NeedsEveryRank(key.function) || label.waited_for != index) {
     return;  // The last to arrive does not wait, so its time needs no other rank's clock.
   }
@@ -46,7 +46,8 @@ void SampleLink(const Timeline& timeline, size_t index, const RankTimeline& rank
   samples.bus_bytes += bandwidth->bus * seconds;
 }
 
-// Nothing in a backward pass needs the gradients that it has already produced.
+// Whether this is a gradient reduction with more of its backward pass launched on another stream. That work does not
+// need the reduced gradients, so the two could overlap.
 bool CouldOverlap(const RankTimeline& rank, size_t index) {
   const std::vector<Span>& spans = rank.digest.spans;
   const SpanLabel& label = rank.labels[index];
@@ -56,8 +57,8 @@ bool CouldOverlap(const RankTimeline& rank, size_t index) {
   return next < spans.size() && label.during == Phase::kBackward && rank.labels[next].phase == Phase::kBackward &&
          rank.labels[next].microbatch == label.microbatch && spans[next].stream != spans[index].stream &&
          spans[next].launch_ns != 0 && spans[next].launch_ns < spans[index].start_ns + spans[index].duration_ns / 2 &&
-         // What is left at the end of a pass is the bookkeeping that waits for the reductions.
-         20 * spans[next].busy_ns > spans[index].duration_ns - label.wait_ns && spans[next].kernels > 1;
+         kThresholds.max_reduction_over_compute * spans[next].busy_ns > spans[index].duration_ns - label.wait_ns &&
+         spans[next].kernels > 1;
 }
 
 void AddPasses(const Timeline& timeline, const RankTimeline& rank, RankProfile& profile) {
@@ -79,12 +80,6 @@ void AddPasses(const Timeline& timeline, const RankTimeline& rank, RankProfile& 
       own.host_gap_ns += rank.digest.spans[span].idle_host_ns;
     }
   }
-}
-
-// Between sampled steps lie artificial gaps, and within one a worker is idle while it waits.
-void CountGapsAsWaits(const Timeline& timeline, StepProfile& step, double step_ns) {
-  step.duration_ns = step_ns;
-  (timeline.mesh.size(kPp) > 1 ? step.time.bubble : step.time.wait[kDp]) += std::max(step_ns - step.time.total(), 0.0);
 }
 
 }  // namespace
@@ -127,7 +122,8 @@ void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
   const SpanLabel& label = rank.labels[index];
   if (label.step < 0 && !timeline_.steps.empty()) return;
   Span span = rank.digest.spans[index];
-  if (sampled_) span.idle_host_ns = span.idle_stream_ns = span.launch_delay_ns = 0, span.blocks = 0;
+  if (!timeline_.capabilities.every_kernel) span.idle_host_ns = span.idle_stream_ns = 0, span.blocks = 0;
+  if (!timeline_.capabilities.launches) span.launch_delay_ns = 0;
   const ExposedTime exposed = DivideExposedTime(timeline_, index_, span, label);
   const int phase = static_cast<int>(label.phase);
   if (span.communicates()) {
@@ -151,7 +147,7 @@ void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
   profile_.phase_ns[phase] += span.duration_ns;
   profile_.phase_exposed_ns[phase] += span.exposed_ns;
   SampleLink(timeline_, index_, rank, index, profile_);
-  if (!sampled_ && CouldOverlap(rank, index)) {
+  if (timeline_.capabilities.launches && CouldOverlap(rank, index)) {
     profile_.overlappable_ns += span.duration_ns;
     profile_.overlappable_hidden_ns += span.hidden_ns;
   }
@@ -159,7 +155,10 @@ void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
 
 void RankProfiler::Add(const RankTimeline& rank) {
   for (const RankStep& step : rank.steps) {
-    profile_.steps[step.step] = {true, static_cast<double>(step.end_ns - step.start_ns)};
+    // Steps that were laid end to end have artificial gaps between them, which a rank's own bounds would include.
+    const int64_t duration_ns =
+        timeline_.capabilities.continuous_time ? step.end_ns - step.start_ns : timeline_.steps[step.step].duration_ns;
+    profile_.steps[step.step] = {true, static_cast<double>(duration_ns)};
   }
   for (size_t span = 0; span < rank.labels.size(); ++span) AddSpan(rank, span);
   AddPasses(timeline_, rank, profile_);
@@ -178,16 +177,20 @@ RankProfile RankProfiler::Finish() && {
   profile_.launch_delay_ns = Share(profile_.launch_delay_ns, kernels_);
 
   const pb::DigestHead& head = timeline_.ranks[index_].head();
-  if (timeline_.steps.empty()) profile_.duration_ns = head.last_end_ns() - head.first_start_ns();
-  for (size_t step = 0; sampled_ && step < profile_.steps.size(); ++step) {
-    if (profile_.steps[step].present)
-      CountGapsAsWaits(timeline_, profile_.steps[step], timeline_.steps[step].duration_ns);
+  profile_.span_ns = head.last_end_ns() - head.first_start_ns();
+  profile_.overlap_ratio = Share(head.hidden_ns(), head.communication_ns());
+  if (timeline_.steps.empty()) profile_.duration_ns = profile_.span_ns;
+  const bool gaps_are_waits = !timeline_.capabilities.every_kernel;
+  for (StepProfile& step : profile_.steps) {
+    if (!gaps_are_waits || !step.present) continue;
+    const double gap_ns = std::max(step.duration_ns - step.time.total(), 0.0);
+    (timeline_.mesh.size(kPp) > 1 ? step.time.bubble : step.time.wait[kDp]) += gap_ns;
   }
   for (const int step : steady) {
     profile_.time.Add(profile_.steps[step].time, weight);
     profile_.duration_ns += weight * profile_.steps[step].duration_ns;
   }
-  if (sampled_) profile_.parts[kPipelinePart].bubble = profile_.time.bubble;
+  if (gaps_are_waits) profile_.parts[kPipelinePart].bubble = profile_.time.bubble;
   return std::move(profile_);
 }
 

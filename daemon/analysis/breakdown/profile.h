@@ -1,6 +1,6 @@
 #pragma once
 
-// One rank's timeline, summed up. Ranks are profiled one at a time, and all later analysis reads only profiles.
+// The sums and means of one rank's timeline. Detectors read these, and never the spans.
 
 #include <array>
 #include <cstdint>
@@ -9,7 +9,8 @@
 #include <tuple>
 #include <vector>
 
-#include "daemon/analysis/breakdown.h"
+#include "base/ranks.h"
+#include "daemon/analysis/breakdown/breakdown.h"
 
 namespace ndtrace {
 
@@ -17,7 +18,7 @@ struct PhaseTotal {
   uint64_t count = 0;
   int64_t total_ns = 0;
   int64_t wait_ns = 0;
-  int64_t exposed_ns = 0;  // Of communication.
+  int64_t exposed_ns = 0;  // Only communication has this.
 };
 
 struct StepProfile {
@@ -30,16 +31,16 @@ struct StepProfile {
 
 struct PassProfile {
   double count = 0;
-  double gpu_ns = 0;       // Compute.
-  double host_gap_ns = 0;  // Idle until the host launched.
+  double gpu_ns = 0;       // The GPU computed.
+  double host_gap_ns = 0;  // The GPU waited for a launch.
   double span_ns = 0;
 };
 
-// Operations that can be compared with each other. Sizes are within a factor of two.
+// Operations with equal keys take the same path, and their sizes are within a factor of two.
 struct LinkKey {
   int group;
-  int sender;  // With the receiver, for point-to-point transfers; else -1.
-  int receiver;
+  GlobalRank sender;  // Both are kNoRank for a collective.
+  GlobalRank receiver;
   int function;
   int log2_bytes;
 
@@ -47,8 +48,8 @@ struct LinkKey {
 };
 
 struct LinkSamples {
-  std::vector<float> ns_per_byte;  // The transfer alone.
-  double bytes = 0;                // Of all samples together, as the algorithm's bandwidth counts them.
+  std::vector<float> ns_per_byte;  // Waiting is left out.
+  double bytes = 0;                // The sum over the samples, as algorithm bandwidth counts bytes.
   double bus_bytes = 0;
 };
 
@@ -62,9 +63,13 @@ struct RangeTotal {
 struct RankProfile {
   std::vector<StepProfile> steps;              // By Timeline::steps.
   std::array<PhaseTotal, kPhaseCount> phases;  // Over all steps, or with none over the recording.
-  std::map<std::string, RangeTotal> ranges;    // Over the recording.
 
-  // The rest leaves warm-up out. These are for the mean step or, with no steps, for the recording:
+  // These are over the whole recording.
+  std::map<std::string, RangeTotal> ranges;
+  int64_t span_ns = 0;
+  double overlap_ratio = 0;
+
+  // The rest leaves warm-up out. It is for the mean step or, with no steps, for the recording.
   Breakdown time;
   PartBreakdowns parts;
   std::array<double, kPhaseCount> phase_ns{};
@@ -82,10 +87,7 @@ struct RankProfile {
 // The numbers of the steps after warm-up.
 std::vector<int> SteadySteps(const Timeline& timeline);
 
-// Whether the capture is of separate steps whose spans hold no waits, and whose gaps therefore are the waits.
-inline bool IsSampled(const Timeline& timeline) { return timeline.capture.parts.front().manifest.sampled_steps(); }
-
-// Takes a rank's stretches in order.
+// Builds a profile from a rank's timeline, whole or in consecutive pieces.
 class RankProfiler {
  public:
   RankProfiler(const Timeline& timeline, size_t index) : timeline_(timeline), index_(index) {
@@ -101,10 +103,9 @@ class RankProfiler {
 
   const Timeline& timeline_;
   const size_t index_;
-  const bool sampled_ = IsSampled(timeline_);
-  RankProfile profile_;  // With sums in place of means.
+  RankProfile profile_;  // It holds sums until Finish makes them means.
   double kernels_ = 0;
-  // The GPU's start and end under each range of the stretch before, by its beginning, duration, thread and name.
+  // A range may continue from the previous piece. This has its GPU start and end there, by its host-side identity.
   absl::flat_hash_map<std::tuple<int64_t, int64_t, uint32_t, uint32_t>, std::pair<int64_t, int64_t>> last_ranges_;
 };
 

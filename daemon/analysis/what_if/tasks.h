@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "base/times.h"
 #include "daemon/timeline/timeline.h"
 
 namespace ndtrace {
@@ -16,21 +17,22 @@ struct TaskTimes {
   double work_ns;
 };
 
+// A transfer, or a run of compute kernels with the short pauses between them.
 struct Task {
-  float gap_ns = 0;
-  float work_ns = 0;  // A transfer, or a run of compute kernels with the short pauses between them.
-  float host_ns = 0;  // How much of gap_ns and work_ns the host was late for.
-  uint32_t first_meeting = 0;
+  float gap_ns = 0;  // From the latest end of an earlier task on its rank to its own start.
+  float work_ns = 0;
+  float host_ns = 0;             // How much of those two the GPU waited for a launch.
+  uint32_t first_operation = 0;  // In RankTasks::operations.
   int32_t group = -1;
-  uint32_t kind = 0;  // Of compute, its pass on this rank. Of communication, its size's logarithm.
-  uint16_t meetings = 0;
-  uint16_t step = 0;  // Within the replay.
+  uint32_t variant = 0;  // For compute, the number of its pass on this rank. For a transfer, log2 of its size.
+  uint16_t operations = 0;
+  uint16_t step = 0;  // The first replayed step is 0.
   Phase phase = Phase::kCompute;
   bool needs_peers = false;
 
   bool communicates() const { return !IsComputePhase(phase); }
 
-  // With the GPU's time and the host's lateness each multiplied by a factor.
+  // Its times with the GPU's work and the wait for launches each multiplied by a factor.
   [[gnu::always_inline]] TaskTimes Scaled(double gpu, double host) const {
     const double before_ns = std::clamp(gap_ns, 0.0F, host_ns);
     const double within_ns = communicates() ? 0 : std::min<double>(host_ns - before_ns, work_ns);
@@ -40,15 +42,17 @@ struct Task {
 
 struct RankTasks {
   std::vector<Task> tasks;
-  std::vector<uint32_t> events;  // In order. Twice a task's index for its beginning, and one more for its end.
-  std::vector<uint64_t> meetings;
-  int64_t start_ns = 0;
+  std::vector<uint32_t> events;      // In time order: 2i is the start of task i, and 2i + 1 its end.
+  std::vector<uint64_t> operations;  // Match::id of each matched operation.
+  JobTime start{};
 };
 
-// Makes the tasks of `count` steps from `first`, or none if the rank lacks one. It takes a rank's stretches in order.
-class TaskMaker {
+// Makes the tasks of `count` steps from `first`, or none if the rank lacks one. It takes consecutive pieces of
+// the rank's timeline.
+class TaskBuilder {
  public:
-  TaskMaker(const Timeline& timeline, int first, int count);
+  TaskBuilder(const Timeline& timeline, int first, int count)
+      : source_(timeline.capabilities), first_(first), count_(count) {}
 
   void Add(const RankTimeline& rank);
   RankTasks Finish() &&;
@@ -64,14 +68,14 @@ class TaskMaker {
   void AddCommunication(const RankTimeline& rank, uint32_t index, uint16_t step);
   void AddCompute(const Span& span, Task task, std::span<const Interval> stalls);
   void OrderByTime();
-  void Chain();
+  void OrderAsRecorded();
 
-  const bool sampled_;
+  const Capabilities source_;
   const int first_;
   const int count_;
   int steps_ = 0;
   uint32_t passes_ = 0;
-  RankTasks made_;
+  RankTasks result_;
   std::vector<Interval> intervals_;
 };
 

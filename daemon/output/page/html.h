@@ -7,7 +7,7 @@
 
 namespace ndtrace {
 
-// One page that needs no network. Its size is bounded but for a few hundred bytes a rank.
+// Returns one page that needs no network. Apart from a few hundred bytes a rank, its size is bounded.
 absl::StatusOr<std::string> RenderHtml(const Timeline& timeline, const Report& report);
 
 }  // namespace ndtrace

@@ -1,4 +1,4 @@
-#include "daemon/output/html_scope.h"
+#include "daemon/output/page/scope.h"
 
 #include <algorithm>
 
@@ -14,13 +14,13 @@ constexpr size_t kFewestFullRanks = 4;
 constexpr size_t kProbedRanks = 3;
 constexpr size_t kSliceHeadroom = 2;
 
-// Ranks' indices, those that matter most first. They may repeat.
+// Returns positions in Timeline::ranks, with those that the page should show first. They may repeat.
 std::vector<size_t> RanksByInterest(const Timeline& timeline, const Report& report, size_t room) {
   const size_t count = timeline.ranks.size();
   std::vector<size_t> order;
   for (const Finding& finding : report.findings) {
     for (size_t index = 0, taken = 0; index < count && taken <= room / 4; ++index) {
-      if (!std::ranges::binary_search(finding.ranks, timeline.ranks[index].rank)) continue;
+      if (!finding.ranks.contains(timeline.ranks[index])) continue;
       order.push_back(index);
       ++taken;
     }

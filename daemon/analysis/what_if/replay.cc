@@ -1,4 +1,4 @@
-#include "daemon/analysis/replay.h"
+#include "daemon/analysis/what_if/replay.h"
 
 #include <numeric>
 
@@ -11,37 +11,39 @@ Replay::Replay(std::vector<RankTasks> ranks, int steps) : ranks_(std::move(ranks
   int64_t last_start_ns = -kMaxTime;
   for (const RankTasks& rank : ranks_) {
     first_slot_.push_back(std::exchange(tasks_, tasks_ + rank.tasks.size()));
-    if (!rank.tasks.empty()) last_start_ns = std::max(last_start_ns, rank.start_ns);
+    if (!rank.tasks.empty()) last_start_ns = std::max(last_start_ns, int64_t{rank.start});
   }
-  for (const RankTasks& rank : ranks_) start_ns_.push_back(rank.tasks.empty() ? 0 : rank.start_ns - last_start_ns);
-  NumberMeetings();
+  for (const RankTasks& rank : ranks_)
+    start_ns_.push_back(rank.tasks.empty() ? 0 : int64_t{rank.start} - last_start_ns);
+  NumberOperations();
   Schedule();
 }
 
-void Replay::NumberMeetings() {
+void Replay::NumberOperations() {
   absl::flat_hash_map<uint64_t, uint32_t> numbers;
   for (RankTasks& rank : ranks_) {
-    for (uint64_t& meeting : rank.meetings) meeting = numbers.try_emplace(meeting, numbers.size()).first->second;
+    for (uint64_t& operation : rank.operations)
+      operation = numbers.try_emplace(operation, numbers.size()).first->second;
   }
-  meetings_ = numbers.size();
+  operations_ = numbers.size();
 }
 
-// Each rank runs until it needs a meeting that some rank has yet to begin. The last to be released runs next, so that
-// a few ranks get far at a time and their tasks stay in the cache.
+// Each rank runs until it needs an operation that some rank has yet to begin. The last to be released runs next, so
+// that a few ranks get far at a time and their tasks stay in the cache.
 void Replay::Schedule() {
   constexpr int kNobody = -1;
-  std::vector<uint32_t> absent(meetings_), next(ranks_.size());
+  std::vector<uint32_t> not_started(operations_), next(ranks_.size());
   for (const RankTasks& rank : ranks_) {
-    for (const uint64_t meeting : rank.meetings) ++absent[meeting];
+    for (const uint64_t operation : rank.operations) ++not_started[operation];
   }
-  // The ranks that wait for one meeting form a list.
-  std::vector<int> first_waiter(meetings_, kNobody), next_waiter(ranks_.size(), kNobody);
+  // The ranks that wait for one operation form a list.
+  std::vector<int> first_waiter(operations_, kNobody), next_waiter(ranks_.size(), kNobody);
   std::vector<uint64_t> awaited(ranks_.size());
   std::vector<uint32_t> runnable(ranks_.size());
   std::iota(runnable.rbegin(), runnable.rend(), 0);
-  const auto release = [&](uint64_t meeting) {
-    absent[meeting] = 0;
-    for (int rank = std::exchange(first_waiter[meeting], kNobody); rank != kNobody; rank = next_waiter[rank]) {
+  const auto release = [&](uint64_t operation) {
+    not_started[operation] = 0;
+    for (int rank = std::exchange(first_waiter[operation], kNobody); rank != kNobody; rank = next_waiter[rank]) {
       runnable.push_back(rank);
     }
   };
@@ -50,13 +52,13 @@ void Replay::Schedule() {
     for (; next[index] < rank.events.size(); ++next[index]) {
       const uint32_t event = rank.events[next[index]];
       const Task& task = rank.tasks[event / 2];
-      for (const uint64_t meeting : std::span(rank.meetings).subspan(task.first_meeting, task.meetings)) {
-        if (absent[meeting] == 0) continue;
+      for (const uint64_t operation : std::span(rank.operations).subspan(task.first_operation, task.operations)) {
+        if (not_started[operation] == 0) continue;
         if (event % 2 == 0) {
-          if (--absent[meeting] == 0) release(meeting);
+          if (--not_started[operation] == 0) release(operation);
         } else if (task.needs_peers) {
-          awaited[index] = meeting;
-          next_waiter[index] = std::exchange(first_waiter[meeting], index);
+          awaited[index] = operation;
+          next_waiter[index] = std::exchange(first_waiter[operation], index);
           return;
         }
       }
@@ -69,14 +71,14 @@ void Replay::Schedule() {
       advance(rank);
       if (next[rank] > before) turns_.push_back({rank, next[rank] - before});
     }
-    // Only wrong clocks make a cycle. One of its meetings goes ahead without its late ranks.
+    // Only wrong clocks make a cycle. One of its operations goes ahead without its late ranks.
     while (stuck < ranks_.size() && next[stuck] == ranks_[stuck].events.size()) ++stuck;
     if (stuck < ranks_.size()) release(awaited[stuck]);
   }
 }
 
 std::vector<double> Replay::CriticalShares() const {
-  // A chain is a list of visits to ranks, from its end backwards. Only a wait for another rank adds to it.
+  // The critical path is a list of visits to ranks, from its end backwards. Only a wait for another rank adds to it.
   struct Visit {
     uint32_t rank;
     uint32_t before;
@@ -87,20 +89,20 @@ std::vector<double> Replay::CriticalShares() const {
     uint32_t visit = 0;
   };
   std::vector<Visit> visits;
-  std::vector<Point> done, began(tasks_), ready(meetings_);
+  std::vector<Point> done, began(tasks_), ready(operations_);
   for (uint32_t rank = 0; rank < ranks_.size(); ++rank) {
     visits.push_back({rank, rank, start_ns_[rank]});
     done.push_back({start_ns_[rank], rank});
   }
   const auto later = [](const Point& a, const Point& b) { return b.time_ns > a.time_ns ? b : a; };
-  ForEachEvent([&](uint32_t rank, const Task& task, size_t slot, bool ends, std::span<const uint64_t> meetings) {
+  ForEachEvent([&](uint32_t rank, const Task& task, size_t slot, bool ends, std::span<const uint64_t> operations) {
     if (!ends) {
       began[slot] = {done[rank].time_ns + task.gap_ns, done[rank].visit};
-      for (const uint64_t meeting : meetings) ready[meeting] = later(ready[meeting], began[slot]);
+      for (const uint64_t operation : operations) ready[operation] = later(ready[operation], began[slot]);
       return;
     }
     Point from = began[slot];
-    for (const uint64_t meeting : meetings) from = task.needs_peers ? later(from, ready[meeting]) : from;
+    for (const uint64_t operation : operations) from = task.needs_peers ? later(from, ready[operation]) : from;
     if (visits[from.visit].rank != rank) {
       visits.push_back({rank, from.visit, from.time_ns});
       from.visit = visits.size() - 1;

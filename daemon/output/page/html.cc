@@ -1,62 +1,50 @@
-#include "daemon/output/html.h"
+#include "daemon/output/page/html.h"
 
 #include <algorithm>
-#include <bit>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_replace.h"
 #include "base/parallel.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/output/html_page.h"
-#include "daemon/output/html_scope.h"
-#include "daemon/output/render.h"
+#include "daemon/output/json.h"
+#include "daemon/output/page/scope.h"
 
 namespace ndtrace {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr size_t kPageSteps = 200;
 constexpr size_t kPageRanges = 50;
-constexpr size_t kPageCalls = 8;  // Of one kernel.
+constexpr size_t kPageCalls = 8;  // The most operations that are listed for one kernel.
 
-// One entry for each axis, function and size: the slowest link, with the number of links and the median one's speed.
-Json SlowestLinks(const Json& links) {
-  std::map<std::tuple<std::string, std::string, int>, std::vector<const Json*>> alike;
-  for (const Json& link : links) {
-    alike[{link["axis"], link["function"], std::bit_width(link["bytes"].get<uint64_t>())}].push_back(&link);
-  }
-  const auto speed = [](const Json* link) { return (*link)["bus_bytes_per_s"].get<int64_t>(); };
-  Json list = Json::array();
-  for (auto& [key, each] : alike) {
-    std::ranges::sort(each, std::less(), speed);
-    list.push_back(*each.front());
-    list.back()["links"] = each.size();
-    list.back()["median_bus_bytes_per_s"] = speed(each[each.size() / 2]);
-  }
-  return list;
-}
-
-// The JSON report, less what grows with the job and is not shown.
+// The JSON report, without what grows with the job and is not shown.
 Json BoundedReport(const Timeline& timeline, const Report& report) {
-  Json document = Json::parse(RenderJson(timeline, report, ""));
+  Json document = ReportJson(timeline, report, "");
   for (Json& rank : document["ranks"]) {
     Json kept;
     for (const char* key : {"rank", "host", "pod", "coords", "clock", "step", "complete", "losses"})
       kept[key] = rank[key];
     rank = std::move(kept);
   }
-  document["bandwidth"] = SlowestLinks(document["bandwidth"]);
+  const Json links = std::exchange(document["bandwidth"], Json::array());
+  for (const LinkClass& each : report.page_link_classes) {
+    Json slowest = links[each.links.front()];
+    slowest["links"] = each.links.size();
+    slowest["median_bus_bytes_per_s"] = links[each.median]["bus_bytes_per_s"];
+    document["bandwidth"].push_back(std::move(slowest));
+  }
 
   auto& steps = document["steps"]["list"].get_ref<Json::array_t&>();
   steps.erase(steps.begin(), steps.end() - std::min(steps.size(), kPageSteps));
-  auto& ranges = document["ranges"].get_ref<Json::array_t&>();
-  std::ranges::sort(ranges, std::greater(), [](const Json& range) { return range["gpu_span_ns"].get<int64_t>(); });
-  ranges.resize(std::min(ranges.size(), kPageRanges));
+  document["ranges"].clear();
+  for (const MeanRange& range : report.longest_ranges) {
+    if (document["ranges"].size() == kPageRanges) break;
+    document["ranges"].push_back(RangeJson(range.name, report.ranges.at(range.name)));
+  }
   return document;
 }
 
-// The arrays' fields are named in page/rows.js.
+// The arrays' fields are named in rows.js.
 Json RankSlices(const RankTimeline& rank, const PageScope& scope, bool full, int64_t origin_ns) {
   Json passes = Json::array(), compute = Json::array(), operations = Json::array(), cut_ns;
   const auto fits = [&](size_t used, int64_t start_ns) {
@@ -144,6 +132,15 @@ absl::StatusOr<Json> PhaseTimeline(const Timeline& timeline, const Report& repor
   }
   object["ranks"] = std::move(ranks);
   return object;
+}
+
+// Returns this folder's assets as one document, with `json` as its data.
+std::string PageWithData(const std::string& json) {
+  constexpr char kPage[] =
+#include "page.inc"
+      ;
+  // In JSON a '<' can only be in a string. Without one, no text can end the script element or open a comment.
+  return absl::StrReplaceAll(kPage, {{"{{data}}", absl::StrReplaceAll(json, {{"<", "\\u003c"}})}});
 }
 
 }  // namespace

@@ -1,19 +1,20 @@
 #pragma once
 
-// What the step would take if all ranks were alike, and who makes it take longer.
+// Estimates the step's time with even work and no slow rank, and what makes it take longer than that.
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
-#include "daemon/analysis/replay.h"
+#include "base/ranks.h"
+#include "daemon/analysis/what_if/replay.h"
 
 namespace ndtrace {
 
 struct WhatIf {
-  // The slowdown that remains if all but this are ideal, and that as a share of the whole slowdown. Shares overlap.
-  struct Part {
-    int which;  // A rank's index, a stage or a Phase.
+  // The slowdown caused by one thing alone, and its share of the whole slowdown. The shares overlap.
+  template <typename T>
+  struct Cause {
+    T which;
     double slowdown;
     double share;
   };
@@ -24,8 +25,11 @@ struct WhatIf {
   double ideal_ns = 0;
   double error = 0;  // The median over the steps of how far the replay is from the measurement, as a share of that.
   double slowdown = 1;
-  std::vector<Part> workers, stages, operations;  // Largest first. In a large job, only the likeliest workers.
-  std::vector<double> critical_shares;            // By rank.
+  // Each list has the largest first. In a large job, only the likeliest ranks are tried.
+  std::vector<Cause<GlobalRank>> workers;
+  std::vector<Cause<int>> stages;
+  std::vector<Cause<Phase>> operations;
+  std::vector<double> critical_shares;  // Each rank's share of the critical path, in the order of Timeline::ranks.
 };
 
 // The steps to replay: the last ones after warm-up, as many as a fixed budget of memory allows.
@@ -35,7 +39,7 @@ struct ReplayWindow {
 };
 ReplayWindow ChooseWindow(const Timeline& timeline);
 
-// The mean of the steps that count. The first one begins as it was measured, so it counts only if it has to.
+// The mean of replayed steps. Ranks begin the first as they were measured to, so it is left out if there are others.
 double MeanStepNs(const Timeline& timeline, const std::vector<double>& steps_ns);
 
 WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, ReplayWindow window);

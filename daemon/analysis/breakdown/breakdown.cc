@@ -1,4 +1,4 @@
-#include "daemon/analysis/breakdown.h"
+#include "daemon/analysis/breakdown/breakdown.h"
 
 #include <algorithm>
 

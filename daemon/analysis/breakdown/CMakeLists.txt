@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_breakdown ndtrace_timeline)

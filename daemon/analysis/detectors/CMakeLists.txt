@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_detectors ndtrace_breakdown)

@@ -1,0 +1,92 @@
+#pragma once
+
+// What detectors return. It holds no sentences: daemon/output/sentences.h makes those. All names are in snake case and
+// are string literals.
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/ranks.h"
+#include "daemon/timeline/timeline.h"
+
+namespace ndtrace {
+
+// Some of a timeline's ranks. Both lists are kept, because two processes may claim one global rank.
+struct RankSet {
+  RankSet() = default;
+  RankSet(const Timeline& timeline, std::vector<int> positions) : indices(std::move(positions)) {
+    std::ranges::sort(indices);
+    for (const int index : indices) global.push_back(GlobalRank{timeline.ranks[index].rank});
+  }
+
+  bool contains(const Rank& rank) const { return std::ranges::binary_search(global, GlobalRank{rank.rank}); }
+
+  std::vector<int> indices;        // Positions in Timeline::ranks, ascending.
+  std::vector<GlobalRank> global;  // Ascending.
+};
+
+// One quantity as measured on a finding's ranks, and on what they were compared with.
+struct Measurement {
+  enum Unit : uint8_t { kNanoseconds, kCount, kShare, kBytesPerSecond };
+
+  double ratio() const { return *peers > 0 ? value / *peers : value > 0 ? HUGE_VAL : 1; }
+
+  std::string_view name;
+  Unit unit;
+  double value = 0;
+  std::optional<double> peers;
+  int steps = 0;  // If not 0, the values are for one step, and the difference shows in this many steps.
+
+  // A measurement of one kind of operation says which.
+  struct Operation {
+    int function;  // A pb::Function.
+    double bytes;
+    RankSet ranks;
+  };
+  std::optional<Operation> operation;
+};
+
+// A run of compute kernels or one transfer, as the what-if replay offers it to a finding.
+struct GpuTask {
+  uint32_t index;  // Its rank's position in Timeline::ranks.
+  int step;        // In Timeline::steps.
+  Phase phase;
+  int group;  // In Timeline::groups; -1 for compute, or if it is unknown.
+};
+
+// Factors for a task's time on the GPU, and for the time that the GPU waited for its launch.
+struct TimeFactors {
+  double gpu = 1;
+  double host = 1;
+};
+
+struct Finding {
+  std::string_view kind;
+  RankSet ranks;                      // Empty if the fault is the whole job's, or moves from rank to rank.
+  std::vector<Measurement> evidence;  // The most telling comes first.
+
+  // The share of a step that fixing the fault saves. A detector sets either `saving` or `without_fault`, which says how
+  // each task would change. The steps are then replayed with that change to find the saving.
+  double saving = 0;
+  std::function<TimeFactors(const GpuTask&)> without_fault;
+  // The fault is in transfers, for which the critical path blames no single rank.
+  bool in_transfers = false;
+  std::optional<double> critical_path_share;  // How much of the replay's critical path runs on `ranks`.
+};
+
+// Something that a detector could not judge.
+struct Warning {
+  std::string_view kind;
+  RankSet ranks;
+};
+
+struct Detections {
+  std::vector<Finding> findings;
+  std::vector<Warning> warnings;
+};
+
+}  // namespace ndtrace

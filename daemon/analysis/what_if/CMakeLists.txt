@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_what_if ndtrace_breakdown)

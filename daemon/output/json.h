@@ -1,0 +1,16 @@
+#pragma once
+
+// The parts of the JSON report that the page builds its data from.
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "daemon/analysis/report.h"
+
+namespace ndtrace {
+
+using Json = nlohmann::ordered_json;
+
+Json ReportJson(const Timeline& timeline, const Report& report, const std::string& capture);
+Json RangeJson(const std::string& name, const RangeTotal& total);
+
+}  // namespace ndtrace

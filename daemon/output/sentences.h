@@ -1,0 +1,26 @@
+#pragma once
+
+// Puts the conclusions of a report or a diff into words, once for all formats. A finding, measurement or warning that
+// has no wording of its own in sentences.cc gets a general one, made of its name and its values.
+
+#include <string>
+#include <vector>
+
+#include "daemon/analysis/diff.h"
+#include "daemon/analysis/report.h"
+
+namespace ndtrace {
+
+// The most important sentence comes first, and there is always one.
+std::vector<std::string> VerdictSentences(const Timeline& timeline, const Report& report);
+
+std::string FindingSummary(const Timeline& timeline, const Finding& finding);
+std::vector<std::string> EvidenceLines(const Report& report, const Finding& finding);
+
+// The timeline's warnings, then the detectors'.
+std::vector<std::string> WarningSentences(const Timeline& timeline, const Report& report);
+
+std::string DiffSummary(const Diff& diff);
+std::vector<std::string> WarningSentences(const Diff& diff);
+
+}  // namespace ndtrace
