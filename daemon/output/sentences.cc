@@ -58,9 +58,9 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
   const std::string ranks = NumbersAndPlace(timeline, finding.ranks);
   const size_t count = finding.ranks.global.size();
   const bool one = count == 1;
-  const std::string on_ranks = count == 0 ? "" : " on " + ranks, general = Words(kind) + on_ranks;
+  const std::string on_ranks = count == 0 ? "" : " on " + ranks;
   if (kind == "lost_overlap") return "communication does not run beside compute" + on_ranks;
-  if (finding.evidence.empty() || !finding.evidence.front().peers) return general;
+  if (finding.evidence.empty() || !finding.evidence.front().peers) return Words(kind) + on_ranks;
 
   const Measurement& first = finding.evidence.front();
   const std::string excess = Excess(first.ratio());
@@ -87,7 +87,7 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
     return absl::StrCat("transfers ", one ? "to and from " : "among ", ranks, " take ",
                         Excess(*first.peers / first.value), " longer than their like");
   }
-  return general;
+  return Words(kind) + on_ranks;
 }
 
 std::string MeasurementLine(const Report& report, const Finding& finding, const Measurement& measured) {
