@@ -14,7 +14,7 @@
 #include "daemon/digest/digest_file.h"
 #include "daemon/server/download.h"
 #include "daemon/server/system.h"
-#include "daemon/timeline/ranks.h"
+#include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
 namespace {

@@ -5,7 +5,7 @@
 
 namespace ndtrace {
 
-ClockMap::Line ClockMap::LineAt(int64_t time_ns) const {
+ClockMap::Segment ClockMap::SegmentAt(int64_t time_ns) const {
   const auto next = std::ranges::upper_bound(points_, time_ns, {}, &Point::time_ns);
   if (next == points_.begin()) return {std::numeric_limits<int64_t>::min(), next->time_ns, *next};
   const Point& from = next[-1];

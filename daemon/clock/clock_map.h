@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "base/times.h"
+
 namespace ndtrace {
 
 // Maps one clock to another: an offset that changes along straight lines between points, and stays level outside them.
@@ -21,8 +23,8 @@ class ClockMap {
   // Needs at least one point, in order of time.
   explicit ClockMap(std::vector<Point> points) : points_(std::move(points)) {}
 
-  // The stretch of the map around one time.
-  struct Line {
+  // The straight piece of the map around one time.
+  struct Segment {
     int64_t from_ns = 0;
     int64_t to_ns = 0;
     Point point{};
@@ -34,9 +36,9 @@ class ClockMap {
       return point.offset_ns + static_cast<int64_t>(change_ns + std::copysign(0.5, change_ns));
     }
   };
-  Line LineAt(int64_t time_ns) const;
+  Segment SegmentAt(int64_t time_ns) const;
 
-  int64_t OffsetAt(int64_t time_ns) const { return LineAt(time_ns).OffsetAt(time_ns); }
+  int64_t OffsetAt(int64_t time_ns) const { return SegmentAt(time_ns).OffsetAt(time_ns); }
   int64_t operator()(int64_t time_ns) const { return time_ns + OffsetAt(time_ns); }
 
   ClockMap Inverse() const;
@@ -55,21 +57,23 @@ class ClockCursor {
   explicit ClockCursor(const ClockMap& map) : map_(map) {}
 
   int64_t operator()(int64_t time_ns) {
-    if (time_ns < line_.from_ns || time_ns >= line_.to_ns) line_ = map_.LineAt(time_ns);
-    return time_ns + line_.OffsetAt(time_ns);
+    if (time_ns < segment_.from_ns || time_ns >= segment_.to_ns) segment_ = map_.SegmentAt(time_ns);
+    return time_ns + segment_.OffsetAt(time_ns);
   }
 
  private:
   const ClockMap& map_;
-  ClockMap::Line line_;
+  ClockMap::Segment segment_;
 };
 
-// How a rank's times get onto job time, which is the lowest rank's monotonic clock.
+// How a rank's times get onto job time.
 struct RankClock {
   ClockMap to_job;
   std::optional<int64_t> bound_ns;  // The true offset lies within this of the map's; nothing if that cannot be said.
   std::string source;               // "same host", "probes", "operations", "wall clock" or "uncorrected".
   int64_t middle_offset_ns = 0;     // The map's offset at the capture's middle.
+
+  JobTime operator()(ProcessTime time) const { return JobTime{to_job(time)}; }
 };
 
 }  // namespace ndtrace

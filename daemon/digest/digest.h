@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/ranks.h"
 #include "daemon/store/kernel_kinds.h"
 #include "daemon/store/process_reader.h"
 #include "proto/columns.h"
@@ -104,6 +105,7 @@ struct SpanOperation {
   uint8_t flags = 0;
 
   bool has(Flag flag) const { return (flags & flag) != 0; }
+  CommRank peer_rank() const { return CommRank{peer}; }
   // Below this size are losses, norms, shapes and barriers, which say nothing of how the model is split.
   bool large() const { return bytes >= 2048; }
 

@@ -10,7 +10,7 @@ namespace {
 
 // Work starts within this many activities of its place in the order of launches.
 constexpr size_t kReorderWindow = size_t{1} << 15;
-constexpr size_t kGatherAt = size_t{1} << 18;
+constexpr size_t kWindowSize = size_t{1} << 18;
 // About how long an idle GPU takes from the beginning of a launch call to the kernel's start.
 constexpr int64_t kLaunchLatencyNs = 20 * kMicrosecond;
 // A shorter pattern is a loop within a step, and would give nearly as many spans as there are kernels.
@@ -49,12 +49,12 @@ void SpanBuilder::Add(const Work& work) {
     item.flags |= Span::kUnfinished;
     head_.set_unfinished(head_.unfinished() + 1);
   } else {
-    ShareOutTime(item);
+    AttributeTime(item);
   }
-  if (window_.size() == kGatherAt) Gather(/*all=*/false);
+  if (window_.size() == kWindowSize) BuildSpans(/*all=*/false);
 }
 
-void SpanBuilder::ShareOutTime(Item& item) {
+void SpanBuilder::AttributeTime(Item& item) {
   const Work& work = item.work;
   if (any_until_ns_ == kNever) head_.set_first_start_ns(any_until_ns_ = work.start_ns);
   item.idle_ns = std::max<int64_t>(work.start_ns - any_until_ns_, 0);
@@ -79,7 +79,7 @@ void SpanBuilder::ShareOutTime(Item& item) {
   }
 }
 
-void SpanBuilder::Gather(bool all) {
+void SpanBuilder::BuildSpans(bool all) {
   SortMostlySorted(window_, 0, [](const Item& a, const Item& b) { return a.work.order < b.work.order; });
   size_t count = all ? window_.size() : window_.size() - kReorderWindow;
   if (!saw_optimizer_) count = MarkRepeats(count, all);
@@ -181,7 +181,7 @@ void SpanBuilder::AddToSpan(const Item& item) {
 }
 
 std::vector<KernelKey> SpanBuilder::Finish(Digest& digest) {
-  Gather(/*all=*/true);
+  BuildSpans(/*all=*/true);
   for (const Overlap& overlap : overlaps_) {
     Span& span = spans_[overlap.span];
     const int64_t own_ns = overlap.end_ns - overlap.own_from_ns;

@@ -69,8 +69,8 @@ class SpanBuilder {
     int64_t graph_launch = 0;
   };
 
-  void ShareOutTime(Item& item);
-  void Gather(bool all);
+  void AttributeTime(Item& item);
+  void BuildSpans(bool all);
   size_t MarkRepeats(size_t count, bool all);
   void AddToSpan(const Item& item);
   bool IsAutograd(uint32_t thread);

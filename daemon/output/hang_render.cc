@@ -6,7 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
-#include "daemon/timeline/ranks.h"
+#include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
 namespace {

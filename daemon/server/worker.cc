@@ -25,7 +25,7 @@
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
 #include "daemon/server/host.h"
-#include "daemon/timeline/steps.h"
+#include "daemon/timeline/steps/rank_steps.h"
 
 namespace ndtrace {
 namespace {
@@ -95,7 +95,8 @@ absl::StatusOr<StepCount> CountRecordedSteps(const std::filesystem::path& part) 
     for (const LazyDigest& lazy : digests) {
       NDT_ASSIGN_OR_RETURN(Digest digest, lazy.ReadRows());
       digest.head = lazy.head;
-      const StepBounds bounds = FindSteps(digest, /*use_ranges=*/true, /*sampled=*/false);
+      const StepBounds bounds =
+          FindSteps(digest, FindDeclarations(digest, /*use_ranges=*/true), /*continuous_time=*/true);
       if (bounds.steps.empty()) continue;
       return StepCount{files.instance, bounds.steps.size(), bounds.steps.back().end_ns - bounds.steps.front().start_ns,
                        OperationsInAStep(digest, bounds), bounds.source == "period"};

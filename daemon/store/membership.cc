@@ -14,14 +14,14 @@ namespace {
 constexpr double kWallClockSlackNs = 300.0 * kSecond;
 
 // When a part was written, and for whom. Times are doubles so that no manifest can overflow them.
-struct Stay {
+struct PartPeriod {
   const pb::Manifest* manifest;
   double begin_ns;
   double end_ns;
   ClaimedRanks claimed;
 };
 
-Stay StayOf(const pb::Manifest& manifest) {
+PartPeriod PeriodOf(const pb::Manifest& manifest) {
   const auto wall = [&](int64_t host_ns) { return static_cast<double>(host_ns) + manifest.host_to_wall_ns(); };
   // The run of a cancelled job never wrote its end.
   const int64_t end_ns = std::max({manifest.begin_ns(), manifest.end_ns(), manifest.saved_ns()});
@@ -29,7 +29,7 @@ Stay StayOf(const pb::Manifest& manifest) {
 }
 
 // Whether `older` had ended before `newer` began, and cannot be another node or an earlier attempt of the same job.
-bool Precedes(const Stay& older, const Stay& newer) {
+bool Precedes(const PartPeriod& older, const PartPeriod& newer) {
   if (older.end_ns >= newer.begin_ns || older.manifest->restart_count() < newer.manifest->restart_count()) return false;
   if (older.manifest->restart_count() > newer.manifest->restart_count()) return true;
   if (older.claimed.world_size != newer.claimed.world_size) return true;
@@ -37,26 +37,26 @@ bool Precedes(const Stay& older, const Stay& newer) {
   return std::ranges::any_of(older.claimed.ranks, [&](int rank) { return newer.claimed.ranks.contains(rank); });
 }
 
-// `stays` are the newest first, and so is the result.
-std::vector<const Stay*> LatestRun(const std::vector<Stay>& stays) {
-  const Stay& newest = stays.front();
-  std::vector<const Stay*> kept = {&newest};
-  for (size_t i = 1; i < stays.size(); ++i) {
-    const Stay& stay = stays[i];
-    if (stay.manifest->launch() != newest.manifest->launch()) continue;
+// `periods` are the newest first, and so is the result.
+std::vector<const PartPeriod*> LatestRun(const std::vector<PartPeriod>& periods) {
+  const PartPeriod& newest = periods.front();
+  std::vector<const PartPeriod*> kept = {&newest};
+  for (size_t i = 1; i < periods.size(); ++i) {
+    const PartPeriod& period = periods[i];
+    if (period.manifest->launch() != newest.manifest->launch()) continue;
     // A requeued job comes back after any time.
     const bool requeued =
-        !stay.manifest->launch().empty() && stay.manifest->restart_count() < kept.back()->manifest->restart_count();
-    const bool long_before = !requeued && stay.end_ns + kWallClockSlackNs < kept.back()->begin_ns;
-    if (long_before || std::ranges::any_of(kept, [&](const Stay* newer) { return Precedes(stay, *newer); })) {
+        !period.manifest->launch().empty() && period.manifest->restart_count() < kept.back()->manifest->restart_count();
+    const bool long_before = !requeued && period.end_ns + kWallClockSlackNs < kept.back()->begin_ns;
+    if (long_before || std::ranges::any_of(kept, [&](const PartPeriod* newer) { return Precedes(period, *newer); })) {
       // The earlier run begins here. One of its nodes may have seemed to fill a gap in the latest.
-      std::erase_if(kept, [&](const Stay* each) {
+      std::erase_if(kept, [&](const PartPeriod* each) {
         return each != &newest && each->end_ns < newest.begin_ns &&
-               each->begin_ns - stay.begin_ns < newest.begin_ns - each->begin_ns;
+               each->begin_ns - period.begin_ns < newest.begin_ns - each->begin_ns;
       });
       break;
     }
-    kept.push_back(&stay);
+    kept.push_back(&period);
   }
   return kept;
 }
@@ -74,15 +74,15 @@ ClaimedRanks ClaimedRanksOf(const pb::Manifest& manifest) {
 
 void KeepLatestRun(Capture& capture) {
   if (std::ranges::none_of(capture.parts, [](const Part& part) { return part.manifest.has_launch(); })) return;
-  std::vector<Stay> stays;
+  std::vector<PartPeriod> periods;
   for (const Part& part : capture.parts) {
     // A part without a manifest has a warning of its own.
-    if (!part.manifest.source().empty() || part.manifest.has_launch()) stays.push_back(StayOf(part.manifest));
+    if (!part.manifest.source().empty() || part.manifest.has_launch()) periods.push_back(PeriodOf(part.manifest));
   }
-  std::ranges::stable_sort(stays, std::greater(), &Stay::begin_ns);
+  std::ranges::stable_sort(periods, std::greater(), &PartPeriod::begin_ns);
   std::set<const pb::Manifest*> others;
-  for (const Stay& stay : stays) others.insert(stay.manifest);
-  for (const Stay* stay : LatestRun(stays)) others.erase(stay->manifest);
+  for (const PartPeriod& period : periods) others.insert(period.manifest);
+  for (const PartPeriod* period : LatestRun(periods)) others.erase(period->manifest);
   if (others.empty()) return;
 
   std::vector<Part> kept;

@@ -46,7 +46,8 @@ class ProcessReader::LaunchWindow {
  public:
   explicit LaunchWindow(ProcessReader& reader)
       : reader_(reader),
-        earliest_(EarliestFromHere(reader.launch_blocks_, [](const Located& l) { return l.block.times.earliest; })) {}
+        earliest_(
+            EarliestFromHere(reader.launch_blocks_, [](const SegmentBlock& l) { return l.block.times.earliest; })) {}
 
   void ReadUpTo(int64_t time_ns) {
     if (launches_.size() > 2 * kLaunchesKept) launches_.erase(launches_.begin(), launches_.end() - kLaunchesKept);
@@ -99,11 +100,11 @@ absl::StatusOr<ProcessReader> ProcessReader::Open(std::span<const std::filesyste
     if (!segment->damage().empty()) reader.Warn(segment->damage());
     reader.segments_.push_back(*std::move(segment));
     for (const Block& block : reader.segments_.back().blocks()) {
-      const Located located{reader.segments_.size() - 1, block, samples.empty() ? 0 : samples.back().monotonic_ns()};
-      if (block.type == pb::BLOCK_META) reader.ReadMeta(located, samples);
-      if (block.type == pb::BLOCK_LEDGER) reader.ledger_blocks_.push_back(located);
-      if (block.type == pb::BLOCK_LAUNCHES) reader.launch_blocks_.push_back(located);
-      if (block.type == pb::BLOCK_DEVICE) reader.device_blocks_.push_back(located);
+      const SegmentBlock where{reader.segments_.size() - 1, block, samples.empty() ? 0 : samples.back().monotonic_ns()};
+      if (block.type == pb::BLOCK_META) reader.ReadMeta(where, samples);
+      if (block.type == pb::BLOCK_LEDGER) reader.ledger_blocks_.push_back(where);
+      if (block.type == pb::BLOCK_LAUNCHES) reader.launch_blocks_.push_back(where);
+      if (block.type == pb::BLOCK_DEVICE) reader.device_blocks_.push_back(where);
     }
   }
   reader.clock_ = DeviceClock(std::move(samples));
@@ -111,10 +112,10 @@ absl::StatusOr<ProcessReader> ProcessReader::Open(std::span<const std::filesyste
   return reader;
 }
 
-void ProcessReader::ReadMeta(const Located& located, std::vector<pb::ClockSample>& samples) {
+void ProcessReader::ReadMeta(const SegmentBlock& where, std::vector<pb::ClockSample>& samples) {
   pb::Meta meta;
-  if (!Read(located, meta)) return;
-  Accept(located, definitions_.Merge(meta));
+  if (!Read(where, meta)) return;
+  Accept(where, definitions_.Merge(meta));
   samples.insert(samples.end(), meta.clock().begin(), meta.clock().end());
   if (!meta.tallies().empty()) *recording_.mutable_tallies() = meta.tallies();
   for (const std::string& note : meta.notes()) {
@@ -128,40 +129,41 @@ void ProcessReader::ReadMeta(const Located& located, std::vector<pb::ClockSample
   if (recording_.stored_before().empty()) *recording_.mutable_stored_before() = meta.stored_before();
 }
 
-bool ProcessReader::Read(const Located& located, google::protobuf::MessageLite& message) {
-  const absl::Status status = segments_[located.segment].Read(located.block, message);
+bool ProcessReader::Read(const SegmentBlock& where, google::protobuf::MessageLite& message) {
+  const absl::Status status = segments_[where.segment].Read(where.block, message);
   if (!status.ok()) Warn(absl::StrCat(status.message()));
   return status.ok();
 }
 
-bool ProcessReader::Accept(const Located& located, const absl::Status& status) {
-  if (!status.ok()) Warn(absl::StrCat(segments_[located.segment].path().string(), ": ", status.message()));
+bool ProcessReader::Accept(const SegmentBlock& where, const absl::Status& status) {
+  if (!status.ok()) Warn(absl::StrCat(segments_[where.segment].path().string(), ": ", status.message()));
   return status.ok();
 }
 
-std::string ProcessReader::ReadSerialized(const Located& located) {
-  absl::StatusOr<std::string> block = segments_[located.segment].ReadSerialized(located.block);
+std::string ProcessReader::ReadSerialized(const SegmentBlock& where) {
+  absl::StatusOr<std::string> block = segments_[where.segment].ReadSerialized(where.block);
   if (!block.ok()) Warn(absl::StrCat(block.status().message()));
   return std::move(block).value_or("");
 }
 
-void ProcessReader::ReadLaunches(const Located& located, std::vector<Launch>& launches) {
+void ProcessReader::ReadLaunches(const SegmentBlock& where, std::vector<Launch>& launches) {
   launches.clear();
   const auto in_range = [](const Launch& launch) { return InRange(launch.time_ns, 0); };
-  Accept(located, DecodePackedRows(ReadSerialized(located), launches, in_range));
+  Accept(where, DecodePackedRows(ReadSerialized(where), launches, in_range));
   stored_[pb::RECORD_LAUNCH] += launches.size();
 }
 
-void ProcessReader::ReadDevice(const Located& located, std::vector<Activity>& activities, std::vector<ApiCall>& calls) {
+void ProcessReader::ReadDevice(const SegmentBlock& where, std::vector<Activity>& activities,
+                               std::vector<ApiCall>& calls) {
   activities.clear();
   calls.clear();
   const auto in_range = [](const auto& row) { return InRange(row.start, row.duration); };
-  const absl::Status status = ForEachField(ReadSerialized(located), [&](int number, std::string_view bytes) {
+  const absl::Status status = ForEachField(ReadSerialized(where), [&](int number, std::string_view bytes) {
     if (number == pb::DeviceRecords::kActivitiesFieldNumber) return DecodePackedRows(bytes, activities, in_range);
     return number == pb::DeviceRecords::kApiCallsFieldNumber ? DecodePackedRows(bytes, calls, in_range)
                                                              : absl::OkStatus();
   });
-  if (Accept(located, status)) return;
+  if (Accept(where, status)) return;
   activities.clear();
   calls.clear();
 }
@@ -179,10 +181,10 @@ Ledger ProcessReader::ReadLedger() {
   absl::flat_hash_map<std::tuple<uint32_t, uint64_t, bool>, size_t> open;
   int64_t last_ns = recording_.end_ns();
   pb::Ledger message;
-  for (const Located& located : ledger_blocks_) {
-    if (!Read(located, message)) continue;
+  for (const SegmentBlock& where : ledger_blocks_) {
+    if (!Read(where, message)) continue;
     const absl::StatusOr<Extent> extent = Measure(message);
-    if (!Accept(located, extent.status())) continue;
+    if (!Accept(where, extent.status())) continue;
     for (const pb::RecordKind kind : {pb::RECORD_OPERATION, pb::RECORD_RANGE}) stored_[kind] += extent->counts[kind];
     std::vector<RangeEvent> events;
     DecodeRows(message.operations(), ledger.operations).IgnoreError();
@@ -220,7 +222,7 @@ Ledger ProcessReader::ReadLedger() {
 void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& consume) {
   stored_[pb::RECORD_ACTIVITY] = stored_[pb::RECORD_LAUNCH] = stored_[pb::RECORD_API_CALL] = 0;
   // A block that spans a jump of the clock has its earliest time at either end.
-  const std::vector<int64_t> earliest = EarliestFromHere(device_blocks_, [&](const Located& l) {
+  const std::vector<int64_t> earliest = EarliestFromHere(device_blocks_, [&](const SegmentBlock& l) {
     const auto map = [&](int64_t time) {
       return clock_.ToMonotonic(std::clamp<int64_t>(time, 0, kMaxTime), l.seen_ns);
     };
@@ -255,16 +257,16 @@ void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& c
     pending.erase(pending.begin(), pending.begin() + ready);
   }
   // The rest only has to be counted.
-  for (const Located& located : launch_blocks_) launches.ReadUpTo(located.block.times.earliest);
+  for (const SegmentBlock& where : launch_blocks_) launches.ReadUpTo(where.block.times.earliest);
 }
 
 void ProcessReader::ReadApiCalls(const std::function<void(const ApiCall&)>& consume) {
   std::vector<Activity> activities;
   std::vector<ApiCall> calls;
-  for (const Located& located : device_blocks_) {
-    ReadDevice(located, activities, calls);
+  for (const SegmentBlock& where : device_blocks_) {
+    ReadDevice(where, activities, calls);
     for (ApiCall& call : calls) {
-      call.start = clock_.ToMonotonic(call.start, located.seen_ns);
+      call.start = clock_.ToMonotonic(call.start, where.seen_ns);
       call.duration = clock_.Scale(call.duration, call.start);
       consume(call);
     }

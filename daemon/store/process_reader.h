@@ -72,27 +72,27 @@ class ProcessReader {
   void ReadApiCalls(const std::function<void(const ApiCall&)>& consume);
 
  private:
-  struct Located {
+  struct SegmentBlock {
     size_t segment;
     Block block;
     int64_t seen_ns;  // The time of the last clock sample before it.
   };
   class LaunchWindow;
 
-  void ReadMeta(const Located& located, std::vector<pb::ClockSample>& samples);
-  bool Read(const Located& located, google::protobuf::MessageLite& message);
+  void ReadMeta(const SegmentBlock& where, std::vector<pb::ClockSample>& samples);
+  bool Read(const SegmentBlock& where, google::protobuf::MessageLite& message);
   // These give nothing of a damaged block.
-  std::string ReadSerialized(const Located& located);
-  void ReadLaunches(const Located& located, std::vector<Launch>& launches);
-  void ReadDevice(const Located& located, std::vector<Activity>& activities, std::vector<ApiCall>& calls);
+  std::string ReadSerialized(const SegmentBlock& where);
+  void ReadLaunches(const SegmentBlock& where, std::vector<Launch>& launches);
+  void ReadDevice(const SegmentBlock& where, std::vector<Activity>& activities, std::vector<ApiCall>& calls);
   // Warns of a failure.
-  bool Accept(const Located& located, const absl::Status& status);
+  bool Accept(const SegmentBlock& where, const absl::Status& status);
   void Warn(const std::string& warning);
 
   std::vector<BlockReader> segments_;
-  std::vector<Located> ledger_blocks_;
-  std::vector<Located> launch_blocks_;
-  std::vector<Located> device_blocks_;
+  std::vector<SegmentBlock> ledger_blocks_;
+  std::vector<SegmentBlock> launch_blocks_;
+  std::vector<SegmentBlock> device_blocks_;
   Definitions definitions_;
   pb::Meta recording_;
   DeviceClock clock_;

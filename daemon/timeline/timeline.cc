@@ -5,43 +5,29 @@
 #include "absl/strings/str_cat.h"
 #include "base/parallel.h"
 #include "base/status.h"
-#include "daemon/timeline/labels.h"
-#include "daemon/timeline/layout.h"
-#include "daemon/timeline/match_table.h"
-#include "daemon/timeline/rank_clocks.h"
-#include "daemon/timeline/ranks.h"
-#include "daemon/timeline/step_alignment.h"
-#include "daemon/timeline/survey.h"
+#include "daemon/timeline/job/open_job.h"
+#include "daemon/timeline/matching/rank_clocks.h"
+#include "daemon/timeline/phases/labels.h"
+#include "daemon/timeline/rank_scan.h"
 
 namespace ndtrace {
 namespace {
 
-RankTimeline MatchAndLabel(const Timeline& timeline, size_t index, const StepBounds& bounds, Digest rows) {
-  RankTimeline rank{.digest = std::move(rows)};
-  rank.matches = timeline.match_table->Find(timeline, index, rank.digest);
-  LabelRank(timeline, index, bounds, rank);
-  return rank;
+// `rows` begin with the rank's span `first_span`, and hold its own steps from `first_step` up to `end_step`.
+RankTimeline MatchAndLabel(const Timeline& timeline, const Rank& rank, Digest rows, size_t first_span, int first_step,
+                           int end_step) {
+  std::vector<RankStep> steps;
+  for (int own = first_step; own < end_step; ++own) {
+    const StepBounds::Step& step = timeline.step_bounds[rank.index].steps[own];
+    steps.push_back({timeline.JobStepOf(rank.index, own), step.start_ns, step.end_ns,
+                     static_cast<uint32_t>(step.first_span - first_span),
+                     static_cast<uint32_t>(step.end_span - first_span)});
+  }
+  std::vector<Match> matches = timeline.match_table->Find(timeline, rank, rows);
+  return LabelRank(timeline, timeline, rank, std::move(rows), std::move(matches), steps);
 }
 
 }  // namespace
-
-uint64_t Account::lost() const {
-  uint64_t sum = 0;
-  for (const auto& [cause, count] : losses) sum += count;
-  return sum;
-}
-
-const std::string& Rank::name(uint32_t id) const {
-  static const std::string& none = *new std::string();
-  return id < head().meta().names_size() ? head().meta().names(id) : none;
-}
-
-std::string_view Rank::setting(std::string_view variable) const {
-  for (const pb::Setting& each : process().settings()) {
-    if (each.name() == variable) return each.value();
-  }
-  return "";
-}
 
 absl::StatusOr<Timeline> Timeline::Open(const std::filesystem::path& folder, const TimelineOptions& options) {
   NDT_ASSIGN_OR_RETURN(Capture capture, OpenCapture(folder));
@@ -49,67 +35,65 @@ absl::StatusOr<Timeline> Timeline::Open(const std::filesystem::path& folder, con
 }
 
 absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions& options) {
-  Timeline timeline{.options = options, .capture = std::move(capture)};
-  NDT_RETURN_IF_ERROR(CollectRanks(timeline));
-  timeline.capabilities = CapabilitiesOf(timeline.capture.parts.front().manifest);
-  NDT_RETURN_IF_ERROR(SetRankClocks(timeline));
+  std::vector<std::string> warnings;
+  const auto value_of = [&](auto result) {
+    std::ranges::move(result.warnings, std::back_inserter(warnings));
+    return std::move(result.value);
+  };
+  NDT_ASSIGN_OR_RETURN(WithWarnings<RecordedJob> opened, OpenJob(std::move(capture), options));
+  RecordedJob job = value_of(std::move(opened));
+  std::vector<RankClock> clocks = value_of(AlignClocks(job));
 
-  const size_t count = timeline.ranks.size();
-  const auto table = std::make_shared<MatchTable>();
-  const auto bounds = std::make_shared<std::vector<StepBounds>>(count);
-  std::vector<StepVotes> votes(count);
-  std::vector<RankTraffic> traffic(count);
-  std::vector<absl::Status> damage(count);
-  NDT_RETURN_IF_ERROR(ParallelFor(count, [&](size_t index) {
-    absl::StatusOr<RankSurvey> survey = SurveyRank(timeline, index, *table);
-    damage[index] = survey.status();
-    if (!survey.ok()) return absl::OkStatus();
-    (*bounds)[index] = std::move(survey->bounds);
-    votes[index] = std::move(survey->votes);
-    traffic[index] = std::move(survey->traffic);
+  auto table = std::make_unique<MatchTable>();
+  std::vector<absl::StatusOr<RankScan>> scans(job.ranks.size());
+  NDT_RETURN_IF_ERROR(ParallelFor(scans.size(), [&](size_t index) {
+    scans[index] = ScanRank(job, job.ranks[index], clocks[index], *table);
     return absl::OkStatus();
   }));
-  for (size_t index = 0; index < count; ++index) {
-    if (damage[index].ok()) continue;
-    Rank& rank = timeline.ranks[index];
-    rank.digest.blocks = 0;
-    rank.digest.head.clear_spans();
-    timeline.warnings.push_back(
-        absl::StrCat("Rank ", rank.rank, " has only its totals: ", damage[index].message(), "."));
+  std::vector<StepBounds> bounds;
+  std::vector<SharedStepCounts> shared_steps;
+  std::vector<RankTraffic> traffic;
+  for (Rank& rank : job.ranks) {
+    if (const absl::Status damage = scans[rank.index].status(); !damage.ok()) {
+      rank.digest.blocks = 0;
+      rank.digest.head.clear_spans();
+      warnings.push_back(absl::StrCat("Rank ", rank.rank, " has only its totals: ", damage.message(), "."));
+    }
+    RankScan scan = std::move(scans[rank.index]).value_or(RankScan());
+    bounds.push_back(std::move(scan.bounds));
+    shared_steps.push_back(std::move(scan.shared_steps));
+    traffic.push_back(std::move(scan.traffic));
   }
-  table->Finish(timeline);
-  AlignSteps(votes, *bounds, timeline);
-  NDT_RETURN_IF_ERROR(SetLayout(traffic, timeline));
-  for (Rank& rank : timeline.ranks) rank.stage = timeline.mesh.Coordinate(rank.rank, kPp);
-  timeline.match_table = table;
-  timeline.step_bounds = bounds;
-  return timeline;
+
+  Matching matching = value_of(MatchTable::Finish(std::move(table), job, clocks));
+  JobSteps steps = value_of(AlignSteps(job, std::move(bounds), shared_steps));
+  NDT_ASSIGN_OR_RETURN(WithWarnings<Layout> found, FindLayout(job, traffic, !steps.steps.empty()));
+  Layout layout = value_of(std::move(found));
+  return Timeline{std::move(job),    std::move(matching), std::move(steps),
+                  std::move(layout), std::move(clocks),   std::move(warnings)};
 }
 
 absl::StatusOr<RankTimeline> Timeline::Load(size_t index) const {
-  DigestWindow window(ranks[index].digest, ranks[index].clock.to_job);
+  DigestWindow window(ranks[index].digest, clocks[index].to_job);
   NDT_RETURN_IF_ERROR(window.Fill(DigestWindow::kAll));
-  return MatchAndLabel(*this, index, (*step_bounds)[index], window.Take(window.rows().spans.size()));
+  return MatchAndLabel(*this, ranks[index], window.Take(window.rows().spans.size()), 0, 0,
+                       step_bounds[index].steps.size());
 }
 
 absl::Status Timeline::ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const {
-  const StepBounds& all = (*step_bounds)[index];
-  DigestWindow window(ranks[index].digest, ranks[index].clock.to_job);
-  auto step = all.steps.begin();
+  const std::vector<StepBounds::Step>& own = step_bounds[index].steps;
+  DigestWindow window(ranks[index].digest, clocks[index].to_job);
+  size_t step = 0;
   do {
-    const size_t first = window.passed();
+    const size_t first = window.passed(), first_step = step;
     // Each stretch goes through all range names, of which a job that numbers its steps has many.
     const size_t fewest = 8 * window.rows().range_names.size();
     NDT_RETURN_IF_ERROR(
-        window.Fill(step == all.steps.end() ? DigestWindow::kAll : std::max(fewest, step->end_span - first)));
+        window.Fill(step == own.size() ? DigestWindow::kAll : std::max(fewest, own[step].end_span - first)));
     const size_t held = window.rows().spans.size();
-    StepBounds own{all.source};
-    for (; step != all.steps.end() && step->end_span - first <= held; ++step) {
-      own.steps.push_back(*step);
-      own.steps.back().first_span -= first;
-      own.steps.back().end_span -= first;
-    }
-    visit(MatchAndLabel(*this, index, own, window.Take(window.at_end() ? held : own.steps.back().end_span)));
+    while (step < own.size() && own[step].end_span - first <= held) ++step;
+    Digest rows = window.Take(window.at_end() ? held : own[step - 1].end_span - first);
+    visit(MatchAndLabel(*this, ranks[index], std::move(rows), first, first_step, step));
   } while (!window.at_end());
   return absl::OkStatus();
 }

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "daemon/timeline/mesh.h"
+#include "daemon/timeline/mesh/mesh.h"
 #include "tests/sim/config.h"
 
 namespace ndtrace::sim {

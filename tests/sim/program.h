@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/timeline/phase.h"
+#include "daemon/timeline/job/phase.h"
 #include "proto/records.pb.h"
 #include "tests/sim/config.h"
 #include "tests/sim/grid.h"

@@ -68,7 +68,7 @@ inline bool CheckMesh(const Simulated& simulated) {
     if (!mesh.known(axis) || (!mesh.shown(axis) && !mesh.known(kDp))) continue;
     bool right = mesh.size(axis) == sizes[axis];
     for (int rank = 0; rank < layout.world_size() && right; ++rank) {
-      right = mesh.Coordinate(rank, axis) == simulated.job.Coordinate(rank, axis);
+      right = mesh.Coordinate(GlobalRank{rank}, axis) == simulated.job.Coordinate(rank, axis);
     }
     EXPECT_TRUE(right) << AxisName(axis) << " in " << mesh.ToString() << " for seed " << simulated.job.config().seed
                        << ", " << layout.ToString();

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/wait_graph.h"
-#include "daemon/timeline/ranks.h"
+#include "daemon/timeline/job/warnings.h"
 #include "proto/records.h"
 
 namespace ndtrace {

@@ -6,7 +6,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/diagnosis.h"
-#include "daemon/timeline/ranks.h"
+#include "daemon/timeline/job/warnings.h"
 #include "proto/records.h"
 
 namespace ndtrace {

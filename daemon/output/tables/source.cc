@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "daemon/output/export/export.h"
 #include "daemon/output/export/scope.h"
-#include "daemon/timeline/ranks.h"
+#include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
 

@@ -25,10 +25,10 @@ int64_t WorstClockError(const sim::Job& job, const Timeline& timeline) {
     int64_t own_ns = 0;
     for (const sim::Timing& timing : job.timings(rank.rank)) {
       if (timing.start_ns == timing.end_ns) continue;
-      const int64_t mapped_ns = rank.clock.to_job(job.OnClock(rank.rank, timing.start_ns));
+      const int64_t mapped_ns = timeline.ClockOf(rank).to_job(job.OnClock(rank.rank, timing.start_ns));
       own_ns = std::max(own_ns, std::abs(mapped_ns - job.OnClock(0, timing.start_ns)));
     }
-    EXPECT_LE(own_ns, rank.clock.bound_ns.value_or(-1)) << "rank " << rank.rank;
+    EXPECT_LE(own_ns, timeline.ClockOf(rank).bound_ns.value_or(-1)) << "rank " << rank.rank;
     worst_ns = std::max(worst_ns, own_ns);
   }
   return worst_ns;
@@ -71,7 +71,7 @@ TEST(ClocksFromOperations, FollowDriftOverALongCapture) {
   ASSERT_OK_AND_ASSIGN(const Timeline timeline, TimelineOf(job, nullptr));
   EXPECT_LT(WorstClockError(job, timeline), 20 * kMicrosecond);
   for (const Rank& rank : timeline.ranks) {
-    EXPECT_NEAR(rank.clock.middle_offset_ns, job.ClockOffsetNs(rank.rank), 50 * kMicrosecond);
+    EXPECT_NEAR(timeline.ClockOf(rank).middle_offset_ns, job.ClockOffsetNs(rank.rank), 50 * kMicrosecond);
   }
   ASSERT_OK_AND_ASSIGN(const Timeline raw, TimelineOf(job, nullptr, {.correct_clocks = false}));
   EXPECT_GT(raw.impossible_operations, 0);
@@ -98,9 +98,9 @@ TEST(ClocksFromProbes, LeadToTheLowestRankAndOperationsStandInWhereBlocked) {
   ASSERT_OK_AND_ASSIGN(const sim::Job job, sim::Job::Run(DriftingJob({.dp = 4})));
   ASSERT_OK_AND_ASSIGN(const Timeline timeline, TimelineOf(job, WithProbes(job, job.record_to_ns() + kSecond, 2)));
   EXPECT_LT(WorstClockError(job, timeline), 20 * kMicrosecond);
-  EXPECT_EQ(timeline.ranks[1].clock.source, "probes");
-  EXPECT_EQ(timeline.ranks[2].clock.source, "operations");
-  EXPECT_EQ(timeline.ranks[3].clock.source, "probes");
+  EXPECT_EQ(timeline.clocks[1].source, "probes");
+  EXPECT_EQ(timeline.clocks[2].source, "operations");
+  EXPECT_EQ(timeline.clocks[3].source, "probes");
   EXPECT_THAT(timeline.warnings, testing::Contains(testing::HasSubstr("probe from the host of rank 2 was answered")));
 }
 
@@ -110,7 +110,7 @@ TEST(ClocksFromProbes, OperationsTakeOverFromADeadReference) {
   ASSERT_OK_AND_ASSIGN(const sim::Job job, sim::Job::Run(config));
   ASSERT_OK_AND_ASSIGN(const Timeline timeline, TimelineOf(job, WithProbes(job, job.record_from_ns())));
   EXPECT_LT(WorstClockError(job, timeline), 200 * kMicrosecond);
-  EXPECT_EQ(timeline.ranks[1].clock.source, "operations");
+  EXPECT_EQ(timeline.clocks[1].source, "operations");
 }
 
 // Evidence that the offset from one clock to the other is within a microsecond of `offset_ns`.

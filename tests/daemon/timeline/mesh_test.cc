@@ -1,4 +1,4 @@
-#include "daemon/timeline/mesh.h"
+#include "daemon/timeline/mesh/mesh.h"
 
 #include "tests/support/test_util.h"
 
@@ -12,10 +12,10 @@ TEST(ParseMesh, ReadsAxesSlowestFirst) {
   ASSERT_OK_AND_ASSIGN(const Mesh mesh, ParseMesh("dp=3,pp=2,tp=4"));
   EXPECT_EQ(mesh.world_size, 24);
   EXPECT_EQ(mesh.ToString(), "dp=3,pp=2,tp=4");
-  EXPECT_EQ(mesh.Coordinate(22, kDp), 2);
-  EXPECT_EQ(mesh.Coordinate(22, kPp), 1);
-  EXPECT_EQ(mesh.Coordinate(22, kTp), 2);
-  EXPECT_EQ(mesh.Coordinate(22, kCp), 0);
+  EXPECT_EQ(mesh.Coordinate(GlobalRank{22}, kDp), 2);
+  EXPECT_EQ(mesh.Coordinate(GlobalRank{22}, kPp), 1);
+  EXPECT_EQ(mesh.Coordinate(GlobalRank{22}, kTp), 2);
+  EXPECT_EQ(mesh.Coordinate(GlobalRank{22}, kCp), 0);
 }
 
 TEST(ParseMesh, RefusesWhatIsNoMesh) {

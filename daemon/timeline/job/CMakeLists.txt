@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_timeline_job ndtrace_digest)

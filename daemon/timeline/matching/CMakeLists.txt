@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_timeline_matching ndtrace_timeline_job)

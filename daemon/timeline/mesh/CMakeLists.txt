@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_timeline_mesh ndtrace_timeline_steps)

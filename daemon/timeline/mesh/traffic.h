@@ -1,0 +1,73 @@
+#pragma once
+
+// How each rank uses its communicators in a step: the evidence for the mesh. Only large operations count.
+
+#include <cstdint>
+#include <map>
+#include <span>
+
+#include "daemon/timeline/job/declarations.h"
+#include "daemon/timeline/job/job.h"
+#include "daemon/timeline/steps/rank_steps.h"
+
+namespace ndtrace {
+
+// Counts are for one step, on average.
+struct GroupTraffic {
+  // All-reduces, reduce-scatters and reduces that are certainly part of a forward pass, and the others.
+  double forward_reductions = 0;
+  double backward_reductions = 0;
+  // The same where backward work cannot be told, by whether they interrupt the whole step's compute or only some.
+  double spread_reductions = 0;
+  double bunched_reductions = 0;
+  double unclear_reductions = 0;
+  double forward_gathers = 0;
+  double backward_gathers = 0;
+  double all_to_alls = 0;
+  double uneven_all_to_alls = 0;     // Those that give peers different amounts.
+  double padded_all_to_alls = 0;     // Those of one size with compute between them, as with experts of fixed capacity.
+  double attention_all_to_alls = 0;  // Three in a row alternate with one: queries, keys and values, then the output.
+  // Other sends and receives. A pipeline's come alone or only between passes; a ring's come together and within them.
+  double stage_transfers = 0;
+  double exchanges = 0;
+  double unclear_exchanges = 0;
+
+  GroupTraffic& operator+=(const GroupTraffic& other);
+};
+
+struct PeerTraffic {
+  double sends = 0;
+  double send_batches = 0;  // Sends with no compute between them count once.
+};
+
+struct RankTraffic {
+  std::map<int, GroupTraffic> groups;
+  std::map<std::pair<int, GlobalRank>, PeerTraffic> peers;  // By group and peer, which may be kNoRank.
+  std::map<int, bool> sends_first;  // By group: whether a step's first transfer on it is a send.
+  int backward_passes = 0;          // In the usual step.
+  // Otherwise this is the traffic of a repetition, which may be a mere microbatch or layer, or of part of a step.
+  bool whole_steps = false;
+  bool unexplained_transfers = false;  // The scheduling thread launched sends or receives with no known operation.
+};
+
+RankTraffic MeasureTraffic(const RecordedJob& job, const Rank& rank, const Digest& digest,
+                           std::span<const Declaration> declarations, const StepBounds& bounds);
+
+// Whether a kernel with no known operation sends or receives, as its name tells.
+bool IsUnexplainedTransfer(const Rank& rank, const Span& span, std::span<const SpanOperation> operations);
+
+// Whether one kernel's operations send to every rank of their communicator.
+bool IsAllToAll(std::span<const SpanOperation> operations, const Group& group, GlobalRank own_rank);
+
+// Calls visit(span index, its operations) for spans `first` to `end`.
+void ForEachSpan(const Digest& digest, uint32_t first, uint32_t end, auto visit) {
+  auto from = std::ranges::lower_bound(digest.operations, first, {}, &SpanOperation::span);
+  for (uint32_t span = first; span < end; ++span) {
+    auto to = from;
+    while (to != digest.operations.end() && to->span == span) ++to;
+    visit(span, std::span<const SpanOperation>(from, to));
+    from = to;
+  }
+}
+
+}  // namespace ndtrace
