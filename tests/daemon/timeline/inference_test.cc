@@ -51,7 +51,7 @@ TEST(Inference, IsNeverWrongWithRanksMissing) {
     }
     ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
     SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.missing_ranks.size() << " missing");
-    EXPECT_EQ(simulated.timeline.missing_ranks, config.missing_ranks);
+    EXPECT_THAT(simulated.timeline.missing_ranks, ::testing::ElementsAreArray(config.missing_ranks));
     full += CheckMesh(simulated);
     if (simulated.timeline.microbatches != 0) {
       EXPECT_EQ(simulated.timeline.microbatches, config.layout.microbatches) << config.layout.ToString();
@@ -100,7 +100,7 @@ TEST(DeclaredMesh, IsHonouredWhereItIsTrue) {
     EXPECT_EQ(mesh.source, "declared");
     for (const Axis axis : {kPp, kDp, kCp, kTp}) {
       for (int rank = 0; rank < config.layout.world_size(); ++rank) {
-        ASSERT_EQ(mesh.Coordinate(rank, axis), simulated.job.Coordinate(rank, axis));
+        ASSERT_EQ(mesh.Coordinate(GlobalRank{rank}, axis), simulated.job.Coordinate(rank, axis));
       }
     }
   }

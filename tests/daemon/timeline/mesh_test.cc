@@ -28,7 +28,7 @@ TEST(ParseMesh, RefusesWhatIsNoMesh) {
 
 TEST(SelectRanks, TakesListsAndCoordinates) {
   ASSERT_OK_AND_ASSIGN(const Mesh mesh, ParseMesh("pp=4,dp=2,tp=2"));
-  const auto select = [&](const char* text) { return SelectRanks(text, mesh).value_or(std::vector<int>{-1}); };
+  const auto select = [&](const char* text) { return SelectRanks(text, mesh).value_or(std::vector{kNoRank}); };
   EXPECT_THAT(select("12,0-2,1"), ElementsAre(0, 1, 2, 12));
   EXPECT_THAT(select("pp=3"), ElementsAre(12, 13, 14, 15));
   EXPECT_THAT(select("pp=0-1,tp=0"), ElementsAre(0, 2, 4, 6));
