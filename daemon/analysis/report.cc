@@ -18,7 +18,7 @@ void SumUpRanks(const Timeline& timeline, Report& report) {
   const auto counts = [](const RankProfile& rank) { return rank.duration_ns > 0; };
   const double weight = Share(1, std::ranges::count_if(report.ranks, counts));
   const auto stage_of = [&](size_t index) -> StageReport& {
-    return report.stages[std::max(timeline.ranks[index].stage, 0)];
+    return report.stages[std::max(timeline.stages[index], 0)];
   };
   report.stages.resize(timeline.mesh.size(kPp));
   for (size_t index = 0; index < report.ranks.size(); ++index) stage_of(index).ranks += counts(report.ranks[index]);
@@ -119,10 +119,10 @@ std::vector<LinkClass> ClassifyLinks(std::span<const Link> links, bool upper_med
 void SumUpLinks(const Timeline& timeline, Report& report) {
   report.links = MeasureLinks(report.ranks);
   report.link_classes = ClassifyLinks(report.links, /*upper_median=*/false, [&](const Link& link) {
-    return std::tuple(timeline.groups[link.key.group].axis, link.key.function, link.key.log2_bytes);
+    return std::tuple(timeline.group_roles[link.key.group].axis, link.key.function, link.key.log2_bytes);
   });
   report.page_link_classes = ClassifyLinks(report.links, /*upper_median=*/true, [&](const Link& link) {
-    return std::tuple(AxisName(timeline.groups[link.key.group].axis), kFunctions[link.key.function],
+    return std::tuple(AxisName(timeline.group_roles[link.key.group].axis), kFunctions[link.key.function],
                       std::bit_width<uint64_t>(std::llround(link.bytes)));
   });
 }

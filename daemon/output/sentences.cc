@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
-#include "daemon/timeline/ranks.h"
+#include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
 namespace {

@@ -95,7 +95,7 @@ std::string Communication(const Timeline& timeline, const Report& report) {
   const auto rate = [](double bytes) { return FormatBytes(bytes) + "/s"; };
   for (const LinkClass& each : report.link_classes) {
     const Link& first = report.links[each.first];
-    bandwidth.Add({std::string(AxisName(timeline.groups[first.key.group].axis)),
+    bandwidth.Add({std::string(AxisName(timeline.group_roles[first.key.group].axis)),
                    std::string(kFunctions[first.key.function]), FormatBytes(first.bytes),
                    absl::StrCat(each.links.size()), rate(report.links[each.median].bus_bandwidth()),
                    rate(report.links[each.links.front()].bus_bandwidth()), rate(each.best_bus_bandwidth)});
@@ -163,7 +163,7 @@ std::string Ranks(const Timeline& timeline, const Report& report) {
     table.Add({absl::StrCat(rank.rank), timeline.mesh.Describe(rank.rank), rank.host, pod(index),
                seen(absl::StrCat(head.kernels())), seen(Time(report.ranks[index].span_ns)), seen(Time(head.idle_ns())),
                seen(Time(head.compute_ns())), seen(FormatShare(report.ranks[index].overlap_ratio)),
-               rank.clock.bound_ns ? Time(*rank.clock.bound_ns) : "unknown", losses.empty() ? "0" : losses});
+               timeline.ClockOf(rank).bound_ns ? Time(*timeline.ClockOf(rank).bound_ns) : "unknown", losses.empty() ? "0" : losses});
   }
   return table.Render(shown.size() < timeline.ranks.size()
                           ? absl::StrCat("The ", shown.size(), " most suspect ranks, over the whole recording")

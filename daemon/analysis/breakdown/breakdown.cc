@@ -21,7 +21,7 @@ ExposedTime DivideExposedTime(const Timeline& timeline, size_t index, const Span
   const int64_t tail_ns = std::min(span.exposed_tail_ns, span.exposed_ns), head_ns = span.duration_ns - tail_ns;
   return {std::max<int64_t>(label.wait_ns - head_ns, 0) +
               (span.exposed_ns - tail_ns) * Share(std::min(label.wait_ns, head_ns), head_ns),
-          label.waited_for >= 0 && timeline.ranks[label.waited_for].stage != timeline.ranks[index].stage};
+          label.waited_for >= 0 && timeline.stages[label.waited_for] != timeline.stages[index]};
 }
 
 void Breakdown::AddSpan(const Span& span, Axis axis, ExposedTime exposed) {

@@ -47,7 +47,7 @@ void RateLinks(const Timeline& timeline, std::span<ComparedLink> links) {
     const Link& link = *each.link;
     double clock_error_ns = 0;  // Only a send and its receive are timed on two clocks.
     for (const int index : link.key.sender == kNoRank ? std::vector<int>() : each.indices) {
-      clock_error_ns += static_cast<double>(timeline.ranks[index].clock.bound_ns.value_or(kMaxDuration));
+      clock_error_ns += static_cast<double>(timeline.clocks[index].bound_ns.value_or(kMaxDuration));
     }
     each.ratio = Share(link.best_ns_per_byte, best);
     const bool steady = link.median_ns_per_byte <= kThresholds.steady_link_ratio * link.best_ns_per_byte;

@@ -45,7 +45,7 @@ class IdealTimes {
         pass_ns[task.variant] += GpuWork(task);
         work_ns[static_cast<int>(task.phase)] += GpuWork(task);
       }
-      if (!pass_ns.empty()) host_by_stage[timeline.ranks[rank].stage].push_back(host_ns[rank]);
+      if (!pass_ns.empty()) host_by_stage[timeline.stages[rank]].push_back(host_ns[rank]);
     }
     for (size_t kind = 0; kind < transfer_ns_.size(); ++kind)
       transfer_ns_[kind] = Median(std::move(transfers_ns[kind]));
@@ -53,7 +53,7 @@ class IdealTimes {
     std::map<int, double> median_host_ns;
     for (auto& [stage, values] : host_by_stage) median_host_ns[stage] = Median(std::move(values));
     for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-      const double median_ns = median_host_ns[timeline.ranks[rank].stage];
+      const double median_ns = median_host_ns[timeline.stages[rank]];
       ranks_[rank].host_scale = host_ns[rank] > median_ns ? median_ns / host_ns[rank] : 1;
       for (float& scale : ranks_[rank].pass_scales) scale = Share(1, scale);
     }
@@ -132,7 +132,7 @@ void RunScenarios(const Timeline& timeline, const Replay& replay, const IdealTim
     if (scenario.kind == Scenario::kPhase) by_phase[scenario.which] |= 1 << i;
     if (scenario.kind == Scenario::kWorker) by_rank[scenario.which] |= 1 << i;
     for (size_t rank = 0; scenario.kind == Scenario::kStage && rank < by_rank.size(); ++rank) {
-      by_rank[rank] |= (timeline.ranks[rank].stage == scenario.which) << i;
+      by_rank[rank] |= (timeline.stages[rank] == scenario.which) << i;
     }
   }
   const auto runs = replay.RunMixed<kRunsAtOnce>(

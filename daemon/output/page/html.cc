@@ -111,7 +111,7 @@ absl::StatusOr<Json> PhaseTimeline(const Timeline& timeline, const Report& repor
   // Times count from here, since JavaScript cannot hold nanoseconds since the epoch.
   const Rank& first = timeline.ranks.front();
   const int64_t origin_ns = scope.steps > 0 ? timeline.steps[scope.first_step].start_ns
-                                            : first.head().first_start_ns() + first.clock.middle_offset_ns;
+                                            : first.head().first_start_ns() + timeline.ClockOf(first).middle_offset_ns;
   std::vector<Json> ranks(timeline.ranks.size());
   NDT_RETURN_IF_ERROR(ParallelFor(ranks.size(), [&](size_t index) -> absl::Status {
     if (scope.detail[index] == PageScope::kLeftOut) return absl::OkStatus();
