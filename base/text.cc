@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 
 namespace ndtrace {
@@ -49,6 +50,11 @@ std::string Printable(std::string_view text) {
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   return result;
+}
+
+// Printable text has no control characters, so these two are all that JSON needs escaped.
+std::string JsonString(std::string_view text) {
+  return absl::StrCat("\"", absl::StrReplaceAll(std::string(text), {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
 }
 
 std::string Demangle(const std::string& symbol) {

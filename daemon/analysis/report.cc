@@ -25,7 +25,7 @@ void SumUpRanks(const Timeline& timeline, Report& report) {
   double hidden_ns = 0, communication_ns = 0;
   for (size_t index = 0; index < report.ranks.size(); ++index) {
     const RankProfile& rank = report.ranks[index];
-    for (const Account& account : timeline.ranks[index].accounts) report.lost_records += account.lost();
+    report.lost_records += timeline.ranks[index].lost_records();
     if (!timeline.ranks[index].complete) report.incomplete_ranks.push_back(GlobalRank{timeline.ranks[index].rank});
     hidden_ns += timeline.ranks[index].head().hidden_ns();
     communication_ns += timeline.ranks[index].head().communication_ns();

@@ -43,7 +43,7 @@ std::string RenderText(const Hang& hang) {
   line("Job '", hang.job, "', attempt ", hang.attempt, ", ", Plural(hang.ranks, "rank"), ": ", hang.state, ".");
   line(hang.summary);
   if (!hang.findings.empty()) line("");
-  std::vector<int> further;
+  std::vector<GlobalRank> further;
   for (size_t i = 0; i < hang.findings.size(); ++i) {
     const HangFinding& finding = hang.findings[i];
     if (i < kHangFindingsShown || finding.ranks.empty()) {

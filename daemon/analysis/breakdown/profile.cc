@@ -178,7 +178,7 @@ RankProfile RankProfiler::Finish() && {
 
   const pb::DigestHead& head = timeline_.ranks[index_].head();
   profile_.span_ns = head.last_end_ns() - head.first_start_ns();
-  profile_.overlap_ratio = Share(head.hidden_ns(), head.communication_ns());
+  profile_.overlap_ratio = timeline_.ranks[index_].overlap_ratio();
   if (timeline_.steps.empty()) profile_.duration_ns = profile_.span_ns;
   const bool gaps_are_waits = !timeline_.capabilities.every_kernel;
   for (StepProfile& step : profile_.steps) {

@@ -43,7 +43,7 @@ class HangDiagnosis {
     if (hang_.findings.empty() && !ended_early) FindEnded(first_ended);
     if (hang_.findings.empty()) FindNoneFinished();
     if (hang_.findings.empty()) return;
-    std::set<int> candidates(undecided_.begin(), undecided_.end());
+    std::set<GlobalRank> candidates(undecided_.begin(), undecided_.end());
     for (const HangFinding& each : hang_.findings) candidates.insert(each.candidates.begin(), each.candidates.end());
     hang_.victims =
         RanksOf(NodesWhere([&](int node) { return !is_root_[node] && !candidates.contains(job_.ranks[node]); }));
@@ -68,8 +68,8 @@ class HangDiagnosis {
     return nodes;
   }
 
-  std::vector<int> RanksOf(const Nodes& nodes) const {
-    std::set<int> ranks;
+  std::vector<GlobalRank> RanksOf(const Nodes& nodes) const {
+    std::set<GlobalRank> ranks;
     for (const int node : nodes) ranks.insert(job_.ranks[node]);
     return {ranks.begin(), ranks.end()};
   }
@@ -380,7 +380,7 @@ class HangDiagnosis {
         hang_.failed_hosts.empty() ? "no daemon that was asked has a ledger from there" : "not every host answered",
         ", and the others may be waiting for that.");
     if (!idle.empty()) absl::StrAppend(&summary, " Further candidates: ", Name(idle), ".");
-    std::vector<int> candidates;
+    std::vector<GlobalRank> candidates;
     std::ranges::merge(job_.missing_ranks, RanksOf(idle), std::back_inserter(candidates));
     // Ranks on hosts that were never asked are no sign of trouble.
     if (!hang_.failed_hosts.empty()) hang_.findings.push_back({"unknown", {}, candidates, summary});
@@ -411,7 +411,7 @@ class HangDiagnosis {
   Hang& hang_;
   const WaitGraph graph_;
   std::vector<bool> is_root_;
-  std::vector<int> undecided_;  // Ranks that may be either roots or victims.
+  std::vector<GlobalRank> undecided_;  // Ranks that may be either roots or victims.
 };
 
 }  // namespace

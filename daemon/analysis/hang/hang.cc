@@ -19,7 +19,7 @@ void SetStateAndSummary(const SnapshotRanks& job, Hang& hang, bool all_ended) {
   if (graphs) {
     hang.warnings.emplace_back("The job has NCCL operations in CUDA graphs, whose replays may not reach the ledger.");
   }
-  std::vector<int> withheld;
+  std::vector<GlobalRank> withheld;
   for (int node = 0; node < job.size(); ++node) {
     const pb::ProcessSnapshot& process = *job.processes[node];
     if (process.device().withheld() && process.state() == pb::ProcessSnapshot::RUNNING)

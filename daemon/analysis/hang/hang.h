@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/clock.h"
+#include "base/ranks.h"
 #include "proto/snapshot.pb.h"
 
 namespace ndtrace {
@@ -23,12 +24,12 @@ struct HangOperation {
   uint64_t communicator = 0;  // Its hash.
   uint64_t sequence = 0;
   std::optional<uint64_t> bytes;
-  std::optional<int> peer;  // Global.
-  std::vector<int> group;   // The communicator's known members.
+  std::optional<GlobalRank> peer;
+  std::vector<GlobalRank> group;  // The communicator's known members.
 };
 
 struct HangRoot {
-  int rank = 0;
+  GlobalRank rank = kNoRank;
   std::string host;
   std::string gpu;
   int pid = 0;
@@ -37,9 +38,9 @@ struct HangRoot {
 };
 
 struct HangFinding {
-  std::string cause;            // As docs/hangs.md lists them.
-  std::vector<int> ranks;       // Roots only.
-  std::vector<int> candidates;  // Some of these may be victims.
+  std::string cause;                   // As docs/hangs.md lists them.
+  std::vector<GlobalRank> ranks;       // Roots only.
+  std::vector<GlobalRank> candidates;  // Some of these may be victims.
   std::string summary;
   std::vector<HangRoot> roots;  // Those of `ranks` that have a process.
 };
@@ -53,9 +54,9 @@ struct Hang {
   int64_t threshold_ns = 0;
   int ranks = 0;
   std::vector<HangFinding> findings;
-  std::vector<int> victims;
+  std::vector<GlobalRank> victims;
 
-  std::vector<int> missing_ranks;
+  std::vector<GlobalRank> missing_ranks;
   std::vector<std::pair<std::string, std::string>> failed_hosts;  // With their problems.
   uint64_t lost_operations = 0;
   std::vector<std::string> warnings;

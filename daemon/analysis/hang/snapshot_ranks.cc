@@ -60,10 +60,10 @@ absl::StatusOr<SnapshotRanks> SnapshotRanks::FromSnapshot(const pb::JobSnapshot&
     if (process->state() == pb::ProcessSnapshot::UNWATCHED) continue;
     job.processes.push_back(process);
     job.hosts.push_back(host);
-    job.ranks.push_back(rank);
+    job.ranks.push_back(GlobalRank{rank});
   }
   for (int rank = 0; rank < std::min<int64_t>(world_size, kMaxRanks); ++rank) {
-    if (!std::ranges::binary_search(job.ranks, rank)) job.missing_ranks.push_back(rank);
+    if (!std::ranges::binary_search(job.ranks, GlobalRank{rank})) job.missing_ranks.push_back(GlobalRank{rank});
   }
   return job;
 }

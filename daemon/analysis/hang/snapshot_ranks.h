@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/ranks.h"
 #include "proto/snapshot.pb.h"
 
 namespace ndtrace {
@@ -12,8 +13,8 @@ namespace ndtrace {
 struct SnapshotRanks {
   std::vector<const pb::ProcessSnapshot*> processes;
   std::vector<const pb::HostSnapshot*> hosts;
-  std::vector<int> ranks;
-  std::vector<int> missing_ranks;
+  std::vector<GlobalRank> ranks;
+  std::vector<GlobalRank> missing_ranks;
 
   // Fails if any index or duration in the snapshot is out of range.
   static absl::StatusOr<SnapshotRanks> FromSnapshot(const pb::JobSnapshot& snapshot);

@@ -26,14 +26,14 @@ void UpdateAllReached(WaitGraph::Series& series) {
 
 WaitGraph::WaitGraph(std::span<const pb::ProcessSnapshot* const> processes) : missing_calls_(processes.size()) {
   std::vector<std::map<uint32_t, Membership>> memberships(processes.size());
-  std::map<std::pair<uint64_t, int>, int> by_comm_rank;
+  std::map<std::pair<uint64_t, CommRank>, int> by_comm_rank;
   for (size_t node = 0; node < processes.size(); ++node) {
     nodes_.push_back({.process = processes[node], .pattern = CallPattern(processes[node]->ledger())});
     for (const pb::Communicator& each : processes[node]->communicators()) {
       std::vector<int>& members = members_[each.hash()];
       memberships[node][each.id()] = {static_cast<uint32_t>(members.size()), &each};
       members.push_back(node);
-      by_comm_rank[{each.hash(), each.rank()}] = node;
+      by_comm_rank[{each.hash(), CommRank{each.rank()}}] = node;
     }
   }
   std::map<SeriesKey, uint32_t> known;
@@ -77,11 +77,11 @@ void WaitGraph::AddLedger(int node, const std::map<uint32_t, Membership>& member
     if (membership == memberships.end()) continue;
     const pb::Communicator& communicator = *membership->second.communicator;
     const bool transfers = IsPointToPoint(channel.function());
-    SeriesKey key{communicator.hash(), channel.function(), -1, -1};
+    SeriesKey key{communicator.hash(), channel.function(), kNoCommRank, kNoCommRank};
     call.participant = membership->second.participant;
     if (transfers) {
       call.participant = channel.function() == pb::FUNCTION_RECV;
-      key = {communicator.hash(), pb::FUNCTION_SEND, communicator.rank(), channel.peer()};
+      key = {communicator.hash(), pb::FUNCTION_SEND, CommRank{communicator.rank()}, CommRank{channel.peer()}};
       if (call.participant == 1) std::swap(std::get<2>(key), std::get<3>(key));
     }
     call.series = known.try_emplace(key, series_.size()).first->second;

@@ -13,6 +13,7 @@
 #include <span>
 #include <vector>
 
+#include "base/ranks.h"
 #include "daemon/analysis/hang/call_pattern.h"
 #include "proto/snapshot.pb.h"
 
@@ -65,11 +66,12 @@ class WaitGraph {
   const Call& BlockingCall(int node) const;
   // A call that another node has enqueued and this one has not; if possible, one that blocks that node.
   const std::optional<Call>& MissingCall(int node) const { return missing_calls_[node]; }
-  // Whether the replay completed a send that nobody has received, and so may be waiting there after all.
+  // Whether the replay completed a send of the node's that nobody has received. It may be blocked there after all.
   bool HasUnreceivedSend(int node) const;
 
  private:
-  using SeriesKey = std::tuple<uint64_t, uint32_t, int, int>;
+  // The communicator's hash, the function, the sender and the receiver.
+  using SeriesKey = std::tuple<uint64_t, uint32_t, CommRank, CommRank>;
   struct Membership {
     uint32_t participant;
     const pb::Communicator* communicator;

@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/output/export/rank_painter.h"
+#include "daemon/output/export/rank_exporter.h"
 #include "daemon/output/export/view.h"
 
 namespace ndtrace {
@@ -23,11 +23,11 @@ struct TraceFormat {
 // By ExportFormat. Perfetto's UI must hold the whole trace, several times its size, in 32-bit WebAssembly memory.
 constexpr TraceFormat kTraceFormats[] = {{MakePerfettoSink, uint64_t{64} << 20, 32},
                                          {MakeJsonSink, uint64_t{128} << 20, 100}};
-// The time that the UI takes to open a trace also grows with its number of rows.
+// The time that the UI takes to open a trace also grows with its number of tracks.
 constexpr size_t kDefaultMaxRanks = 1024;
 
 // "0-3,8", cut short if it is long.
-std::string BriefList(const std::vector<int>& numbers) {
+std::string BriefList(const auto& numbers) {
   constexpr size_t kLongest = 60;
   const std::string text = FormatNumberList(numbers);
   const size_t cut = text.find(',', kLongest);
@@ -65,12 +65,6 @@ absl::StatusOr<Scope> RequestedScope(const Timeline& timeline, const ExportOptio
   return scope;
 }
 
-std::vector<int> StepsOf(const Timeline& timeline, const Scope& scope) {
-  std::vector<int> all(timeline.steps.size());
-  std::iota(all.begin(), all.end(), 0);
-  return scope.steps.empty() ? all : scope.steps;
-}
-
 void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope& scope, const std::string& limit,
                    ExportResult& result) {
   std::vector<std::string> omissions;
@@ -91,14 +85,12 @@ void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope
 }
 
 void NoteGaps(const Timeline& timeline, const Scope& scope, std::vector<std::string>& notes) {
-  std::vector<int> digest_only;
-  std::vector<int> lossy;
+  std::vector<GlobalRank> digest_only;
+  std::vector<GlobalRank> lossy;
   for (const size_t index : scope.ranks) {
     const Rank& rank = timeline.ranks[index];
     if (rank.files.segments.empty() && scope.kernels) digest_only.push_back(rank.rank);
-    if (std::any_of(rank.accounts.begin(), rank.accounts.end(), [](const Account& a) { return a.lost() > 0; })) {
-      lossy.push_back(rank.rank);
-    }
+    if (rank.lost_records() > 0) lossy.push_back(rank.rank);
   }
   if (!digest_only.empty()) {
     notes.push_back(absl::StrCat("The capture has only phases and communication kernels for ranks ",
@@ -131,38 +123,38 @@ void NoteLongWarmUp(const Timeline& timeline, const std::vector<int>& steps, std
                   BriefList(steady));
 }
 
-void PaintJobSteps(const Painting& painting, Canvas::Section& overview) {
-  Canvas::Row row(overview, 1, "all ranks");
-  int64_t until_ns = std::numeric_limits<int64_t>::min();
-  for (const int number : StepsOf(painting.timeline, painting.scope)) {
-    const JobStep& step = painting.timeline.steps[number];
-    if (step.start_ns > painting.scope.until_ns.value_or(step.start_ns)) break;
+void WriteJobSteps(const ExportContext& context, TrackWriter::TrackGroup& overview) {
+  TrackWriter::Track track(overview, 1, "all ranks");
+  JobTime until_ns{std::numeric_limits<int64_t>::min()};
+  for (const int number : StepsOf(context.timeline, context.scope)) {
+    const JobStep& step = context.timeline.steps[number];
+    if (context.scope.EndsBefore(step.start_ns)) break;
     // Ranks end a step at different times. Here a step lasts until the last of them has.
-    const int64_t start_ns = std::max(step.start_ns, std::exchange(until_ns, step.end_ns));
-    const uint32_t name = painting.canvas.Name(absl::StrCat("step ", number, step.warm_up ? " (warm-up)" : ""));
-    painting.canvas.Draw(row, {start_ns, step.end_ns - start_ns, name, Slice::kOverview});
+    const JobTime start_ns = std::max(step.start_ns, std::exchange(until_ns, step.end_ns));
+    const uint32_t name = context.writer.InternName(StepSliceName(context.timeline, number));
+    context.writer.AddSlice(track, {start_ns, step.end_ns - start_ns, name, Slice::kOverview});
   }
 }
 
-// Returns about what share of the scope was drawn before the canvas was full.
-absl::StatusOr<double> PaintRanks(Painting& painting, const ExportOptions& options) {
-  const std::vector<ViewLine> lines = ArrangeRanks(painting.timeline, painting.scope.ranks, options.view);
-  const size_t count = painting.scope.ranks.size();
+// Returns about what share of the scope was written before the file was full.
+absl::StatusOr<double> WriteRanks(ExportContext& context, const ExportOptions& options) {
+  const std::vector<AxisGroup> axis_groups = ArrangeRanks(context.timeline, context.scope.ranks, options.view);
+  const size_t count = context.scope.ranks.size();
   size_t done = 0;
-  // The notes come first, then each line's overview, then the ranks.
+  // The notes come first, then the overviews, then the ranks.
   uint32_t overview_order = 2;
-  for (const ViewLine& line : lines) {
-    Canvas::Section overview = {{overview_order++, line.name}};
-    if (options.view != kNoAxis) PaintJobSteps(painting, overview);
-    for (const ViewLine::Entry& entry : line.entries) {
+  for (const AxisGroup& axis_group : axis_groups) {
+    TrackWriter::TrackGroup overview = {{overview_order++, axis_group.name}};
+    if (options.view != kNoAxis) WriteJobSteps(context, overview);
+    for (const AxisGroup::Entry& entry : axis_group.entries) {
       if (options.progress) options.progress(done, count);
-      NDT_ASSIGN_OR_RETURN(const RankTimeline data, painting.timeline.Load(entry.index));
-      const auto order = static_cast<uint32_t>(2 + lines.size() + done);
-      Canvas::Section section = {{order, entry.name, painting.timeline.ranks[entry.index].rank}};
-      RankPainter painter(painting, entry.index, data, section);
-      if (options.view != kNoAxis) painter.PaintOverview(overview, entry.short_name, options.view);
-      NDT_RETURN_IF_ERROR(painter.Paint());
-      if (painting.canvas.full()) return (done + 0.5) / count;
+      NDT_ASSIGN_OR_RETURN(const RankTimeline data, context.timeline.Load(entry.index));
+      const auto order = static_cast<uint32_t>(2 + axis_groups.size() + done);
+      TrackWriter::TrackGroup group = {{order, entry.name, context.timeline.ranks[entry.index].rank}};
+      RankExporter exporter(context, entry.index, data, group);
+      if (options.view != kNoAxis) exporter.WriteOverview(overview, entry.short_name, options.view);
+      NDT_RETURN_IF_ERROR(exporter.WriteTracks());
+      if (context.writer.full()) return (done + 0.5) / count;
       ++done;
     }
   }
@@ -170,18 +162,19 @@ absl::StatusOr<double> PaintRanks(Painting& painting, const ExportOptions& optio
 }
 
 // Each note spans the whole trace, so that it can be read at any zoom.
-void PaintNotes(const Timeline& timeline, std::vector<std::string> notes, int64_t origin_ns, Canvas& canvas) {
-  TimeRange times = canvas.times();
+void WriteNotes(const Timeline& timeline, std::vector<std::string> notes, JobTime origin_ns, TrackWriter& writer) {
+  TimeRange times = writer.times();
   if (times.empty()) times.Add(origin_ns);
-  Canvas::Section section = {{1, "About this trace" + (notes.empty() ? "" : ": " + Plural(notes.size(), "note"))}};
-  Canvas::Row row(section, 1, "notes");
+  TrackWriter::TrackGroup group = {
+      {1, "About this trace" + (notes.empty() ? "" : ": " + Plural(notes.size(), "note"))}};
+  TrackWriter::Track track(group, 1, "notes");
   notes.push_back(absl::StrCat("Mesh: ", timeline.mesh.ToString(), " (", timeline.mesh.source, ")"));
   for (const std::string& note : notes) {
-    canvas.Draw(row, {times.earliest, times.latest - times.earliest, canvas.Name(note), Slice::kNote});
+    writer.AddSlice(track, {times.earliest, times.latest - times.earliest, writer.InternName(note), Slice::kNote});
   }
 }
 
-// Spares attempts that cannot fit.
+// Avoids an attempt that cannot fit.
 bool KernelsCannotFit(const Timeline& timeline, const Scope& scope, uint64_t max_kernels) {
   uint64_t kernels = 0;
   for (const size_t index : scope.ranks) {
@@ -193,9 +186,9 @@ bool KernelsCannotFit(const Timeline& timeline, const Scope& scope, uint64_t max
 }  // namespace
 
 absl::Status KeepSelectedRanks(const Timeline& timeline, const std::string& selection, std::vector<size_t>& indices) {
-  const std::vector<int> held = GlobalRanks(timeline, indices);
-  NDT_ASSIGN_OR_RETURN(const std::vector<int> chosen, SelectRanks(selection, timeline.mesh));
-  const absl::flat_hash_set<int> wanted(chosen.begin(), chosen.end());
+  const std::vector<GlobalRank> held = GlobalRanks(timeline, indices);
+  NDT_ASSIGN_OR_RETURN(const std::vector<GlobalRank> chosen, SelectRanks(selection, timeline.mesh));
+  const absl::flat_hash_set<GlobalRank> wanted(chosen.begin(), chosen.end());
   std::erase_if(indices, [&](size_t index) { return !wanted.contains(timeline.ranks[index].rank); });
   if (!indices.empty()) return absl::OkStatus();
   return absl::NotFoundError(
@@ -216,7 +209,7 @@ absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOption
   if (KernelsCannotFit(timeline, *scope, max_bytes / format.least_kernel_bytes)) {
     scope->host = scope->kernels = false;
   }
-  int64_t origin_ns = CaptureStart(timeline);
+  JobTime origin_ns = CaptureStart(timeline);
   while (scope) {
     ExportResult result = {.ranks = GlobalRanks(timeline, scope->ranks), .steps = StepsOf(timeline, *scope)};
     NoteOmissions(timeline, requested, *scope, limit, result);
@@ -226,23 +219,23 @@ absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOption
     TraceFile file;
     NDT_RETURN_IF_ERROR(file.Open(options.path));
     const std::unique_ptr<Sink> sink = format.make_sink(file);
-    Canvas canvas(*sink, file, origin_ns, max_bytes);
-    Painting painting = {timeline, *scope, canvas, {result.ranks.begin(), result.ranks.end()}};
-    NDT_ASSIGN_OR_RETURN(const double share, PaintRanks(painting, options));
-    PaintNotes(timeline, result.notes, origin_ns, canvas);
+    TrackWriter writer(*sink, file, origin_ns, max_bytes);
+    ExportContext context = {timeline, *scope, writer, {result.ranks.begin(), result.ranks.end()}};
+    NDT_ASSIGN_OR_RETURN(const double share, WriteRanks(context, options));
+    WriteNotes(timeline, result.notes, origin_ns, writer);
     sink->Finish();
     NDT_RETURN_IF_ERROR(file.status());
 
-    if (canvas.full()) {
+    if (writer.full()) {
       scope = ShrinkScope(timeline, *scope, options.view, share);
-    } else if (canvas.times().earliest >= origin_ns) {
+    } else if (writer.times().earliest >= origin_ns) {
       NDT_RETURN_IF_ERROR(file.Commit());
       result.bytes = file.size();
-      result.slices = canvas.slices();
+      result.slices = writer.slices();
       return result;
     }
     // Perfetto drops what has a negative time, and a launch may precede all that a capture says of its start.
-    origin_ns = std::min(origin_ns, canvas.times().earliest);
+    origin_ns = std::min(origin_ns, JobTime{writer.times().earliest});
   }
   return absl::ResourceExhaustedError(
       absl::StrCat("not even a part of one rank fits in ", FormatBytes(max_bytes), "; raise --max-size"));

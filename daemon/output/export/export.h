@@ -29,9 +29,9 @@ struct ExportOptions {
 struct ExportResult {
   uint64_t bytes = 0;
   uint64_t slices = 0;
-  std::vector<int> ranks;
+  std::vector<GlobalRank> ranks;
   std::vector<int> steps;
-  std::vector<std::string> left_out;  // For the sake of size: "launches", "kernels", "steps", "ranks" or "time".
+  std::vector<std::string> left_out;  // To fit the size: "launches", "kernels", "steps", "ranks" or "time".
   std::vector<std::string> notes;     // Printable. The trace shows them too.
 };
 

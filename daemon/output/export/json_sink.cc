@@ -1,4 +1,4 @@
-// Chrome's Trace Event JSON, one event a line. Sections are processes and lanes are threads, with made-up numbers.
+// Chrome's Trace Event JSON, one event a line. Track groups are processes and lanes are threads, with made-up numbers.
 
 #include <algorithm>
 #include <charconv>
@@ -6,16 +6,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
+#include "base/text.h"
 #include "daemon/output/export/sink.h"
 
 namespace ndtrace {
 namespace {
-
-// Printable text has no control characters, so these two are all that JSON needs escaped.
-std::string Quoted(std::string_view text) {
-  return absl::StrCat("\"", absl::StrReplaceAll(std::string(text), {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
-}
 
 class JsonSink final : public Sink {
  public:
@@ -23,21 +18,21 @@ class JsonSink final : public Sink {
 
   void DefineName(uint32_t id, std::string_view text) override {
     names_.resize(id + 1);
-    names_[id] = Quoted(text);
+    names_[id] = JsonString(text);
   }
 
-  void DefineSection(const Section& section) override {
-    Describe("process", absl::StrCat(R"("pid":)", section.order), section.name, section.order);
+  void DefineGroup(const TrackGroup& group) override {
+    Describe("process", absl::StrCat(R"("pid":)", group.order), group.name, group.order);
   }
 
   void DefineLane(const Lane& lane) override {
-    // Perfetto sorts threads by number. Lanes past a row order's share of numbers go below all others.
+    // Perfetto sorts threads by number. Lanes past a track order's share of numbers go below all others.
     constexpr uint32_t kShare = 1000;
-    const uint32_t count = lane_counts_[{lane.section->order, lane.row_order}]++;
-    const uint32_t tid = count < kShare ? lane.row_order * kShare + count : 10 * kShare + lane.id;
+    const uint32_t count = lane_counts_[{lane.group->order, lane.track_order}]++;
+    const uint32_t tid = count < kShare ? lane.track_order * kShare + count : 10 * kShare + lane.id;
     lanes_.resize(lane.id + 1);
-    lanes_[lane.id] = {absl::StrCat(R"("pid":)", lane.section->order, R"(,"tid":)", tid), lane.section->rank};
-    std::string name(lane.row_name);
+    lanes_[lane.id] = {absl::StrCat(R"("pid":)", lane.group->order, R"(,"tid":)", tid), lane.group->rank};
+    std::string name(lane.track_name);
     if (lane.number > 0) absl::StrAppend(&name, " (", lane.number + 1, ")");
     Describe("thread", lanes_[lane.id].place, name, tid);
   }
@@ -54,22 +49,22 @@ class JsonSink final : public Sink {
     }
     if (slice.category == Slice::kNccl) PutOperations(slice.operations);
     Put("}}");
-    const ArrowEnd end = {slice.start_ns, slice.start_ns + slice.duration_ns, lane, slice.category};
-    for (const uint64_t id : slice.arrows_leaving) {
+    const FlowEnd end = {slice.start_ns, slice.start_ns + slice.duration_ns, lane, slice.category};
+    for (const uint64_t id : slice.flows_out) {
       if (const auto to = arriving_.extract(id)) {
-        PutArrow(end, to.mapped());
+        PutFlow(end, to.mapped());
       } else {
         leaving_[id] = end;
       }
     }
-    for (const uint64_t id : slice.arrows_arriving) {
+    for (const uint64_t id : slice.flows_in) {
       if (const auto from = leaving_.extract(id)) {
-        PutArrow(from.mapped(), end);
+        PutFlow(from.mapped(), end);
       } else {
         arriving_[id] = end;
       }
     }
-    for (size_t i = 0; i < slice.part_count; ++i) Add(lane, slice.parts[i]);
+    for (size_t i = 0; i < slice.child_count; ++i) Add(lane, slice.children[i]);
   }
 
   void Finish() override { Put("\n]}\n"); }
@@ -82,7 +77,7 @@ class JsonSink final : public Sink {
     std::string place;
     int rank;
   };
-  struct ArrowEnd {
+  struct FlowEnd {
     int64_t start_ns;
     int64_t end_ns;
     uint32_t lane;
@@ -114,7 +109,7 @@ class JsonSink final : public Sink {
   void PutValue(std::monostate /*unknown*/) { Put("null"); }
   void PutValue(bool flag) { Put(flag ? "true" : "false"); }
   void PutValue(std::string_view text) {
-    text.find_first_of("\\\"") == std::string_view::npos ? Put("\"", text, "\"") : Put(Quoted(text));
+    text.find_first_of("\\\"") == std::string_view::npos ? Put("\"", text, "\"") : Put(JsonString(text));
   }
   void PutValue(auto number) { Put(number); }
 
@@ -122,7 +117,7 @@ class JsonSink final : public Sink {
 
   void Describe(std::string_view kind, std::string_view place, std::string_view name, uint32_t order) {
     BeginEvent();
-    Put(R"({"ph":"M","name":")", kind, R"(_name",)", place, R"(,"args":{"name":)", Quoted(name), "}}");
+    Put(R"({"ph":"M","name":")", kind, R"(_name",)", place, R"(,"args":{"name":)", JsonString(name), "}}");
     BeginEvent();
     Put(R"({"ph":"M","name":")", kind, R"(_sort_index",)", place, R"(,"args":{"sort_index":)", order, "}}");
   }
@@ -136,7 +131,7 @@ class JsonSink final : public Sink {
         Put(R"(,"communicator":")", operation.communicator->hash, R"(","group":[)",
             absl::StrJoin(operation.communicator->members, ","), "]");
       }
-      if (operation.peer >= 0) Put(R"(,"peer":)", operation.peer);
+      if (operation.peer >= 0) Put(R"(,"peer":)", int{operation.peer});
       if (!operation.algorithm.empty()) Put(R"(,"algorithm":")", operation.algorithm, "\"");
       if (!operation.protocol.empty()) Put(R"(,"protocol":")", operation.protocol, "\"");
       Put("}");
@@ -145,28 +140,28 @@ class JsonSink final : public Sink {
   }
 
   // Each end binds to the slice that is open on its thread at its time, and the second must be the later.
-  void PutArrow(const ArrowEnd& from, const ArrowEnd& to) {
+  void PutFlow(const FlowEnd& from, const FlowEnd& to) {
     const int64_t arrival_ns = std::max(to.start_ns, from.start_ns + 1);
     if (arrival_ns > std::max(to.start_ns, to.end_ns - 1)) return;
     const std::string_view kind = from.category == Slice::kLaunch ? "launch" : "peer";
     const auto put = [&](std::string_view phase, uint32_t lane, int64_t time_ns) {
       BeginEvent();
-      Put(phase, R"(,"cat":"arrow","name":")", kind, R"(","id":)", arrows_, ",", lanes_[lane].place, R"(,"ts":)",
+      Put(phase, R"(,"cat":"arrow","name":")", kind, R"(","id":)", flows_, ",", lanes_[lane].place, R"(,"ts":)",
           Time{time_ns}, "}");
     };
-    ++arrows_;
+    ++flows_;
     put(R"({"ph":"s")", from.lane, from.start_ns);
     put(R"({"ph":"f","bp":"e")", to.lane, arrival_ns);
   }
 
   TraceFile& file_;
   bool begun_ = false;
-  uint64_t arrows_ = 0;
+  uint64_t flows_ = 0;
   std::vector<std::string> names_;
   std::vector<Thread> lanes_;
   absl::flat_hash_map<std::pair<uint32_t, int>, uint32_t> lane_counts_;
-  absl::flat_hash_map<uint64_t, ArrowEnd> leaving_;
-  absl::flat_hash_map<uint64_t, ArrowEnd> arriving_;
+  absl::flat_hash_map<uint64_t, FlowEnd> leaving_;
+  absl::flat_hash_map<uint64_t, FlowEnd> arriving_;
 };
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace ndtrace {
 
 // Spreads slices over lanes so that none overlaps another of its lane in part: viewers keep a stack for each lane, and
-// drop or misdraw such slices without a word.
+// silently drop or misdraw such slices.
 class Lanes {
  public:
   // Whether a slice may lie wholly within another. Slices must then come by start, the longest first.

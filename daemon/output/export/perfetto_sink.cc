@@ -1,6 +1,6 @@
 // Perfetto's protobuf format: a Trace is a run of TracePackets. Field numbers are those of protos/perfetto/trace/.
 //
-// Sections are plain tracks, not processes: the UI sorts processes by how many slices they have, but these by name.
+// Track groups are plain tracks, not processes: the UI sorts processes by how many slices they have, but these by name.
 // Sibling tracks of one name are drawn as one row, which is what lanes need.
 
 #include <cstring>
@@ -63,7 +63,7 @@ enum Entry { kIid = 1, kEntryText = 2 };
 constexpr size_t kPacketBound = 128;
 constexpr size_t kArgumentBound = 24;
 constexpr size_t kOperationBound = 10 * kArgumentBound;
-constexpr size_t kArrowBound = 10;
+constexpr size_t kFlowBound = 10;
 
 using ProtoWriter = protozero::basic_pbf_writer<PacketBuffer>;
 
@@ -82,49 +82,49 @@ class PerfettoSink final : public Sink {
 
   void DefineName(uint32_t id, std::string_view text) override { Define(wire::kNames, id, text); }
 
-  void DefineSection(const Section& section) override {
-    Packet(section.name.size(), 0, [&](ProtoWriter& out) {
+  void DefineGroup(const TrackGroup& group) override {
+    Packet(group.name.size(), 0, [&](ProtoWriter& out) {
       AddMessage(out, wire::kDescriptor, [&](ProtoWriter& out) {
-        out.add_uint64(wire::kUuid, SectionUuid(section));
-        out.add_string(wire::kTrackName, section.name.data(), section.name.size());
+        out.add_uint64(wire::kUuid, GroupUuid(group));
+        out.add_string(wire::kTrackName, group.name.data(), group.name.size());
         out.add_uint64(wire::kChildOrdering, wire::kExplicit);
       });
     });
   }
 
   void DefineLane(const Lane& lane) override {
-    // v47 knows no explicit order, and sorts rows by name. Only a rank's rows do not sort so by themselves.
-    std::string name(lane.row_name);
-    if (lane.section->rank >= 0) name = absl::StrCat(lane.row_order, " ", name);
+    // v47 knows no explicit order, and sorts tracks by name. Only a rank's tracks do not sort so by themselves.
+    std::string name(lane.track_name);
+    if (lane.group->rank >= 0) name = absl::StrCat(lane.track_order, " ", name);
     Packet(name.size(), 0, [&](ProtoWriter& out) {
       AddMessage(out, wire::kDescriptor, [&](ProtoWriter& out) {
         out.add_uint64(wire::kUuid, lane.id);
         out.add_string(wire::kTrackName, name.data(), name.size());
-        out.add_uint64(wire::kParent, SectionUuid(*lane.section));
-        out.add_uint64(wire::kSiblingRank, lane.row_order);
+        out.add_uint64(wire::kParent, GroupUuid(*lane.group));
+        out.add_uint64(wire::kSiblingRank, lane.track_order);
       });
     });
   }
 
-  // Perfetto sorts events by time, and keeps the file's order among equal times. An arrow goes from the earlier event
+  // Perfetto sorts events by time, and keeps the file's order among equal times. A flow goes from the earlier event
   // to the later, so it arrives with its slice's end: a transfer begins at the very time that its last peer does.
   // Flows are never terminated: with some 700,000 terminating ids, v47 takes minutes to load what else takes seconds.
   [[gnu::flatten]] void Add(uint32_t lane, const Slice& slice) override {
     const bool instant = slice.duration_ns == 0;
     const auto arrive = [&](ProtoWriter& out) {
-      for (const uint64_t id : slice.arrows_arriving) out.add_fixed64(wire::kFlow, id);
+      for (const uint64_t id : slice.flows_in) out.add_fixed64(wire::kFlow, id);
     };
     const size_t bound = slice.arguments.size() * kArgumentBound + slice.operations.size() * kOperationBound +
-                         (slice.arrows_leaving.size() + slice.arrows_arriving.size()) * kArrowBound;
+                         (slice.flows_out.size() + slice.flows_in.size()) * kFlowBound;
     Event(lane, slice.start_ns, instant ? wire::kInstant : wire::kBegin, bound, [&](ProtoWriter& out) {
       out.add_uint64(wire::kName, slice.name);
       out.add_uint64(wire::kCategory, slice.category + 1);
       for (const Slice::Argument& argument : slice.arguments) Annotate(out, wire::kAnnotation, argument);
       AnnotateOperations(out, slice.operations);
-      for (const uint64_t id : slice.arrows_leaving) out.add_fixed64(wire::kFlow, id);
+      for (const uint64_t id : slice.flows_out) out.add_fixed64(wire::kFlow, id);
       if (instant) arrive(out);
     });
-    for (size_t i = 0; i < slice.part_count; ++i) Add(lane, slice.parts[i]);
+    for (size_t i = 0; i < slice.child_count; ++i) Add(lane, slice.children[i]);
     if (!instant) Event(lane, slice.start_ns + slice.duration_ns, wire::kEnd, bound, arrive);
   }
 
@@ -138,7 +138,7 @@ class PerfettoSink final : public Sink {
     std::string text;
   };
 
-  static uint64_t SectionUuid(const Section& section) { return uint64_t{1} << 32 | section.order; }
+  static uint64_t GroupUuid(const TrackGroup& group) { return uint64_t{1} << 32 | group.order; }
 
   void Packet(size_t bound, int flags, auto fill) {
     PacketBuffer buffer{file_.Reserve(kPacketBound + bound)};

@@ -1,9 +1,10 @@
 #pragma once
 
-// What the walk over a timeline draws, and the formats that write it down.
+// The slices of an exported trace, and the interface of the formats that encode them.
 //
-// A trace is a list of sections (one a rank, for instance). A section has rows, and a row has as many lanes as its
-// slices need. Slices of one lane never overlap in part, and those with a duration arrive in order of their start.
+// A trace is a list of track groups, such as one for each rank. A track has as many lanes as its slices need, and the
+// viewer shows those together. Slices of one lane never overlap in part, and those with a duration arrive in order of
+// their start.
 
 #include <array>
 #include <cstdint>
@@ -14,6 +15,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/ranks.h"
 #include "daemon/output/export/trace_file.h"
 
 namespace ndtrace {
@@ -43,9 +45,9 @@ struct Slice {
   };
 
   struct Communicator {
-    std::string hash;          // In hexadecimal.
-    std::vector<int> members;  // Those that are known, as global ranks.
-    std::string member_list;   // The same, as "0-3,8".
+    std::string hash;                 // In hexadecimal.
+    std::vector<GlobalRank> members;  // Those that are known, as global ranks.
+    std::string member_list;          // The same, as "0-3,8".
   };
 
   struct Operation {
@@ -53,7 +55,7 @@ struct Slice {
     uint64_t bytes;
     uint64_t sequence;
     const Communicator* communicator;  // Null if unknown.
-    int peer;                          // -1 if there is none or it is unknown.
+    GlobalRank peer;                   // kNoRank if there is none or it is unknown.
     std::string_view algorithm;
     std::string_view protocol;
   };
@@ -64,36 +66,36 @@ struct Slice {
   Category category;
   std::span<const Argument> arguments;
   std::span<const Operation> operations;
-  // An arrow is drawn where one slice names an id as leaving and another as arriving, which must not end before the
+  // A flow joins a slice that has its id in flows_out to one that has it in flows_in, which must not end before the
   // first begins. The two may come in either order, and an id without its counterpart draws nothing.
-  std::span<const uint64_t> arrows_leaving;
-  std::span<const uint64_t> arrows_arriving;
-  // Slices within this one, in order.
-  const Slice* parts = nullptr;
-  size_t part_count = 0;
+  std::span<const uint64_t> flows_out;
+  std::span<const uint64_t> flows_in;
+  // The slices nested in this one, in order.
+  const Slice* children = nullptr;
+  size_t child_count = 0;
 };
 
 // All text that a sink is given is printable. Ids count from 1, and each is defined before it is used.
 class Sink {
  public:
-  struct Section {
+  struct TrackGroup {
     uint32_t order;  // Unique, and from 1. Names sort in the same order.
     std::string name;
-    int rank = -1;
+    GlobalRank rank = kNoRank;
   };
 
   struct Lane {
     uint32_t id;
-    const Section* section;
-    int row_order;  // From 1 to 9; rows may share one.
-    std::string_view row_name;
-    size_t number;  // Within its row, from 0.
+    const TrackGroup* group;
+    int track_order;  // From 1 to 9; tracks may share one.
+    std::string_view track_name;
+    size_t number;  // Within its track, from 0.
   };
 
   virtual ~Sink() = default;
 
   virtual void DefineName(uint32_t id, std::string_view text) = 0;
-  virtual void DefineSection(const Section& section) = 0;
+  virtual void DefineGroup(const TrackGroup& group) = 0;
   virtual void DefineLane(const Lane& lane) = 0;
   virtual void Add(uint32_t lane, const Slice& slice) = 0;
   virtual void Finish() = 0;

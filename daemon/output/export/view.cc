@@ -16,16 +16,16 @@ std::string ZeroPadded(int number, int count) {
 }
 
 // "pp=03 ", or nothing for an axis that does not tell ranks apart.
-std::string PaddedCoordinate(const Mesh& mesh, int rank, Axis axis) {
+std::string PaddedCoordinate(const Mesh& mesh, GlobalRank rank, Axis axis) {
   if (axis == kNoAxis || !mesh.known(axis) || mesh.size(axis) == 1) return "";
   return absl::StrFormat("%s=%s ", AxisName(axis), ZeroPadded(mesh.Coordinate(rank, axis), mesh.size(axis)));
 }
 
 }  // namespace
 
-std::vector<ViewLine> ArrangeRanks(const Timeline& timeline, std::span<const size_t> indices, Axis view) {
+std::vector<AxisGroup> ArrangeRanks(const Timeline& timeline, std::span<const size_t> indices, Axis view) {
   const Mesh& mesh = timeline.mesh;
-  std::map<std::string, std::vector<ViewLine::Entry>> by_line;
+  std::map<std::string, std::vector<AxisGroup::Entry>> by_group;
   for (const size_t index : indices) {
     const Rank& rank = timeline.ranks[index];
     std::string others;
@@ -33,22 +33,23 @@ std::vector<ViewLine> ArrangeRanks(const Timeline& timeline, std::span<const siz
       if (axis != view) others += PaddedCoordinate(mesh, rank.rank, axis);
     }
     std::string own = PaddedCoordinate(mesh, rank.rank, view) + "rank " + ZeroPadded(rank.rank, mesh.world_size);
-    // Sections and rows of one name would be merged.
+    // Groups and tracks of one name would be merged.
     const auto claimed_by = [&](size_t i) { return i < timeline.ranks.size() && timeline.ranks[i].rank == rank.rank; };
     if (claimed_by(index - 1) || claimed_by(index + 1)) absl::StrAppend(&own, " (duplicate ", index, ")");
     std::string name = view == kNoAxis ? absl::StrCat(own, " ", others) : absl::StrCat(others, own, " ");
     if (!rank.host.empty()) absl::StrAppend(&name, "on ", Printable(rank.host));
     absl::StripTrailingAsciiWhitespace(&name);
     absl::StripTrailingAsciiWhitespace(&others);
-    by_line[view == kNoAxis ? "" : others].push_back({index, name, own});
+    by_group[view == kNoAxis ? "" : others].push_back({index, name, own});
   }
-  std::vector<ViewLine> lines;
-  for (auto& [others, entries] : by_line) {
+  std::vector<AxisGroup> axis_groups;
+  for (auto& [others, entries] : by_group) {
     std::sort(entries.begin(), entries.end(), [](const auto& a, const auto& b) { return a.name < b.name; });
     // The capital puts these above the ranks.
-    lines.push_back({absl::StrFormat("Along %s%s%s", AxisName(view), others.empty() ? "" : " at ", others), entries});
+    axis_groups.push_back(
+        {absl::StrFormat("Along %s%s%s", AxisName(view), others.empty() ? "" : " at ", others), entries});
   }
-  return lines;
+  return axis_groups;
 }
 
 }  // namespace ndtrace

@@ -52,17 +52,17 @@ class ParquetWriter {
     return absl::OkStatus();
   }
 
-  void Print(const std::vector<int>& ranks, bool json) {
+  void Print(const std::vector<GlobalRank>& ranks, bool json) {
     std::vector<std::string> rows, notes = source_.Notes();
     for (const Table& table : Tables()) {
-      rows.push_back(absl::StrFormat("%s: %d", json ? JsonText(table.name) : table.name, rows_[table.name]));
+      rows.push_back(absl::StrFormat("%s: %d", json ? JsonString(table.name) : table.name, rows_[table.name]));
     }
     if (json) {
-      for (std::string& note : notes) note = JsonText(note);
+      for (std::string& note : notes) note = JsonString(note);
       std::cout << absl::StrFormat(
           "{\n  \"path\": %s,\n  \"format\": \"parquet\",\n  \"bytes\": %d,\n  \"ranks\": [%s],\n  \"rows\": {%s},\n"
           "  \"notes\": [%s]\n}\n",
-          JsonText(folder_.string()), bytes_, absl::StrJoin(ranks, ", "), absl::StrJoin(rows, ", "),
+          JsonString(folder_.string()), bytes_, absl::StrJoin(ranks, ", "), absl::StrJoin(rows, ", "),
           absl::StrJoin(notes, ", "));
       return;
     }

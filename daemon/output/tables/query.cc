@@ -100,7 +100,7 @@ absl::Status PrintJsonRows(QueryResult& result) {
   for (const std::string& name : result.Names()) {
     std::string key = name;
     for (int number = 1; !taken.insert(key).second; ++number) key = absl::StrCat(name, "_", number);
-    keys.push_back(JsonText(key));
+    keys.push_back(JsonString(key));
   }
   NDT_RETURN_IF_ERROR(WriteOut(absl::StrCat("{\n  \"columns\": [", absl::StrJoin(keys, ", "), "],\n  \"rows\": [")));
   const char* separator = "";
@@ -113,7 +113,7 @@ absl::Status PrintJsonRows(QueryResult& result) {
 
 absl::Status PrintNotes(std::vector<std::string> notes, bool json) {
   if (json) {
-    for (std::string& note : notes) note = JsonText(note);
+    for (std::string& note : notes) note = JsonString(note);
     return WriteOut(absl::StrCat("\n  ],\n  \"notes\": [", absl::StrJoin(notes, ", "), "]\n}\n"));
   }
   std::fflush(stdout);

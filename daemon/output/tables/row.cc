@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/output/export/rank_work.h"
+#include "daemon/output/export/rank_activities.h"
 
 namespace ndtrace {
 namespace {
@@ -44,8 +44,8 @@ void SetLabel(const SpanLabel* label, TableRow& row) {
 TableRow CommunicationRow(const TableSource& source, size_t index, const RankTimeline& data, size_t kernel) {
   const Span& span = data.digest.spans[kernel];
   TableRow row = {.source = source, .index = index, .data = &data, .duration_ns = span.duration_ns, .kernel = kernel};
-  if (span.launch_ns != 0) row.launch_ns = span.launch_ns;
-  if (!span.has(Span::kUnfinished)) row.start_ns = span.start_ns;
+  if (span.launch_ns != 0) row.launch_ns = JobTime{span.launch_ns};
+  if (!span.has(Span::kUnfinished)) row.start_ns = JobTime{span.start_ns};
   SetLabel(&data.labels[kernel], row);
   return row;
 }
@@ -60,7 +60,7 @@ std::string_view KindName(const Work& work, Span::Kind kind) {
 absl::Status ReadRankRow(TableSource& source, size_t index, TakeRow take) {
   TableRow row = {.source = source, .index = index};
   if (row.head().last_end_ns() != 0) {
-    row.start_ns = row.rank().clock.to_job(row.head().first_start_ns());
+    row.start_ns = row.clock()(ProcessTime{row.head().first_start_ns()});
     row.duration_ns = row.head().last_end_ns() - row.head().first_start_ns();
   }
   take(row);
@@ -123,22 +123,23 @@ absl::Status ReadKernelRows(TableSource& source, size_t index, TakeRow take) {
   if (rank.files.segments.empty()) return absl::OkStatus();
   NDT_ASSIGN_OR_RETURN(const RankTimeline data, source.timeline.Load(index));
   NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank.files.segments));
-  const RankWork own(rank, reader.definitions());
+  const RankActivities own(rank, reader.definitions());
   const SpanFinder finder(data.digest.spans);
   std::vector<std::string> names;
   for (const std::string& name : reader.definitions().names()) names.push_back(Printable(Demangle(name)));
 
   TableRow row = {.source = source, .index = index};
+  const RankClock& to_job = row.clock();
   uint64_t count = 0;
   bool wanted = true;
   reader.ReadWork([&](std::span<const Work> chunk) {
     for (const Work& work : chunk) {
-      if (!wanted || !own.Holds(work)) continue;
-      const int64_t start_ns = rank.clock.to_job(work.start_ns);
-      row.launch_ns = work.launch_ns == 0 ? std::nullopt : std::optional(rank.clock.to_job(work.launch_ns));
+      if (!wanted || !own.Contains(work)) continue;
+      const JobTime start_ns = to_job(ProcessTime{work.start_ns});
+      row.launch_ns = work.launch_ns == 0 ? std::nullopt : std::optional(to_job(ProcessTime{work.launch_ns}));
       row.start_ns = work.unfinished ? std::nullopt : std::optional(start_ns);
       row.duration_ns = work.end_ns - work.start_ns;
-      const auto span = finder.Find(own.KindOf(work), work.thread, row.launch_ns.value_or(0), start_ns);
+      const auto span = finder.Find(own.KindOf(work), work.thread, row.launch_ns.value_or(JobTime{}), start_ns);
       SetLabel(span ? &data.labels[*span] : nullptr, row);
       row.work = &work;
       row.kind = KindName(work, own.KindOf(work));

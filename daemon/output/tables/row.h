@@ -20,8 +20,8 @@ struct TableRow {
   const RankTimeline* data = nullptr;
 
   // On job time. A duration is on the rank's own clock, as in a report.
-  std::optional<int64_t> launch_ns;
-  std::optional<int64_t> start_ns;
+  std::optional<JobTime> launch_ns;
+  std::optional<JobTime> start_ns;
   int64_t duration_ns = 0;
 
   int step = -1;
@@ -39,6 +39,7 @@ struct TableRow {
 
   const Timeline& timeline() const { return source.timeline; }
   const Rank& rank() const { return source.timeline.ranks[index]; }
+  const RankClock& clock() const { return timeline().ClockOf(rank()); }
   const pb::DigestHead& head() const { return rank().head(); }
 };
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/statistics.h"
 #include "base/text.h"
 
 namespace ndtrace {
@@ -38,12 +37,6 @@ int64_t StartUnixNs(const TableRow& row) {
          part.manifest.host_to_wall_ns();
 }
 
-uint64_t LostRecords(const TableRow& row) {
-  uint64_t lost = 0;
-  for (const Account& account : row.rank().accounts) lost += account.lost();
-  return lost;
-}
-
 int64_t SumOverPass(const TableRow& row, int64_t Span::*field) {
   int64_t sum = 0;
   for (uint32_t span = row.pass->first_span; span < row.pass->end_span; ++span) {
@@ -54,8 +47,7 @@ int64_t SumOverPass(const TableRow& row, int64_t Span::*field) {
 
 std::string_view HowMatched(const TableRow& row) {
   if (!row.label.matched) return "none";
-  const auto whole = [](const Match& match) { return match.state == Match::kWhole; };
-  return std::ranges::all_of(row.data->MatchesOf(row.kernel.value_or(0)), whole) ? "whole" : "partial";
+  return row.data->MatchedOnAllRanks(row.kernel.value_or(0)) ? "whole" : "partial";
 }
 
 int CommunicatorSize(const TableRow& row) {
@@ -76,12 +68,12 @@ ColumnList Joined(std::initializer_list<ColumnList> lists) {
 }
 
 ColumnList TimeColumns(const char* duration = "duration_ns") {
-  return {NDT_INTEGER_IF(row.start_ns, "start_ns", row.start_ns.value_or(0)),
-          NDT_INTEGER_IF(row.start_ns, "end_ns", row.start_ns.value_or(0) + row.duration_ns),
+  return {NDT_INTEGER_IF(row.start_ns, "start_ns", *row.start_ns),
+          NDT_INTEGER_IF(row.start_ns, "end_ns", *row.start_ns + row.duration_ns),
           NDT_INTEGER_IF(row.start_ns, duration, row.duration_ns)};
 }
 
-ColumnList LaunchColumn() { return {NDT_INTEGER_IF(row.launch_ns, "launch_ns", row.launch_ns.value_or(0))}; }
+ColumnList LaunchColumn() { return {NDT_INTEGER_IF(row.launch_ns, "launch_ns", *row.launch_ns)}; }
 
 ColumnList StepColumns() {
   return {NDT_NUMBER("step", row.step),
@@ -125,12 +117,11 @@ ColumnList RankColumns() {
       NDT_INTEGER("idle_ns", row.head().idle_ns()),
       NDT_INTEGER("compute_ns", row.head().compute_ns()),
       NDT_INTEGER("communication_ns", row.head().communication_ns()),
-      NDT_CELL("overlap_ratio", kReal, double, row.head().communication_ns() > 0,
-               Share(row.head().hidden_ns(), row.head().communication_ns())),
-      NDT_INTEGER("clock_offset_ns", row.rank().clock.middle_offset_ns),
-      NDT_INTEGER_IF(row.rank().clock.bound_ns, "clock_bound_ns", row.rank().clock.bound_ns.value_or(0)),
-      NDT_TEXT("clock_source", row.rank().clock.source),
-      NDT_INTEGER("lost_records", LostRecords(row)),
+      NDT_CELL("overlap_ratio", kReal, double, row.head().communication_ns() > 0, row.rank().overlap_ratio()),
+      NDT_INTEGER("clock_offset_ns", row.clock().middle_offset_ns),
+      NDT_INTEGER_IF(row.clock().bound_ns, "clock_bound_ns", row.clock().bound_ns.value_or(0)),
+      NDT_TEXT("clock_source", row.clock().source),
+      NDT_INTEGER("lost_records", row.rank().lost_records()),
       NDT_BOOLEAN("complete", row.rank().complete)};
   return Joined({identity, TimeColumns("span_ns"), totals});
 }

@@ -78,24 +78,14 @@ absl::StatusOr<ResultValue> StructValue(duckdb_logical_type type, duckdb_vector 
   for (idx_t i = 0; i < duckdb_struct_type_child_count(type); ++i) {
     const std::unique_ptr<char, void (*)(void*)> name(duckdb_struct_type_child_name(type, i), duckdb_free);
     NDT_ASSIGN_OR_RETURN(const ResultValue item, ValueAt(duckdb_struct_vector_get_child(vector, i), row));
-    items.push_back(absl::StrCat(JsonText(name.get()), ": ", item.AsJson()));
+    items.push_back(absl::StrCat(JsonString(name.get()), ": ", item.AsJson()));
   }
   return ResultValue{ResultValue::kOtherJson, absl::StrCat("{", absl::StrJoin(items, ", "), "}")};
 }
 
 }  // namespace
 
-// Printable text has no control characters, so only these two are left to escape.
-std::string JsonText(std::string_view text) {
-  std::string json = "\"";
-  for (const char c : Printable(text)) {
-    if (c == '"' || c == '\\') json += '\\';
-    json += c;
-  }
-  return json + '"';
-}
-
-std::string ResultValue::AsJson() const { return kind == kNull ? "null" : kind == kText ? JsonText(text) : text; }
+std::string ResultValue::AsJson() const { return kind == kNull ? "null" : kind == kText ? JsonString(text) : text; }
 std::string ResultValue::AsText() const { return kind == kNull ? "NULL" : kind == kText ? Printable(text) : text; }
 
 absl::StatusOr<ResultValue> ValueAt(duckdb_vector vector, idx_t row) {

@@ -3,7 +3,6 @@
 #include <duckdb.h>
 
 #include <string>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 
@@ -23,7 +22,5 @@ struct ResultValue {
 
 // Fails for the few types that no column of the tables leads to.
 absl::StatusOr<ResultValue> ValueAt(duckdb_vector vector, idx_t row);
-
-std::string JsonText(std::string_view text);
 
 }  // namespace ndtrace

@@ -11,6 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/ranks.h"
+#include "base/statistics.h"
 #include "daemon/digest/digest_file.h"
 #include "daemon/store/capabilities.h"
 #include "daemon/store/capture.h"
@@ -54,6 +55,13 @@ struct Rank {
 
   const pb::DigestHead& head() const { return digest.head; }
   const pb::Process& process() const { return digest.head.meta().process(); }
+  uint64_t lost_records() const {
+    uint64_t lost = 0;
+    for (const Account& account : accounts) lost += account.lost();
+    return lost;
+  }
+  // The share of its communication that compute overlaps.
+  double overlap_ratio() const { return Share(head().hidden_ns(), head().communication_ns()); }
   // For Span::name and KernelTotal::name; mangled.
   const std::string& name(uint32_t id) const;
   // The value of an environment variable; empty if it was not set.

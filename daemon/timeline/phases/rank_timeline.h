@@ -2,6 +2,7 @@
 
 // One rank's spans on job time, labelled with their phases, steps and waits.
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -71,6 +72,9 @@ struct RankTimeline {
   }
   std::span<const Match> MatchesOf(size_t span) const {
     return std::span(matches).subspan(labels[span].first_operation, labels[span].operation_count);
+  }
+  bool MatchedOnAllRanks(size_t span) const {
+    return std::ranges::all_of(MatchesOf(span), [](const Match& match) { return match.state == Match::kWhole; });
   }
 };
 

@@ -1,4 +1,4 @@
-#include "daemon/output/export/rank_painter.h"
+#include "daemon/output/export/rank_exporter.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,7 +12,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/output/export/rank_work.h"
+#include "daemon/output/export/rank_activities.h"
 
 namespace ndtrace {
 namespace {
@@ -33,8 +33,8 @@ void SortForLanes(std::vector<Item>& items, Times times_of) {
   });
 }
 
-// Both ranks can work this out alone. The top bit keeps it apart from the ids of Canvas::NewArrow.
-uint64_t PeerArrow(uint64_t match, int from_rank, int to_rank) {
+// Both ranks can work this out alone. The top bit keeps it apart from the ids of TrackWriter::NewFlowId.
+uint64_t PeerFlowId(uint64_t match, GlobalRank from_rank, GlobalRank to_rank) {
   uint64_t mixed = (match ^ match >> 31) * 0x9e3779b97f4a7c15;
   mixed = (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9;
   return (mixed + static_cast<uint64_t>(from_rank) * kMaxRanks + to_rank) | uint64_t{1} << 63;
@@ -52,23 +52,29 @@ std::string PassName(const Pass& pass, bool brief) {
   return absl::StrFormat("%s%s%s", name, number.empty() ? "" : " ", number);
 }
 
-void DrawPass(Canvas& canvas, Canvas::Row& row, const Pass& pass, Slice::Category category) {
+void WritePass(TrackWriter& writer, TrackWriter::Track& track, const Pass& pass, Slice::Category category) {
   const Slice::Argument arguments[] = {
       {"source", SourceName(pass.source)}, IfKnown("step", pass.step), IfKnown("microbatch", pass.microbatch)};
-  const uint32_t name = canvas.Name(PassName(pass, category == Slice::kOverview));
-  canvas.Draw(row, {pass.start_ns, pass.end_ns - pass.start_ns, name, category, arguments});
+  const uint32_t name = writer.InternName(PassName(pass, category == Slice::kOverview));
+  writer.AddSlice(track, {pass.start_ns, pass.end_ns - pass.start_ns, name, category, arguments});
 }
 
 }  // namespace
 
-RankPainter::RankPainter(Painting& painting, size_t index, const RankTimeline& data, Canvas::Section& section)
-    : painting_(painting),
-      canvas_(painting.canvas),
+std::string StepSliceName(const Timeline& timeline, int step) {
+  return absl::StrCat("step ", step, timeline.steps[step].warm_up ? " (warm-up)" : "");
+}
+
+RankExporter::RankExporter(ExportContext& context, size_t index, const RankTimeline& data,
+                           TrackWriter::TrackGroup& group)
+    : context_(context),
+      writer_(context.writer),
       index_(index),
-      rank_(painting.timeline.ranks[index]),
+      rank_(context.timeline.ranks[index]),
+      clock_(context.timeline.ClockOf(rank_)),
       data_(data),
-      section_(section),
-      launch_name_(canvas_.Name("launch")) {
+      group_(group),
+      launch_name_(writer_.InternName("launch")) {
   for (const RankStep& step : data.steps) {
     if (ShowsStep(step.step, step.start_ns)) windows_.emplace_back(step.start_ns, step.end_ns);
   }
@@ -85,7 +91,8 @@ RankPainter::RankPainter(Painting& painting, size_t index, const RankTimeline& d
       communication_.push_back(i);
     } else if (!in_pass[i] && span.kernels > 0 && !span.has(Span::kUnfinished)) {
       // Without this, a rank whose kernels are not shown would look idle here.
-      passes_.push_back({Phase::kCompute, Source::kObserved, label.step, -1, span.start_ns, span.end_ns(), i, i + 1});
+      passes_.push_back({Phase::kCompute, Source::kObserved, label.step, -1, JobTime{span.start_ns},
+                         JobTime{span.end_ns()}, i, i + 1});
     }
   }
   SortForLanes(passes_, [](const Pass& pass) { return std::pair(pass.start_ns, pass.end_ns); });
@@ -93,27 +100,27 @@ RankPainter::RankPainter(Painting& painting, size_t index, const RankTimeline& d
                [&](uint32_t i) { return std::pair(data.digest.spans[i].start_ns, data.digest.spans[i].end_ns()); });
 }
 
-bool RankPainter::ShowsStep(int step, int64_t start_ns) const {
-  const Scope& scope = painting_.scope;
-  return start_ns <= scope.until_ns.value_or(start_ns) &&
+bool RankExporter::ShowsStep(int step, int64_t start_ns) const {
+  const Scope& scope = context_.scope;
+  return !scope.EndsBefore(JobTime{start_ns}) &&
          (scope.steps.empty() || std::binary_search(scope.steps.begin(), scope.steps.end(), step));
 }
 
-bool RankPainter::Shows(int64_t start_ns, int64_t end_ns) const {
-  const Scope& scope = painting_.scope;
-  if (start_ns > scope.until_ns.value_or(start_ns)) return false;
+bool RankExporter::Shows(int64_t start_ns, int64_t end_ns) const {
+  const Scope& scope = context_.scope;
+  if (scope.EndsBefore(JobTime{start_ns})) return false;
   if (scope.steps.empty()) return true;
   const auto window =
       std::partition_point(windows_.begin(), windows_.end(), [&](const auto& w) { return w.second <= start_ns; });
   return window != windows_.end() && window->first < std::max(end_ns, start_ns + 1);
 }
 
-Canvas::Row& RankPainter::RowOf(RowKind kind, uint32_t stream_or_thread) {
-  auto& [last_id, last_row] = last_rows_[kind];
-  if (last_row != nullptr && last_id == stream_or_thread) return *last_row;
+TrackWriter::Track& RankExporter::TrackOf(TrackKind kind, uint32_t stream_or_thread) {
+  auto& [last_id, last_track] = last_tracks_[kind];
+  if (last_track != nullptr && last_id == stream_or_thread) return *last_track;
   last_id = stream_or_thread;
   const std::pair<int, uint32_t> key(kind, stream_or_thread);
-  if (const auto row = rows_.find(key); row != rows_.end()) return *(last_row = &row->second);
+  if (const auto track = tracks_.find(key); track != tracks_.end()) return *(last_track = &track->second);
   constexpr std::string_view kNames[] = {"",       "steps",    "passes",      "communication", "ranges",
                                          "stream", "launches", "host ranges", "API calls"};
   std::string name(kNames[kind]);
@@ -125,159 +132,159 @@ Canvas::Row& RankPainter::RowOf(RowKind kind, uint32_t stream_or_thread) {
     }
   }
   const bool nest = kind == kRanges || kind == kHostRanges || kind == kApiCalls;
-  return *(last_row = &rows_.try_emplace(key, section_, kind, name, nest).first->second);
+  return *(last_track = &tracks_.try_emplace(key, group_, kind, name, nest).first->second);
 }
 
-void RankPainter::PaintOverview(Canvas::Section& overview, const std::string& name, Axis view) {
-  Canvas::Row passes(overview, kPasses, name);
-  for (const Pass& pass : passes_) DrawPass(canvas_, passes, pass, Slice::kOverview);
+void RankExporter::WriteOverview(TrackWriter::TrackGroup& overview, const std::string& name, Axis view) {
+  TrackWriter::Track passes(overview, kPasses, name);
+  for (const Pass& pass : passes_) WritePass(writer_, passes, pass, Slice::kOverview);
   if (view == kPp) return;
-  Canvas::Row communication(overview, kPasses, name + " communication");
+  TrackWriter::Track communication(overview, kPasses, name + " communication");
   for (const uint32_t span : communication_) {
-    if (data_.labels[span].axis == view) PaintCommunicationPhase(communication, span, Slice::kOverview);
+    if (data_.labels[span].axis == view) WriteCommunicationPhase(communication, span, Slice::kOverview);
   }
 }
 
-absl::Status RankPainter::Paint() {
-  const Scope& scope = painting_.scope;
-  PaintSteps();
-  PaintPasses();
-  PaintRanges();
+absl::Status RankExporter::WriteTracks() {
+  const Scope& scope = context_.scope;
+  WriteSteps();
+  WritePasses();
+  WriteRanges();
   // A process with several GPUs has one set of host threads.
-  const bool host = scope.host && painting_.processes.emplace(rank_.part, rank_.files.instance).second;
-  if (host) PaintHostRanges();
-  if (scope.kernels && !rank_.files.segments.empty() && !canvas_.full()) {
+  const bool host = scope.host && context_.processes.emplace(rank_.part, rank_.files.instance).second;
+  if (host) WriteHostRanges();
+  if (scope.kernels && !rank_.files.segments.empty() && !writer_.full()) {
     NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank_.files.segments));
-    PaintWork(reader);
-    if (host && rank_.accounts[pb::RECORD_API_CALL].stored > 0 && !canvas_.full()) PaintApiCalls(reader);
+    WriteActivities(reader);
+    if (host && rank_.accounts[pb::RECORD_API_CALL].stored > 0 && !writer_.full()) WriteApiCalls(reader);
   }
-  PaintCommunicationUntil(std::numeric_limits<int64_t>::max());
+  WriteCommunicationUntil(std::numeric_limits<int64_t>::max());
   return absl::OkStatus();
 }
 
-void RankPainter::PaintSteps() {
-  const Timeline& timeline = painting_.timeline;
+void RankExporter::WriteSteps() {
+  const Timeline& timeline = context_.timeline;
   for (const RankStep& step : data_.steps) {
     if (step.step < 0 || !ShowsStep(step.step, step.start_ns)) continue;
     const bool warm_up = timeline.steps[step.step].warm_up;
     const Slice::Argument arguments[] = {
         IfKnown("step", step.step), {"warm_up", warm_up}, {"source", timeline.step_source}};
-    const uint32_t name = canvas_.Name(absl::StrCat("step ", step.step, warm_up ? " (warm-up)" : ""));
-    canvas_.Draw(RowOf(kSteps), {step.start_ns, step.end_ns - step.start_ns, name, Slice::kStep, arguments});
+    const uint32_t name = writer_.InternName(StepSliceName(timeline, step.step));
+    writer_.AddSlice(TrackOf(kSteps), {step.start_ns, step.end_ns - step.start_ns, name, Slice::kStep, arguments});
   }
 }
 
-void RankPainter::PaintPasses() {
-  for (const Pass& pass : passes_) DrawPass(canvas_, RowOf(kPasses), pass, Slice::kPhase);
+void RankExporter::WritePasses() {
+  for (const Pass& pass : passes_) WritePass(writer_, TrackOf(kPasses), pass, Slice::kPhase);
 }
 
-void RankPainter::PaintRanges() {
+void RankExporter::WriteRanges() {
   std::vector<ProjectedRange> ranges = data_.ranges;
   SortForLanes(ranges, [](const ProjectedRange& range) { return std::pair(range.start_ns, range.end_ns); });
   for (const ProjectedRange& range : ranges) {
     if (!Shows(range.start_ns, range.end_ns)) continue;
     const Slice::Argument arguments[] = {{"busy_ns", range.busy_ns}};
-    const uint32_t name = canvas_.Name(data_.digest.range_names[data_.digest.ranges[range.range].name]);
-    canvas_.Draw(RowOf(kRanges), {range.start_ns, range.end_ns - range.start_ns, name, Slice::kRange, arguments});
+    const uint32_t name = writer_.InternName(data_.digest.range_names[data_.digest.ranges[range.range].name]);
+    writer_.AddSlice(TrackOf(kRanges), {range.start_ns, range.end_ns - range.start_ns, name, Slice::kRange, arguments});
   }
 }
 
-void RankPainter::PaintHostRanges() {
+void RankExporter::WriteHostRanges() {
   std::vector<DigestRange> ranges = data_.digest.ranges;
   SortForLanes(ranges, [](const Range& r) { return std::pair(r.begin_ns, r.begin_ns + r.duration_ns); });
   const Slice::Argument open[] = {{"unfinished", true}};
   for (const Range& range : ranges) {
     if (!Shows(range.begin_ns, range.begin_ns + range.duration_ns)) continue;
-    const uint32_t name = canvas_.Name(data_.digest.range_names[range.name]);
-    canvas_.Draw(RowOf(kHostRanges, range.thread),
-                 {range.begin_ns, range.duration_ns, name, Slice::kHostRange, std::span(open, range.open ? 1 : 0)});
+    const uint32_t name = writer_.InternName(data_.digest.range_names[range.name]);
+    writer_.AddSlice(TrackOf(kHostRanges, range.thread),
+                     {range.begin_ns, range.duration_ns, name, Slice::kHostRange, std::span(open, range.open ? 1 : 0)});
   }
 }
 
-void RankPainter::PaintApiCalls(ProcessReader& reader) {
+void RankExporter::WriteApiCalls(ProcessReader& reader) {
   std::vector<ApiCall> calls;
   reader.ReadApiCalls([&](ApiCall call) {
-    const int64_t end_ns = rank_.clock.to_job(call.start + call.duration);
-    call.start = rank_.clock.to_job(call.start);
+    const int64_t end_ns = clock_.to_job(call.start + call.duration);
+    call.start = clock_.to_job(call.start);
     call.duration = end_ns - call.start;
     if (Shows(call.start, end_ns)) calls.push_back(call);
   });
   SortForLanes(calls, [](const ApiCall& call) { return std::pair(call.start, call.start + call.duration); });
   for (const ApiCall& call : calls) {
-    const uint32_t name = canvas_.Name(reader.definitions().name(call.name));
-    canvas_.Draw(RowOf(kApiCalls, call.thread), {call.start, call.duration, name, Slice::kApi});
+    const uint32_t name = writer_.InternName(reader.definitions().name(call.name));
+    writer_.AddSlice(TrackOf(kApiCalls, call.thread), {call.start, call.duration, name, Slice::kApi});
   }
 }
 
-uint64_t RankPainter::PaintLaunch(const Launched& launch) {
-  if (!painting_.scope.host || launch.time_ns == 0) return 0;
-  // All kernels of a graph share its launch, whose arrow goes to the first.
+uint64_t RankExporter::WriteLaunch(const LaunchInfo& launch) {
+  if (!context_.scope.host || launch.time_ns == 0) return 0;
+  // All kernels of a graph share its launch, whose flow goes to the first.
   if (launch.in_graph && !graph_launches_.emplace(launch.thread, launch.time_ns).second) return 0;
-  const uint64_t arrow[] = {canvas_.NewArrow()};
-  const uint32_t name = launch.in_graph ? canvas_.Name("graph launch") : launch_name_;
-  canvas_.Mark(RowOf(kLaunches, launch.thread), {launch.time_ns, 0, name, Slice::kLaunch, {}, {}, arrow});
-  // The clocks' error can put short work before its launch, and the arrow would point the wrong way.
-  return launch.time_ns <= launch.work_end_ns ? arrow[0] : 0;
+  const uint64_t flow[] = {writer_.NewFlowId()};
+  const uint32_t name = launch.in_graph ? writer_.InternName("graph launch") : launch_name_;
+  writer_.AddInstant(TrackOf(kLaunches, launch.thread), {launch.time_ns, 0, name, Slice::kLaunch, {}, {}, flow});
+  // The clocks' error can put short work before its launch, and the flow would point the wrong way.
+  return launch.time_ns <= launch.work_end_ns ? flow[0] : 0;
 }
 
-// Communication kernels are passed over here and drawn from the digest, in their place among the others.
-void RankPainter::PaintWork(ProcessReader& reader) {
+// Communication kernels are skipped here and written from the digest, in their place among the others.
+void RankExporter::WriteActivities(ProcessReader& reader) {
   const Definitions& definitions = reader.definitions();
-  const RankWork own(rank_, definitions);
+  const RankActivities own(rank_, definitions);
   std::vector<uint32_t> names(definitions.names().size());
-  ClockCursor to_job(rank_.clock.to_job);
+  ClockCursor to_job(clock_.to_job);
 
-  const auto paint = [&](const Work& work) {
+  const auto write = [&](const Work& work) {
     const uint32_t id = own.NameOf(work);
     const bool is_kernel = work.kind == pb::ACTIVITY_KERNEL;
-    if (!own.Holds(work) || own.KindOf(work) == Span::kCommunication) return;
+    if (!own.Contains(work) || own.KindOf(work) == Span::kCommunication) return;
     const int64_t start_ns = to_job(work.start_ns);
     if (!Shows(start_ns, start_ns)) return;
     const int64_t end_ns = to_job(work.end_ns);
-    PaintCommunicationUntil(start_ns);
-    if (names[id] == 0) names[id] = canvas_.KernelName(definitions.name(id));
-    const uint64_t arrow =
-        PaintLaunch({work.launch_ns == 0 ? 0 : to_job(work.launch_ns), work.thread, work.graph_node != 0, end_ns});
+    WriteCommunicationUntil(start_ns);
+    if (names[id] == 0) names[id] = writer_.InternKernelName(definitions.name(id));
+    const uint64_t flow =
+        WriteLaunch({work.launch_ns == 0 ? 0 : to_job(work.launch_ns), work.thread, work.graph_node != 0, end_ns});
     const Slice::Argument arguments[] = {{is_kernel ? "blocks" : "bytes", static_cast<int64_t>(work.size)},
                                          {"unfinished", true}};
-    canvas_.Draw(RowOf(kStream, work.stream),
-                 {.start_ns = start_ns,
-                  .duration_ns = end_ns - start_ns,
-                  .name = work.unfinished ? canvas_.Name(UnfinishedName(definitions.name(id))) : names[id],
-                  .category = is_kernel                          ? Slice::kKernel
-                              : work.kind == pb::ACTIVITY_MEMSET ? Slice::kMemset
-                                                                 : Slice::kCopy,
-                  .arguments = std::span(arguments, work.unfinished ? 2 : 1),
-                  .arrows_arriving = std::span(&arrow, arrow != 0 ? 1 : 0)});
+    writer_.AddSlice(TrackOf(kStream, work.stream),
+                     {.start_ns = start_ns,
+                      .duration_ns = end_ns - start_ns,
+                      .name = work.unfinished ? writer_.InternName(UnfinishedName(definitions.name(id))) : names[id],
+                      .category = is_kernel                          ? Slice::kKernel
+                                  : work.kind == pb::ACTIVITY_MEMSET ? Slice::kMemset
+                                                                     : Slice::kCopy,
+                      .arguments = std::span(arguments, work.unfinished ? 2 : 1),
+                      .flows_in = std::span(&flow, flow != 0 ? 1 : 0)});
   };
-  // One batch is painted while the next is read.
-  std::vector<Work> read, painted;
-  std::future<void> painting;
+  // One batch is written while the next is read.
+  std::vector<Work> read, written;
+  std::future<void> writing;
   const auto hand_over = [&] {
-    if (painting.valid()) painting.get();
-    painted.swap(read);
+    if (writing.valid()) writing.get();
+    written.swap(read);
     read.clear();
-    if (!canvas_.full()) painting = std::async(std::launch::async, [&] { std::ranges::for_each(painted, paint); });
+    if (!writer_.full()) writing = std::async(std::launch::async, [&] { std::ranges::for_each(written, write); });
   };
   reader.ReadWork([&](std::span<const Work> chunk) {
     read.insert(read.end(), chunk.begin(), chunk.end());
     if (read.size() >= kWorkPerBatch) hand_over();
   });
   hand_over();
-  if (painting.valid()) painting.get();
+  if (writing.valid()) writing.get();
 }
 
-void RankPainter::PaintCommunicationUntil(int64_t time_ns) {
+void RankExporter::WriteCommunicationUntil(int64_t time_ns) {
   for (; next_communication_ < communication_.size(); ++next_communication_) {
     const uint32_t span = communication_[next_communication_];
-    if (data_.digest.spans[span].start_ns > time_ns || canvas_.full()) return;
-    PaintCommunicationKernel(span);
-    PaintCommunicationPhase(RowOf(kCommunication), span, Slice::kPhase);
+    if (data_.digest.spans[span].start_ns > time_ns || writer_.full()) return;
+    WriteCommunicationKernel(span);
+    WriteCommunicationPhase(TrackOf(kCommunication), span, Slice::kPhase);
   }
 }
 
-void RankPainter::PaintCommunicationKernel(uint32_t span) {
-  const Timeline& timeline = painting_.timeline;
+void RankExporter::WriteCommunicationKernel(uint32_t span) {
+  const Timeline& timeline = context_.timeline;
   const Span& kernel = data_.digest.spans[span];
   const SpanLabel& label = data_.labels[span];
   const std::span<const Match> matches = data_.MatchesOf(span);
@@ -296,8 +303,7 @@ void RankPainter::PaintCommunicationKernel(uint32_t span) {
   if (inferred) arguments.push_back({"operation_inferred", true});
   if (kernel.has(Span::kUnfinished)) arguments.push_back({"unfinished", true});
   if (label.matched) {
-    const bool whole = std::all_of(matches.begin(), matches.end(), [](auto& m) { return m.state == Match::kWhole; });
-    arguments.push_back({whole ? "wait_ns" : "wait_at_least_ns", label.wait_ns});
+    arguments.push_back({data_.MatchedOnAllRanks(span) ? "wait_ns" : "wait_at_least_ns", label.wait_ns});
     if (label.wait_ns > 0 && label.waited_for >= 0) {
       arguments.push_back(IfKnown("waited_for", timeline.ranks[label.waited_for].rank));
     }
@@ -310,51 +316,51 @@ void RankPainter::PaintCommunicationKernel(uint32_t span) {
 
   const std::string& symbol = rank_.name(kernel.name);
   const uint32_t name =
-      kernel.has(Span::kUnfinished) ? canvas_.Name(UnfinishedName(symbol)) : canvas_.KernelName(symbol);
-  const uint64_t arrow = PaintLaunch({kernel.launch_ns, kernel.thread, kernel.has(Span::kInGraph), kernel.end_ns()});
-  const std::vector<uint64_t> leaving = ArrowsLeaving(span);
-  canvas_.Draw(RowOf(kStream, kernel.stream), {kernel.start_ns, kernel.duration_ns, name, Slice::kNccl, arguments,
-                                               operations, leaving, std::span(&arrow, arrow != 0 ? 1 : 0)});
+      kernel.has(Span::kUnfinished) ? writer_.InternName(UnfinishedName(symbol)) : writer_.InternKernelName(symbol);
+  const uint64_t flow = WriteLaunch({kernel.launch_ns, kernel.thread, kernel.has(Span::kInGraph), kernel.end_ns()});
+  const std::vector<uint64_t> leaving = FlowsOut(span);
+  writer_.AddSlice(TrackOf(kStream, kernel.stream), {kernel.start_ns, kernel.duration_ns, name, Slice::kNccl, arguments,
+                                                     operations, leaving, std::span(&flow, flow != 0 ? 1 : 0)});
 }
 
-void RankPainter::PaintCommunicationPhase(Canvas::Row& row, uint32_t span, Slice::Category category) {
+void RankExporter::WriteCommunicationPhase(TrackWriter::Track& track, uint32_t span, Slice::Category category) {
   const Span& kernel = data_.digest.spans[span];
   const SpanLabel& label = data_.labels[span];
   if (kernel.has(Span::kUnfinished)) return;
   const Slice::Argument arguments[] = {
       {"source", SourceName(label.source)}, IfKnown("step", label.step), IfKnown("microbatch", label.microbatch)};
-  Slice phase = {kernel.start_ns, kernel.duration_ns, canvas_.Name(PhaseName(label.phase)), category, arguments};
-  if (!label.matched || kernel.duration_ns <= 0) return canvas_.Draw(row, phase);
+  Slice phase = {kernel.start_ns, kernel.duration_ns, writer_.InternName(PhaseName(label.phase)), category, arguments};
+  if (!label.matched || kernel.duration_ns <= 0) return writer_.AddSlice(track, phase);
 
   const int64_t wait_ns = std::clamp<int64_t>(label.wait_ns, 0, kernel.duration_ns);
-  Slice parts[] = {
-      {kernel.start_ns, wait_ns, canvas_.Name("wait"), category, arguments},
-      {kernel.start_ns + wait_ns, kernel.duration_ns - wait_ns, canvas_.Name("transfer"), category, arguments}};
+  Slice children[] = {
+      {kernel.start_ns, wait_ns, writer_.InternName("wait"), category, arguments},
+      {kernel.start_ns + wait_ns, kernel.duration_ns - wait_ns, writer_.InternName("transfer"), category, arguments}};
   const size_t first = wait_ns > 0 ? 0 : 1;
   const size_t last = wait_ns < kernel.duration_ns ? 1 : 0;
-  const std::vector<uint64_t> arriving = category == Slice::kPhase ? ArrowsArriving(span) : std::vector<uint64_t>();
-  parts[last].arrows_arriving = arriving;
-  phase.parts = parts + first;
-  phase.part_count = last + 1 - first;
-  canvas_.Draw(row, phase);
+  const std::vector<uint64_t> arriving = category == Slice::kPhase ? FlowsIn(span) : std::vector<uint64_t>();
+  children[last].flows_in = arriving;
+  phase.children = children + first;
+  phase.child_count = last + 1 - first;
+  writer_.AddSlice(track, phase);
 }
 
-const Slice::Communicator* RankPainter::CommunicatorOf(int group) {
+const Slice::Communicator* RankExporter::CommunicatorOf(int group) {
   if (group < 0) return nullptr;
-  const auto [entry, is_new] = painting_.communicators.try_emplace(group);
+  const auto [entry, is_new] = context_.communicators.try_emplace(group);
   Slice::Communicator& communicator = entry->second;
   if (is_new) {
-    communicator.hash = absl::StrFormat("0x%016x", painting_.timeline.groups[group].hash);
-    communicator.members = painting_.timeline.groups[group].members;
-    std::erase(communicator.members, -1);
+    communicator.hash = absl::StrFormat("0x%016x", context_.timeline.groups[group].hash);
+    communicator.members = context_.timeline.groups[group].members;
+    std::erase(communicator.members, kNoRank);
     communicator.member_list = FormatNumberList(communicator.members);
   }
   return &communicator;
 }
 
-// A rank cannot tell who waited for it, so it offers an arrow to each that may have.
-std::vector<uint64_t> RankPainter::ArrowsLeaving(uint32_t span) const {
-  std::vector<uint64_t> arrows;
+// A rank cannot tell who waited for it, so it offers a flow to each that may have.
+std::vector<uint64_t> RankExporter::FlowsOut(uint32_t span) const {
+  std::vector<uint64_t> flows;
   const std::span<const Match> matches = data_.MatchesOf(span);
   for (size_t i = 0; i < matches.size(); ++i) {
     const Match& match = matches[i];
@@ -362,41 +368,41 @@ std::vector<uint64_t> RankPainter::ArrowsLeaving(uint32_t span) const {
     const bool sends =
         function == pb::FUNCTION_SEND || (function == pb::FUNCTION_BROADCAST && match.peer == rank_.rank);
     if (match.id == 0 || (!sends && match.waited_for != static_cast<int>(index_))) continue;
-    const auto offer = [&](int to_rank) {
-      if (to_rank != rank_.rank && painting_.shown_ranks.contains(to_rank)) {
-        arrows.push_back(PeerArrow(match.id, rank_.rank, to_rank));
+    const auto offer = [&](GlobalRank to_rank) {
+      if (to_rank != rank_.rank && context_.shown_ranks.contains(to_rank)) {
+        flows.push_back(PeerFlowId(match.id, rank_.rank, to_rank));
       }
     };
     if (IsPointToPoint(function)) {
       offer(match.peer);
     } else if (match.group >= 0) {
-      for (const int member : painting_.timeline.groups[match.group].members) offer(member);
+      for (const GlobalRank member : context_.timeline.groups[match.group].members) offer(member);
     }
   }
-  return arrows;
+  return flows;
 }
 
 // At most one from each rank: in an exchange, the peer that sent may also be the one that was waited for.
-std::vector<uint64_t> RankPainter::ArrowsArriving(uint32_t span) const {
+std::vector<uint64_t> RankExporter::FlowsIn(uint32_t span) const {
   const Span& kernel = data_.digest.spans[span];
   const std::span<const Match> matches = data_.MatchesOf(span);
-  std::map<int, uint64_t> match_by_rank;
+  std::map<GlobalRank, uint64_t> match_by_rank;
   for (size_t i = 0; i < matches.size(); ++i) {
     const Match& match = matches[i];
     if (match.id == 0 || match.all_started_ns >= kernel.end_ns()) continue;
     if (data_.OperationsOf(span)[i].function == pb::FUNCTION_RECV) {
       match_by_rank[match.peer] = match.id;
     } else if (match.waited_for >= 0 && match.all_started_ns > kernel.start_ns) {
-      match_by_rank.emplace(painting_.timeline.ranks[match.waited_for].rank, match.id);
+      match_by_rank.emplace(context_.timeline.ranks[match.waited_for].rank, match.id);
     }
   }
-  std::vector<uint64_t> arrows;
+  std::vector<uint64_t> flows;
   for (const auto& [from_rank, match] : match_by_rank) {
-    if (from_rank != rank_.rank && painting_.shown_ranks.contains(from_rank)) {
-      arrows.push_back(PeerArrow(match, from_rank, rank_.rank));
+    if (from_rank != rank_.rank && context_.shown_ranks.contains(from_rank)) {
+      flows.push_back(PeerFlowId(match, from_rank, rank_.rank));
     }
   }
-  return arrows;
+  return flows;
 }
 
 }  // namespace ndtrace

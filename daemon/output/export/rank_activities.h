@@ -11,17 +11,17 @@
 
 namespace ndtrace {
 
-// Sorts the activities in a process's segments as one rank's digest did.
-class RankWork {
+// Classifies the activities in a process's segments in the same way as one rank's digest did.
+class RankActivities {
  public:
-  RankWork(const Rank& rank, const Definitions& definitions) : device_(rank.head().device()) {
+  RankActivities(const Rank& rank, const Definitions& definitions) : device_(rank.head().device()) {
     const auto& stated = rank.head().communication_patterns();
     const std::vector<std::string> patterns(stated.begin(), stated.end());
     for (const std::string& name : definitions.names()) kinds_.push_back(SpanKindOf(KindOfKernel(name, patterns)));
   }
 
   // A process may drive several GPUs, and each is a rank.
-  bool Holds(const Work& work) const { return std::min<uint32_t>(work.device, kMaxDevices) == device_; }
+  bool Contains(const Work& work) const { return std::min<uint32_t>(work.device, kMaxDevices) == device_; }
   // Always an index of Definitions::names.
   uint32_t NameOf(const Work& work) const { return work.name < kinds_.size() ? work.name : 0; }
   // Copies and memsets belong to compute spans.

@@ -1,0 +1,48 @@
+#include "daemon/output/export/track_writer.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+
+namespace ndtrace {
+
+uint32_t TrackWriter::InternName(std::string_view text) {
+  const auto [entry, is_new] = names_.try_emplace(absl::string_view(text.data(), text.size()), names_.size() + 1);
+  if (is_new) sink_.DefineName(entry->second, text.empty() ? "(no name)" : Printable(text));
+  return entry->second;
+}
+
+uint32_t TrackWriter::InternKernelName(const std::string& symbol) {
+  uint32_t& id = symbols_[symbol];
+  if (id == 0) id = InternName(Demangle(symbol));
+  return id;
+}
+
+void TrackWriter::AddSlice(Track& track, Slice slice) {
+  slice.duration_ns = std::max<int64_t>(slice.duration_ns, 0);
+  AddToLane(track, track.lanes.Place(slice.start_ns, slice.start_ns + slice.duration_ns), slice);
+}
+
+void TrackWriter::AddToLane(Track& track, size_t lane, Slice slice) {
+  times_.Add(slice.start_ns);
+  times_.Add(slice.start_ns + slice.duration_ns);
+  if (slice.start_ns < origin_ns_ || full()) return;
+  while (track.lane_ids.size() <= lane) {
+    if (!std::exchange(track.group.defined, true)) sink_.DefineGroup(track.group);
+    sink_.DefineLane({++lanes_, &track.group, track.order, track.name, track.lane_ids.size()});
+    track.lane_ids.push_back(lanes_);
+  }
+  slices_ += 1 + slice.child_count;
+  slice.start_ns -= origin_ns_;
+  if (slice.child_count == 0) return sink_.Add(track.lane_ids[lane], slice);
+  std::array<Slice, 2> children;
+  for (size_t i = 0; i < slice.child_count; ++i) {
+    children.at(i) = slice.children[i];
+    children.at(i).start_ns -= origin_ns_;
+  }
+  slice.children = children.data();
+  sink_.Add(track.lane_ids[lane], slice);
+}
+
+}  // namespace ndtrace
