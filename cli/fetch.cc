@@ -71,7 +71,8 @@ absl::Status FetchSample(const Client& client, pb::FetchRequest request, const s
 }
 
 void TellOfKernels(const Timeline& timeline, const std::string& folder, const std::vector<int>& asked) {
-  std::vector<int> with_kernels, lacking = asked;
+  std::vector<GlobalRank> with_kernels, lacking;
+  for (const int rank : asked) lacking.push_back(GlobalRank{rank});
   for (const Rank& rank : timeline.ranks) {
     const ProcessFiles& files = rank.files;
     std::error_code error;

@@ -7,6 +7,7 @@ Each input is a capture, a folder of `hang -o`, or traces to import. Each build 
 import argparse
 import difflib
 import hashlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ def outputs(build, inputs, scratch):
     def run(*arguments, file=None):
         done = subprocess.run([build / "bin/ndtrace-cli", *arguments], capture_output=True, text=True, cwd=scratch)
         text = f"exit {done.returncode}\n{done.stdout}{done.stderr}".replace(scratch, "")
+        text = re.sub(r"stood .* ago", "stood some time ago", text)
         if file and Path(scratch, file).exists():
             text += hashlib.sha256(Path(scratch, file).read_bytes()).hexdigest()
             Path(scratch, file).unlink()
@@ -42,7 +44,8 @@ def outputs(build, inputs, scratch):
         for file in ("trace.pftrace", "trace.json"):
             run("export", capture, "-o", file, file=file)
         for table in TABLES:
-            run("sql", capture, f"SELECT count(*), bit_xor(hash(t::VARCHAR)) FROM {table} t")
+            rows = f"SELECT * EXCLUDE (capture) FROM {table}"
+            run("sql", capture, f"SELECT count(*), bit_xor(hash(t::VARCHAR)) FROM ({rows}) t")
         if previous:
             run("diff", previous, capture)
             run("diff", previous, capture, "--json")

@@ -120,7 +120,7 @@ Json BandwidthJson(const Timeline& timeline, const Report& report) {
   for (const Link& link : report.links) {
     const Group& group = timeline.groups[link.key.group];
     list.push_back({{"communicator", absl::StrFormat("%016x", group.hash)},
-                    {"axis", AxisName(group.axis)},
+                    {"axis", AxisName(timeline.group_roles[link.key.group].axis)},
                     {"ranks", FormatNumberList(RanksOf(timeline, link))},
                     {"function", kFunctions[link.key.function]},
                     {"sender", RankOrNull(link.key.sender)},

@@ -97,7 +97,7 @@ Json RenumberMatches(const Timeline& timeline, std::vector<Json>& ranks) {
         call[kMatch] = numbers.try_emplace(call[kMatch].get<uint64_t>(), numbers.size()).first->second;
         const int group = call[kGroup];
         if (group < 0 || !groups[group].is_null()) continue;
-        std::vector<int> members = timeline.groups[group].members;
+        std::vector<GlobalRank> members = timeline.groups[group].members;
         const bool whole = std::erase(members, -1) == 0 && timeline.groups[group].size_known;
         groups[group] = {{"ranks", FormatNumberList(members)}, {"size", members.size()}, {"whole", whole}};
       }

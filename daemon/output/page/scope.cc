@@ -25,7 +25,7 @@ std::vector<size_t> RanksByInterest(const Timeline& timeline, const Report& repo
       ++taken;
     }
   }
-  const int centre = timeline.ranks[order.empty() ? 0 : order.front()].rank;
+  const GlobalRank centre = timeline.ranks[order.empty() ? 0 : order.front()].rank;
   constexpr std::array kAxes = {kPp, kTp, kCp, kDp};
   for (const Axis along : kAxes) {
     for (size_t index = 0; index < count && order.size() < room * 3 / 4 && timeline.mesh.known(along); ++index) {
