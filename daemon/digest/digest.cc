@@ -15,6 +15,12 @@ SpanBuilder::Context MakeContext(const Definitions& definitions, const Ledger& l
                                  std::span<const std::string> patterns) {
   SpanBuilder::Context context;
   for (const std::string& name : definitions.names()) context.kinds.push_back(SpanKindOf(KindOfKernel(name, patterns)));
+  for (const std::string& name : definitions.names()) {
+    using enum SpanBuilder::Direction;
+    context.directions.push_back(name.starts_with("Memcpy DtoH")   ? kToHost
+                                 : name.starts_with("Memcpy HtoD") ? kToDevice
+                                                                   : kNeither);
+  }
   for (const auto& [id, name] : definitions.threads()) {
     if (IsAutogradThread(name)) context.autograd_threads.insert(id);
   }

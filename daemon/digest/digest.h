@@ -16,10 +16,11 @@
 
 namespace ndtrace {
 
-// One communication kernel, or the other work that one thread launched between two such kernels or range boundaries.
+// One communication kernel, or a run of other work that one thread launched. A run ends at a communication kernel, at
+// the edge of a range, where the thread paused, and after a copy to the host, for which the thread usually waits.
 //
 // Each instant between a GPU's first and last activity is counted once: in the busy_ns of a compute span, else in the
-// exposed_ns of a communication span, else as a copy, else in the idle time of the span that ends the gap.
+// exposed_ns of a communication span, else in a span's copy_ns, else in the idle time of the span that ends the gap.
 struct Span {
   enum Kind : uint8_t { kCompute, kOptimizer, kCommunication };
   enum Flag : uint8_t {
@@ -40,11 +41,14 @@ struct Span {
   int64_t idle_host_ns = 0;     // The GPU had nothing to run, because this work had not been launched.
   int64_t idle_stream_ns = 0;   // The GPU ran nothing although it had been, or its launch is unknown.
   int64_t launch_delay_ns = 0;  // From launch to start, summed over its kernels.
-  uint64_t blocks = 0;          // Thread blocks of its kernels: a measure of the work asked for.
-  uint32_t kernels = 0;         // 0 if it has only copies.
+  int64_t copy_ns = 0;  // Copies and memsets with no kernel beside them. Digests before method 3 lack these three.
+  uint64_t to_host_bytes = 0;
+  uint64_t to_device_bytes = 0;
+  uint64_t blocks = 0;   // Thread blocks of its kernels: a measure of the work asked for.
+  uint32_t kernels = 0;  // 0 if it has only copies.
   uint32_t thread = 0;
-  uint32_t stream = 0;  // Of its first kernel,
-  uint32_t name = 0;    // as is this.
+  uint32_t stream = 0;  // Of its first kernel.
+  uint32_t name = 0;    // Of its first kernel.
   uint8_t kind = kCompute;
   uint8_t flags = 0;
 
@@ -65,6 +69,9 @@ struct Span {
     NDT_COLUMN(idle_host_ns);
     NDT_COLUMN(idle_stream_ns);
     NDT_COLUMN(launch_delay_ns);
+    NDT_COLUMN(copy_ns);
+    NDT_COLUMN(to_host_bytes);
+    NDT_COLUMN(to_device_bytes);
     NDT_COLUMN(blocks);
     NDT_COLUMN(kernels);
     NDT_COLUMN(thread);

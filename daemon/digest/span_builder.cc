@@ -16,6 +16,9 @@ constexpr int64_t kLaunchLatencyNs = 20 * kMicrosecond;
 // A shorter pattern is a loop within a step, and would give nearly as many spans as there are kernels.
 constexpr size_t kShortestStep = 3;
 constexpr int64_t kCopyLeadNs = 50 * kMicrosecond;
+// A thread has paused if it launches nothing for this long, beyond kPauseFactor times its usual gap.
+constexpr int64_t kShortestPauseNs = 200 * kMicrosecond;
+constexpr int64_t kPauseFactor = 4;
 constexpr size_t kMaxRunningKernels = 256;
 
 }  // namespace
@@ -59,6 +62,8 @@ void SpanBuilder::AttributeTime(Item& item) {
   if (any_until_ns_ == kNever) head_.set_first_start_ns(any_until_ns_ = work.start_ns);
   item.idle_ns = std::max<int64_t>(work.start_ns - any_until_ns_, 0);
   head_.set_idle_ns(head_.idle_ns() + item.idle_ns);
+  AttributeCopyTime(work.start_ns);
+  if (work.kind != pb::ACTIVITY_KERNEL && work.end_ns > any_until_ns_) last_copy_ = window_.size() - 1;
   any_until_ns_ = std::max(any_until_ns_, work.end_ns);
   if (work.kind != pb::ACTIVITY_KERNEL) return;
 
@@ -79,7 +84,17 @@ void SpanBuilder::AttributeTime(Item& item) {
   }
 }
 
+// Whatever was active since the last activity began, and is no kernel, is a copy or a memset.
+void SpanBuilder::AttributeCopyTime(int64_t until_ns) {
+  const int64_t from_ns =
+      std::max({std::exchange(copies_counted_ns_, until_ns), compute_until_ns_, communication_until_ns_});
+  const int64_t to_ns = std::min(until_ns, any_until_ns_);
+  if (from_ns != kNever && to_ns > from_ns)
+    window_[std::min(last_copy_, window_.size() - 1)].copy_ns += to_ns - from_ns;
+}
+
 void SpanBuilder::BuildSpans(bool all) {
+  if (all && !window_.empty()) AttributeCopyTime(any_until_ns_);
   SortMostlySorted(window_, 0, [](const Item& a, const Item& b) { return a.work.order < b.work.order; });
   size_t count = all ? window_.size() : window_.size() - kReorderWindow;
   if (!saw_optimizer_) count = MarkRepeats(count, all);
@@ -111,6 +126,15 @@ bool SpanBuilder::IsAutograd(uint32_t thread) {
   return last_is_autograd_;
 }
 
+bool SpanBuilder::FollowsPause(const Work& work) {
+  if (work.launch_ns == 0) return false;
+  const int64_t before_ns = std::exchange(last_launch_ns_[work.thread], work.launch_ns);
+  if (before_ns == 0 || before_ns >= work.launch_ns) return false;
+  const int64_t gap_ns = work.launch_ns - before_ns, limit_ns = kShortestPauseNs + kPauseFactor * usual_launch_gap_ns_;
+  usual_launch_gap_ns_ += (std::min(gap_ns, limit_ns) - usual_launch_gap_ns_) / 32;
+  return gap_ns > limit_ns;
+}
+
 Span& SpanBuilder::SpanFor(const Item& item) {
   const Work& work = item.work;
   const bool autograd = IsAutograd(work.thread);
@@ -122,13 +146,15 @@ Span& SpanBuilder::SpanFor(const Item& item) {
       (item.flags & Span::kBeginsRepeat) != 0) {
     open_.clear();
   }
+  const bool paused = FollowsPause(work);
   const int64_t graph_launch = work.graph_node != 0 ? work.order : 0;
   if (const auto open = open_.find(work.thread); open != open_.end()) {
     Span& span = spans_[open->second.index];
     // Copies well before the first kernel, such as that of a loss to the host, are no part of what follows.
     const bool only_early_copies =
         span.kernels == 0 && work.kind == pb::ACTIVITY_KERNEL && work.start_ns - span.start_ns > kCopyLeadNs;
-    if (!only_early_copies && span.kind == item.kind && span.has(Span::kUnfinished) == work.unfinished &&
+    const bool waited = paused || (open->second.copied_to_host && work.kind == pb::ACTIVITY_KERNEL);
+    if (!only_early_copies && !waited && span.kind == item.kind && span.has(Span::kUnfinished) == work.unfinished &&
         work.launch_ns < open->second.next_edge_ns && graph_launch == open->second.graph_launch) {
       return span;
     }
@@ -151,7 +177,15 @@ void SpanBuilder::AddToSpan(const Item& item) {
   span.start_ns = std::min(span.start_ns, work.start_ns);
   span.duration_ns = end_ns - span.start_ns;
   span.busy_ns += item.busy_ns;
+  span.copy_ns += item.copy_ns;
   span.flags |= item.flags;
+  if (work.kind == pb::ACTIVITY_COPY && work.name < context_.directions.size()) {
+    const Direction direction = context_.directions[work.name];
+    if (direction == Direction::kToDevice) span.to_device_bytes += work.size;
+    if (direction == Direction::kToHost) span.to_host_bytes += work.size;
+    const auto open = open_.find(work.thread);
+    if (direction == Direction::kToHost && open != open_.end()) open->second.copied_to_host = true;
+  }
 
   const int64_t idle_from_ns = work.start_ns - item.idle_ns;
   const int64_t host_ns =

@@ -27,8 +27,11 @@ struct KernelKey {
 // in a window to be put in order of launch, which is the order in which they are gathered into spans.
 class SpanBuilder {
  public:
+  enum class Direction : uint8_t { kNeither, kToHost, kToDevice };
+
   struct Context {
-    std::vector<Span::Kind> kinds;  // By name.
+    std::vector<Span::Kind> kinds;      // By name.
+    std::vector<Direction> directions;  // Of copies, by name.
     absl::flat_hash_set<uint32_t> autograd_threads;
     std::vector<int64_t> range_edges_ns;  // Sorted. No span holds launches from both sides of one.
   };
@@ -47,6 +50,7 @@ class SpanBuilder {
     Work work;
     int64_t busy_ns = 0;
     int64_t idle_ns = 0;
+    int64_t copy_ns = 0;
     uint32_t overlap = 0;  // For communication, an index into overlaps_.
     Span::Kind kind = Span::kCompute;
     uint8_t flags = 0;
@@ -67,9 +71,12 @@ class SpanBuilder {
     size_t index = 0;
     int64_t next_edge_ns = 0;
     int64_t graph_launch = 0;
+    bool copied_to_host = false;
   };
 
   void AttributeTime(Item& item);
+  void AttributeCopyTime(int64_t until_ns);
+  bool FollowsPause(const Work& work);
   void BuildSpans(bool all);
   size_t MarkRepeats(size_t count, bool all);
   void AddToSpan(const Item& item);
@@ -83,13 +90,17 @@ class SpanBuilder {
   int64_t any_until_ns_ = kNever;
   int64_t compute_until_ns_ = kNever;
   int64_t communication_until_ns_ = kNever;
+  int64_t copies_counted_ns_ = kNever;
+  size_t last_copy_ = 0;  // In window_.
   std::deque<Overlap> overlaps_;
   std::vector<uint32_t> running_;
 
   std::vector<Item> window_;
   bool saw_optimizer_ = false;
   RepeatingPattern pattern_;
-  absl::flat_hash_map<uint32_t, OpenSpan> open_;  // By thread.
+  absl::flat_hash_map<uint32_t, OpenSpan> open_;           // By thread.
+  absl::flat_hash_map<uint32_t, int64_t> last_launch_ns_;  // By thread.
+  int64_t usual_launch_gap_ns_ = 0;
   bool in_autograd_ = false;
   int64_t last_thread_ = -1;
   bool last_is_autograd_ = false;

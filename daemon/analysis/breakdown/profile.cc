@@ -68,7 +68,7 @@ void AddPasses(const Timeline& timeline, const RankTimeline& rank, RankProfile& 
     PhaseTotal& total = profile.phases[static_cast<int>(pass.phase)];
     ++total.count;
     total.total_ns += span_ns;
-    if (pass.step >= 0 && timeline.steps[pass.step].warm_up) continue;
+    if (pass.step >= 0 && !timeline.steps[pass.step].steady()) continue;
     profile.phase_ns[static_cast<int>(pass.phase)] += span_ns;
     if (pass.microbatch < 0) continue;
     profile.microbatches.resize(std::max<size_t>(profile.microbatches.size(), pass.microbatch + 1));
@@ -87,7 +87,7 @@ void AddPasses(const Timeline& timeline, const RankTimeline& rank, RankProfile& 
 std::vector<int> SteadySteps(const Timeline& timeline) {
   std::vector<int> steps;
   for (int step = 0; step < timeline.steps.size(); ++step) {
-    if (!timeline.steps[step].warm_up) steps.push_back(step);
+    if (timeline.steps[step].steady()) steps.push_back(step);
   }
   return steps;
 }
@@ -135,7 +135,7 @@ void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
     StepProfile& step = profile_.steps[label.step];
     step.time.AddSpan(span, label.axis, exposed);
     if (!span.communicates()) step.blocks += span.blocks, step.kernels += span.kernels;
-    if (timeline_.steps[label.step].warm_up) return;
+    if (!timeline_.steps[label.step].steady()) return;
   } else {
     profile_.time.AddSpan(span, label.axis, exposed);
   }

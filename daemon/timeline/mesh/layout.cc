@@ -152,6 +152,14 @@ std::pair<int, int> CountMicrobatchesAndChunks(const RecordedJob& job, const Mes
 
 }  // namespace
 
+// A forward pass takes one unit of time, and each half of a backward pass another.
+std::optional<double> Layout::TheoreticalBubble() const {
+  if (!mesh.known(kPp) || mesh.size(kPp) == 1 || microbatches == 0) return std::nullopt;
+  const int for_each_stage = schedule.kind == Schedule::kZeroBubble ? 1 : schedule.kind == Schedule::kDualPipe ? 2 : 3;
+  const double idle = for_each_stage * (mesh.size(kPp) - 1);
+  return idle / (3.0 * microbatches * chunks + idle);
+}
+
 absl::StatusOr<WithWarnings<Layout>> FindLayout(const RecordedJob& job, std::span<const RankTraffic> traffic,
                                                 bool has_steps) {
   const std::vector<GroupUse> uses = FindGroupUses(job, traffic);

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/timeline/job/warnings.h"
 #include "daemon/timeline/mesh/mesh.h"
+#include "daemon/timeline/mesh/schedule.h"
 #include "daemon/timeline/mesh/traffic.h"
 
 namespace ndtrace {
@@ -23,7 +24,11 @@ struct Layout {
   std::vector<int> stages;             // By rank: its coordinate on the pp axis, or -1.
   std::vector<GroupRole> group_roles;  // By group.
   int microbatches = 0;                // 0 if unknown.
-  int chunks = 1;                      // Model chunks on each rank of an interleaved pipeline.
+  int chunks = 1;                      // Model chunks on each rank of a pipeline.
+  Schedule schedule;
+
+  // The share of a step that the schedule leaves idle, if all stages take equal times and transfers none.
+  std::optional<double> TheoreticalBubble() const;
 };
 
 // `traffic` goes by rank. Fails if a declared mesh contradicts the job.

@@ -23,6 +23,7 @@ struct SpanLabel {
   bool matched = false;  // Whether wait_ns means anything. The rest of the kernel is transfer.
   int step = -1;         // In JobSteps::steps.
   int microbatch = -1;
+  int chunk = 0;
   int waited_for = -1;  // As Match::waited_for, over all its operations.
   int64_t wait_ns = 0;
   uint32_t first_operation = 0;
@@ -31,6 +32,9 @@ struct SpanLabel {
 
 // One forward, backward or optimizer pass, from its first kernel's start to its last one's end.
 struct Pass {
+  // Which gradients a backward pass computes. Zero-bubble schedules run the two halves apart.
+  enum Gradients : uint8_t { kAll, kInputs, kWeights };
+
   Phase phase;
   Source source;
   int step;
@@ -38,7 +42,9 @@ struct Pass {
   JobTime start_ns;
   JobTime end_ns;
   uint32_t first_span;
-  uint32_t end_span;
+  uint32_t end_span;  // Under DualPipe, spans of another pass may lie between these two.
+  int chunk = 0;
+  Gradients gradients = kAll;
 };
 
 // A step runs from the end of the one before, if that was recorded, to the end of its last span.

@@ -16,11 +16,26 @@ struct JobStep {
   JobTime start_ns{};       // The earliest over the ranks.
   JobTime end_ns{};         // The latest.
   int64_t duration_ns = 0;  // The median.
+  StepKind kind = StepKind::kTrain;
   bool warm_up = false;
+  // Some ranks began it while others were still in the interlude before it, and then waited for those.
+  bool overlaps_interlude = false;
+
+  // Whether it counts in the step time, the breakdown and the findings.
+  bool steady() const { return !warm_up && !overlaps_interlude; }
+};
+
+// Time between two steps that belongs to neither.
+struct Interlude {
+  InterludeKind kind = InterludeKind::kOther;
+  int after_step = 0;
+  JobTime start_ns{};
+  JobTime end_ns{};
 };
 
 struct JobSteps {
   std::vector<JobStep> steps;
+  std::vector<Interlude> interludes;    // In order of time.
   std::string step_source = "none";     // As StepBounds::source.
   std::vector<StepBounds> step_bounds;  // By rank.
   std::vector<int> step_shifts;         // By rank: what to add to its own number for a step to get the job's.

@@ -251,6 +251,14 @@ void SetStepTimes(const Digest& digest, bool continuous_time, Steps& steps) {
 
 }  // namespace
 
+std::string_view StepKindName(StepKind kind) {
+  return std::array{"train", "prefill", "decode", "other"}[static_cast<int>(kind)];
+}
+
+std::string_view InterludeKindName(InterludeKind kind) {
+  return std::array{"evaluation", "checkpoint", "other"}[static_cast<int>(kind)];
+}
+
 StepBounds FindSteps(const Digest& digest, std::span<const Declaration> declarations, bool continuous_time) {
   StepBounds bounds{"ranges", StepsByRanges(digest, declarations)};
   if (bounds.steps.empty()) {

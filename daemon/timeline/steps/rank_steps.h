@@ -12,6 +12,12 @@
 
 namespace ndtrace {
 
+enum class StepKind : uint8_t { kTrain, kPrefill, kDecode, kOther };
+std::string_view StepKindName(StepKind kind);
+
+enum class InterludeKind : uint8_t { kEvaluation, kCheckpoint, kOther };
+std::string_view InterludeKindName(InterludeKind kind);
+
 struct StepBounds {
   struct Step {
     uint32_t first_span;
