@@ -69,9 +69,6 @@ struct Span {
     NDT_COLUMN(idle_host_ns);
     NDT_COLUMN(idle_stream_ns);
     NDT_COLUMN(launch_delay_ns);
-    NDT_COLUMN(copy_ns);
-    NDT_COLUMN(to_host_bytes);
-    NDT_COLUMN(to_device_bytes);
     NDT_COLUMN(blocks);
     NDT_COLUMN(kernels);
     NDT_COLUMN(thread);
@@ -79,6 +76,9 @@ struct Span {
     NDT_COLUMN(name);
     NDT_COLUMN(kind);
     NDT_COLUMN(flags);
+    NDT_COLUMN(copy_ns);
+    NDT_COLUMN(to_host_bytes);
+    NDT_COLUMN(to_device_bytes);
   }
 };
 
