@@ -18,6 +18,7 @@ void AppendNewSteps(const StepBounds& found, uint32_t first_span, uint32_t done,
     step.end_span += first_span;
     if (std::midpoint(step.first_span, step.end_span) < done) continue;
     step.first_span = std::max(step.first_span, done);
+    if (step.before) step.before->first_span += first_span, step.before->end_span += first_span;
     bounds.steps.push_back(step);
   }
 }
@@ -36,16 +37,16 @@ absl::StatusOr<RankScan> ScanRank(const RecordedJob& job, const Rank& rank, cons
     StepBounds found = FindSteps(rows, declarations, job.capabilities.continuous_time);
     if (done > 0 && found.source != scan.bounds.source) found.steps.clear();
     if (!window.at_end()) {
-      // What repeats within a stretch may be the layers of a longer step.
+      // What repeats within a stretch may be the layers of a longer step, and it takes all steps to tell their kinds.
       if (found.source == "period" || found.steps.size() < kFewestStepsOfStretch ||
-          window.passed() + found.steps.end()[-2].first_span < done) {
+          found.steps.back().kind != StepKind::kTrain || window.passed() + found.steps.end()[-2].first_span < done) {
         wanted = 2 * rows.spans.size();
         continue;
       }
       found.steps.pop_back();
     }
     if (done == 0) {
-      scan.bounds.source = found.source;
+      scan.bounds = {found.source, {}, found.known_to_be_whole};
       scan.traffic = MeasureTraffic(job, rank, rows, declarations, found);
     }
     AppendNewSteps(found, window.passed(), done, scan.bounds);

@@ -1,14 +1,13 @@
 #include "daemon/timeline/mesh/layout.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "base/statistics.h"
 #include "base/status.h"
 #include "daemon/timeline/mesh/group_uses.h"
 #include "daemon/timeline/mesh/mesh_inference.h"
+#include "daemon/timeline/mesh/microbatches.h"
 
 namespace ndtrace {
 namespace {
@@ -95,7 +94,8 @@ GroupRole RoleOf(const Group& group, const GroupUse& use, const Mesh& mesh) {
   const auto only = [&](Axis axis) {
     return spread[axis] > 1 && spread[axis] == spread[kPp] * spread[kDp] * spread[kCp] * spread[kTp];
   };
-  if (use.kind == GroupUse::kExpert) {
+  const bool declared_context = mesh.source == "declared" && mesh.size(kEp) == 1 && only(kCp);
+  if (use.kind == GroupUse::kExpert && !declared_context) {
     role.axis = kEp;
   } else if (use.kind == GroupUse::kEvenAllToAll && !only(kCp)) {
     role.axis = mesh.size(kEp) == group.size() ? kEp : kNoAxis;
@@ -111,43 +111,6 @@ GroupRole RoleOf(const Group& group, const GroupUse& use, const Mesh& mesh) {
     role.axis = kDp;
   }
   return role;
-}
-
-// With m microbatches and v model chunks, each stage runs m * v backward passes. The first sends as many tensors
-// forwards, and m * (v - 1) backwards to the last, which mirrors it. Gives microbatches and chunks, or zeros: a stage
-// in the middle sends the same whether or not the pipeline is interleaved.
-std::pair<int, int> CountOnStage(const RankTraffic& traffic, std::span<const GroupUse> uses, GlobalRank rank,
-                                 const Mesh& mesh) {
-  const int passes = traffic.backward_passes;
-  double forwards = 0, backwards = 0, sends = 0;
-  bool is_first = mesh.Coordinate(rank, kPp) == 0;
-  for (const auto& [key, counts] : traffic.peers) {
-    if (!uses[key.first].pipeline) continue;
-    is_first &= key.second >= 0;
-    (key.second >= 0 && mesh.Coordinate(key.second, kPp) == 1 ? forwards : backwards) += counts.send_batches;
-    sends += counts.sends;
-  }
-  // This holds only where each transfer is one tensor, but needs no names for the peers. With two stages they are one.
-  if (const int fewer = 2 * passes - std::lround(sends); fewer > 0 && passes % fewer == 0) {
-    if (!is_first || mesh.size(kPp) == 2) return {fewer, passes / fewer};
-  }
-  const int microbatches = std::lround(forwards - backwards);
-  if (!is_first || microbatches <= 0) return {};
-  return {microbatches, std::lround(forwards / microbatches)};
-}
-
-std::pair<int, int> CountMicrobatchesAndChunks(const RecordedJob& job, const Mesh& mesh,
-                                               std::span<const RankTraffic> traffic, std::span<const GroupUse> uses) {
-  const bool pipelined = std::ranges::any_of(uses, &GroupUse::pipeline);
-  std::vector<std::pair<int, int>> counted, counted_first;
-  for (size_t index = 0; index < traffic.size(); ++index) {
-    const GlobalRank rank = job.ranks[index].rank;
-    std::pair<int, int> count(traffic[index].unexplained_transfers ? 0 : traffic[index].backward_passes, 1);
-    if (pipelined) count = CountOnStage(traffic[index], uses, rank, mesh);
-    if (count.first > 0) (mesh.Coordinate(rank, kPp) == 0 ? counted_first : counted).push_back(count);
-  }
-  if (!counted_first.empty()) counted = std::move(counted_first);
-  return counted.empty() ? std::pair(0, 1) : Median(counted);
 }
 
 }  // namespace
@@ -169,7 +132,10 @@ absl::StatusOr<WithWarnings<Layout>> FindLayout(const RecordedJob& job, std::spa
   for (const Rank& rank : job.ranks) layout.stages.push_back(mesh.Coordinate(rank.rank, kPp));
   for (size_t group = 0; group < uses.size(); ++group)
     layout.group_roles.push_back(RoleOf(job.groups[group], uses[group], mesh));
-  if (has_steps) std::tie(layout.microbatches, layout.chunks) = CountMicrobatchesAndChunks(job, mesh, traffic, uses);
+  if (has_steps) {
+    const Microbatching found = FindMicrobatching(job, mesh, traffic, uses);
+    layout.microbatches = found.microbatches, layout.chunks = found.chunks, layout.schedule = found.schedule;
+  }
   return WithWarnings<Layout>{std::move(layout), std::move(chosen.warnings)};
 }
 

@@ -21,6 +21,7 @@ class MeshInference {
       : job_(job), traffic_(traffic), uses_(uses) {
     mesh_.world_size = job.world_size;
     const auto is_partial = [](const RankTraffic& rank) { return !rank.whole_steps; };
+    has_steps_ = std::ranges::any_of(traffic, &RankTraffic::has_steps);
     whole_steps_ = 2 * std::ranges::count_if(traffic, is_partial) < traffic.size();
   }
 
@@ -167,10 +168,8 @@ class MeshInference {
 
   void MarkUnobservedAxesUnknown() {
     double unattributed = 0, all = 0;
-    for (const Rank& rank : job_.ranks) {
-      unattributed += rank.head().unattributed();
-      for (const pb::KernelTotal& total : rank.head().kernel_totals()) all += total.communication() ? total.count() : 0;
-    }
+    for (const RankTraffic& rank : traffic_)
+      unattributed += rank.unattributed_kernels, all += rank.communication_kernels;
     const std::vector<int> unclear = GroupsOf(GroupUse::kUnclear);
     if (!unclear.empty() && mesh_.size(kTp) == 1) SetUnknown(kTp, DescribeGroup(unclear.front()));
     if (all > 0 && Share(unattributed, all) <= kMostUnattributed) return;
@@ -185,7 +184,8 @@ class MeshInference {
   void MarkAxesUnknownWithoutWholeSteps() {
     const bool unexplained = std::ranges::any_of(uses_, &GroupUse::unexplained);
     if (mesh_.known(kDp) && (!unexplained || mesh_.size(kDp) == 1)) return;
-    const std::string why = "no step is known to have been recorded whole; record at least two";
+    const std::string why = has_steps_ ? "the steps were found only as repetitions, which may be parts of a step"
+                                       : "no step was recorded whole; record at least two";
     if (pipeline_may_be_longer_) SetUnknown(kPp, why);
     for (const Axis axis : {kPp, kDp, kTp}) {
       if (axis == kDp || mesh_.size(axis) == 1) SetUnknown(axis, why);
@@ -257,6 +257,7 @@ class MeshInference {
   const std::span<const RankTraffic> traffic_;
   const std::span<const GroupUse> uses_;
   Mesh mesh_;
+  bool has_steps_;
   bool whole_steps_;  // On most ranks.
   bool pipeline_may_be_longer_ = false;
 };

@@ -35,6 +35,8 @@ class StepTraffic {
     saw_backward_ |= backward;
     if (!span.communicates()) return AddCompute(span, declared, backward);
     traffic_.unexplained_transfers |= !backward && IsUnexplainedTransfer(rank_, span, operations);
+    ++traffic_.communication_kernels;
+    traffic_.unattributed_kernels += operations.empty();
     if (operations.empty()) return;
     const auto found = rank_.group_of.find(operations.front().communicator);
     if (found == rank_.group_of.end()) return;
@@ -58,6 +60,7 @@ class StepTraffic {
       } else if (IsPointToPoint(operation.function)) {
         const bool sends = operation.function == pb::FUNCTION_SEND;
         const std::pair peer(group, job_.groups[group].member(operation.peer_rank()));
+        events_.push_back({sends ? PipelineEvent::kSend : PipelineEvent::kReceive, group, peer.second});
         traffic_.peers[peer].sends += sends ? weight_ : 0;
         if (traffic_.whole_steps) traffic_.sends_first.try_emplace(group, sends);
         (sends ? sent_ : received_).insert(peer);
@@ -86,6 +89,8 @@ class StepTraffic {
         (saw_autograd_ && !fragment_ ? counts.stage_transfers : counts.unclear_exchanges) += count;
       }
     }
+    if (std::ranges::count(events_, PipelineEvent::kSend, &PipelineEvent::kind) > 0)
+      traffic_.last_step = std::move(events_);
     return backward_passes_;
   }
 
@@ -108,6 +113,12 @@ class StepTraffic {
     if (span.kernels == 0) return;
     EndTransferBatch();
     busy_ns_ += span.busy_ns;
+    if (backward || span.kind != Span::kOptimizer) {
+      const PipelineEvent::Kind kind = backward ? PipelineEvent::kBackward : PipelineEvent::kForward;
+      if (events_.empty() || events_.back().kind != kind)
+        events_.push_back({.kind = kind, .start_ns = JobTime{span.start_ns}});
+      events_.back().busy_ns += span.busy_ns;
+    }
     pass_changes_ += std::exchange(computed_backward_, backward) != backward;
     saw_autograd_ |= span.has(Span::kAutograd);
     since_backward_ns_ = backward ? 0 : since_backward_ns_ + span.busy_ns;
@@ -137,7 +148,10 @@ class StepTraffic {
     int64_t gap_ns = traffic_.whole_steps ? std::max(before_ns, after_ns) : before_ns + after_ns;
     for (size_t i = 1; i < seen.size(); ++i) gap_ns = std::max(gap_ns, seen[i].at_ns - seen[i - 1].at_ns);
     const double count = weight_ * seen.size();
-    if (busy_ns_ == 0 || Share(gap_ns, busy_ns_) >= kForwardShare) {
+    // XLA may leave all the weights' gradients for the end of a step, which makes a long gap too.
+    const bool in_forward = traffic_.whole_steps && seen.size() >= 2 && seen[0].at_ns > 0 &&
+                            Share(seen[1].at_ns, busy_ns_) < kForwardShare && !seen[0].hidden && !seen[1].hidden;
+    if (busy_ns_ == 0 || (Share(gap_ns, busy_ns_) >= kForwardShare && !in_forward)) {
       // With neither a backward pass nor an optimizer, nothing says that there are gradients at all.
       (traffic_.whole_steps ? counts.bunched_reductions : counts.unclear_reductions) += count;
     } else {
@@ -181,6 +195,7 @@ class StepTraffic {
   RankTraffic& traffic_;
   std::map<int, std::vector<Reduction>> reductions_;
   std::map<int, std::vector<AllToAll>> all_to_alls_;
+  std::vector<PipelineEvent> events_;
   std::map<int, double> exchanges_;
   std::set<int> used_by_autograd_;
   std::set<std::pair<int, GlobalRank>> sent_, received_;
@@ -210,13 +225,17 @@ bool IsUnexplainedTransfer(const Rank& rank, const Span& span, std::span<const S
 }
 
 bool IsAllToAll(std::span<const SpanOperation> operations, const Group& group, GlobalRank own_rank) {
-  int sends = 0;
+  int sends = 0, with_data = 0;
+  bool to_self = false, keeps_data = false;
   for (const SpanOperation& operation : operations) {
     if (operation.function == pb::FUNCTION_ALL_TO_ALL) return true;
+    with_data += operation.bytes > 0;
     if (operation.function != pb::FUNCTION_SEND) continue;
-    if (group.member(operation.peer_rank()) == own_rank) return true;
     ++sends;
+    if (group.member(operation.peer_rank()) == own_rank) to_self = true, keeps_data = operation.bytes > 0;
   }
+  if (with_data == 2 && !keeps_data) return false;
+  if (to_self) return true;
   // A pipeline stage may send to both its neighbours at once.
   return group.size() > 3 && sends == group.size() - 1 && operations.size() == 2 * sends &&
          std::ranges::count(operations, operations.front().peer, &SpanOperation::peer) == 2;
@@ -229,11 +248,13 @@ RankTraffic MeasureTraffic(const RecordedJob& job, const Rank& rank, const Diges
   const StepBounds::Step everything{0, static_cast<uint32_t>(digest.spans.size())};
   steps =
       steps.empty() ? std::span(&everything, 1) : steps.last(std::clamp<size_t>(steps.size() - 1, 1, kSampledSteps));
-  RankTraffic traffic{.whole_steps = !bounds.steps.empty() && bounds.source != "period"};
+  RankTraffic traffic{.has_steps = !bounds.steps.empty(),
+                      .whole_steps = !bounds.steps.empty() && bounds.known_to_be_whole};
   std::vector<int> backward_passes;
   for (const StepBounds::Step& step : steps) {
     StepTraffic counter(job, rank, bounds.steps.empty(), 1.0 / static_cast<double>(steps.size()), traffic);
-    ForEachSpan(digest, step.first_span, step.end_span, [&](uint32_t span, std::span<const SpanOperation> operations) {
+    const uint32_t first = step.before && !step.before->is_only_a_pause() ? step.before->end_span : step.first_span;
+    ForEachSpan(digest, first, step.end_span, [&](uint32_t span, std::span<const SpanOperation> operations) {
       counter.Add(digest.spans[span], declarations[span], operations);
     });
     backward_passes.push_back(counter.Finish());

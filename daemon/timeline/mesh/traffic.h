@@ -40,11 +40,26 @@ struct PeerTraffic {
   double send_batches = 0;  // Sends with no compute between them count once.
 };
 
+// A send, a receive, or the forward or backward work between such.
+struct PipelineEvent {
+  enum Kind : uint8_t { kForward, kBackward, kSend, kReceive };
+
+  Kind kind;
+  int group = -1;
+  GlobalRank peer = kNoRank;
+  JobTime start_ns{};
+  int64_t busy_ns = 0;
+};
+
 struct RankTraffic {
   std::map<int, GroupTraffic> groups;
   std::map<std::pair<int, GlobalRank>, PeerTraffic> peers;  // By group and peer, which may be kNoRank.
-  std::map<int, bool> sends_first;  // By group: whether a step's first transfer on it is a send.
-  int backward_passes = 0;          // In the usual step.
+  std::map<int, bool> sends_first;       // By group: whether a step's first transfer on it is a send.
+  std::vector<PipelineEvent> last_step;  // Empty if it has no send.
+  uint64_t communication_kernels = 0;
+  uint64_t unattributed_kernels = 0;
+  int backward_passes = 0;  // In the usual step.
+  bool has_steps = false;
   // Otherwise this is the traffic of a repetition, which may be a mere microbatch or layer, or of part of a step.
   bool whole_steps = false;
   bool unexplained_transfers = false;  // The scheduling thread launched sends or receives with no known operation.
@@ -56,18 +71,8 @@ RankTraffic MeasureTraffic(const RecordedJob& job, const Rank& rank, const Diges
 // Whether a kernel with no known operation sends or receives, as its name tells.
 bool IsUnexplainedTransfer(const Rank& rank, const Span& span, std::span<const SpanOperation> operations);
 
-// Whether one kernel's operations send to every rank of their communicator.
+// Whether one kernel's operations send to every rank of their communicator. Ring attention calls an all-to-all to pass
+// a tensor to one neighbour, with nothing for the others; that is none.
 bool IsAllToAll(std::span<const SpanOperation> operations, const Group& group, GlobalRank own_rank);
-
-// Calls visit(span index, its operations) for spans `first` to `end`.
-void ForEachSpan(const Digest& digest, uint32_t first, uint32_t end, auto visit) {
-  auto from = std::ranges::lower_bound(digest.operations, first, {}, &SpanOperation::span);
-  for (uint32_t span = first; span < end; ++span) {
-    auto to = from;
-    while (to != digest.operations.end() && to->span == span) ++to;
-    visit(span, std::span<const SpanOperation>(from, to));
-    from = to;
-  }
-}
 
 }  // namespace ndtrace

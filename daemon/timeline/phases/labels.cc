@@ -77,7 +77,7 @@ int TransfersOf(const RecordedJob& job, const Layout& layout, const Rank& own,
     if (other == stage) continue;
     const int from = sends ? stage : other, to = sends ? other : stage;
     const bool forward = layout.chunks > 1 ? to == (from + 1) % stages : to > from;
-    if (layout.chunks > 1 && stages == 2) transfers |= kEitherWay;
+    if (layout.chunks > 1 && (stages == 2 || layout.schedule.v_shaped)) transfers |= kEitherWay;
     transfers |= forward ? (sends ? kSendsForward : kReceivesForward) : (sends ? kSendsBackward : kReceivesBackward);
   }
   return transfers;
@@ -162,6 +162,13 @@ RankTimeline LabelRank(const RecordedJob& job, const Layout& layout, const Rank&
   for (const RankStep& step : steps) {
     if (step.end_span > digest.spans.size()) break;
     if (step.step >= 0) rank.steps.push_back(step);
+    if (step.first_span < step.end_span) {
+      // Idle time before the step's start is an interlude's.
+      Span& span = rank.digest.spans[step.first_span];
+      const int64_t most_ns = std::max<int64_t>(span.start_ns - step.start_ns, 0);
+      span.idle_stream_ns = std::min(span.idle_stream_ns, most_ns);
+      span.idle_host_ns = std::min(span.idle_host_ns, most_ns - span.idle_stream_ns);
+    }
     for (uint32_t span = step.first_span; span < step.end_span; ++span) rank.labels[span].step = step.step;
     FindPasses(layout, owner, declarations, done, step.first_span, rank);
     FindPasses(layout, owner, declarations, step.first_span, step.end_span, rank);

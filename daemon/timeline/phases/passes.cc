@@ -4,6 +4,7 @@
 
 #include "base/statistics.h"
 #include "daemon/timeline/mesh/traffic.h"
+#include "daemon/timeline/phases/chunked_passes.h"
 
 namespace ndtrace {
 namespace {
@@ -39,6 +40,13 @@ std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, st
       update_begin = std::min(update_begin, index), update_end = index + 1;
     }
   }
+  // An optimizer on the CPU ends its step by copying the new parameters in.
+  bool updates_on_cpu = false;
+  for (uint32_t index = backward_end; backward_end > 0 && rank.labels[first].step >= 0 && index < end; ++index) {
+    if ((update_end == 0 || updates_on_cpu) && spans[index].to_device_bytes >= kLargeCopyBytes) {
+      updates_on_cpu = true, update_end = index + 1;
+    }
+  }
   if (backward_end > 0 && update_end > 0) update_begin = backward_end;
 
   std::vector<ComputeRun> runs;
@@ -52,7 +60,8 @@ std::vector<ComputeRun> FindRuns(const Rank& owner, const RankTimeline& rank, st
         (after_backward || !transfers_within_passes)) {
       transfers |= Bit(Phase::kSendRecv);
     }
-    if (span.communicates() || span.kernels == 0) continue;
+    if (span.communicates() || (span.kernels == 0 && !(updates_on_cpu && index >= update_begin && index < update_end)))
+      continue;
     ComputeRun run{Phase::kCompute, Source::kInferred, declarations[index].pass_range, index, index, transfers};
     if (run.range >= 0) {
       run.phase = declarations[index].pass, run.source = Source::kDeclared;
@@ -125,6 +134,43 @@ void InferFromTransfers(std::vector<ComputeRun>& runs) {
   }
 }
 
+// Replaces the step's forward and backward passes, which are the last of `rank.passes` from `first_pass` on.
+void UseChunkedPasses(const Layout& layout, int stage, uint32_t first, uint32_t end, size_t first_pass,
+                      RankTimeline& rank) {
+  const std::vector<Span>& spans = rank.digest.spans;
+  std::vector<Pass> passes;
+  std::vector<const ChunkedPass*> pass_of(end - first);
+  const std::vector<ChunkedPass> found = FindChunkedPasses(layout, stage, rank, first, end);
+  for (const ChunkedPass& each : found) {
+    if (each.spans.empty()) continue;
+    Pass& pass = passes.emplace_back(
+        Pass{each.phase, each.phase == Phase::kBackward ? Source::kObserved : Source::kInferred,
+             rank.labels[first].step, each.scheduled.microbatch, JobTime{kMaxTime}, JobTime{-kMaxTime},
+             each.spans.front(), each.spans.back() + 1, each.scheduled.chunk, each.gradients});
+    for (const uint32_t span : each.spans) {
+      pass.start_ns = std::min(pass.start_ns, JobTime{spans[span].start_ns});
+      pass.end_ns = std::max(pass.end_ns, JobTime{spans[span].end_ns()});
+      pass_of[span - first] = &each;
+      rank.labels[span].source = pass.source;
+    }
+  }
+  // Communication and copies go with the pass that they follow, and those of the autograd thread with a backward one.
+  const ChunkedPass *latest = found.empty() ? nullptr : &found.front(), *latest_backward = nullptr;
+  for (uint32_t span = first; span < end && latest != nullptr; ++span) {
+    if (pass_of[span - first] != nullptr) latest = pass_of[span - first];
+    if (latest->phase == Phase::kBackward) latest_backward = latest;
+    const ChunkedPass* pass = spans[span].has(Span::kAutograd) ? latest_backward : latest;
+    SpanLabel& label = rank.labels[span];
+    label.during = pass != nullptr ? pass->phase : Phase::kBackward;
+    label.microbatch = pass != nullptr ? pass->scheduled.microbatch : -1;
+    label.chunk = pass != nullptr ? pass->scheduled.chunk : 0;
+    if (!spans[span].communicates()) label.phase = label.during;
+  }
+  const auto after = std::find_if(rank.passes.begin() + first_pass, rank.passes.end(),
+                                  [&](const Pass& pass) { return pass.first_span >= end; });
+  rank.passes.insert(rank.passes.erase(rank.passes.begin() + first_pass, after), passes.begin(), passes.end());
+}
+
 }  // namespace
 
 void FindPasses(const Layout& layout, const Rank& owner, std::span<const Declaration> declarations, uint32_t first,
@@ -134,7 +180,10 @@ void FindPasses(const Layout& layout, const Rank& owner, std::span<const Declara
   MergeMinorRuns(runs);
   if (layout.chunks == 1) InferFromTransfers(runs);
 
-  const int step = rank.labels[first].step, stages = layout.mesh.size(kPp);
+  const int step = rank.labels[first].step, stage = std::max(layout.stages[owner.index], 0);
+  const size_t first_pass = rank.passes.size();
+  std::array<std::vector<ScheduledPass>, 2> orders;  // Forward and backward.
+  if (layout.chunks > 1) orders = {PassOrder(layout, stage, false), PassOrder(layout, stage, true)};
   std::array<int, kPhaseCount> counts{};
   // A job's first step also holds its set-up, which may run the model to learn its shapes.
   const int forwards = std::ranges::count(runs, Phase::kForward, &ComputeRun::phase);
@@ -143,14 +192,15 @@ void FindPasses(const Layout& layout, const Rank& owner, std::span<const Declara
   }
   for (size_t i = 0; i < runs.size(); ++i) {
     const ComputeRun& run = runs[i];
-    int microbatch = -1;
+    ScheduledPass scheduled;
     if (step >= 0 && (run.phase == Phase::kForward || run.phase == Phase::kBackward)) {
-      // An interleaved schedule takes as many microbatches as there are stages through each chunk in turn.
+      const std::vector<ScheduledPass>& order = orders[run.phase == Phase::kBackward];
       const int count = counts[static_cast<int>(run.phase)]++;
-      if (count >= 0) microbatch = count / (stages * layout.chunks) * stages + count % stages;
+      if (count >= 0 && layout.chunks == 1) scheduled.microbatch = count;
+      if (count >= 0 && count < order.size()) scheduled = order[count];
     }
-    Pass pass{run.phase,         run.source,         step,           microbatch,
-              JobTime{kMaxTime}, JobTime{-kMaxTime}, run.first_span, run.end_span};
+    Pass pass{run.phase,          run.source,     step, scheduled.microbatch,   JobTime{kMaxTime},
+              JobTime{-kMaxTime}, run.first_span, run.end_span, scheduled.chunk};
     // Communication belongs to the pass that it follows, or to the first.
     for (uint32_t index = i == 0 ? first : run.first_span; index < (i + 1 < runs.size() ? runs[i + 1].first_span : end);
          ++index) {
@@ -158,16 +208,21 @@ void FindPasses(const Layout& layout, const Rank& owner, std::span<const Declara
       SpanLabel& label = rank.labels[index];
       label.during = IsBackward(span, declarations[index]) ? Phase::kBackward : run.phase;
       if (declarations[index].pass_range >= 0) label.during = declarations[index].pass;
-      if (label.during == run.phase) label.microbatch = microbatch;
+      if (label.during == run.phase) label.microbatch = scheduled.microbatch, label.chunk = scheduled.chunk;
       if (span.communicates()) continue;
       label.phase = label.during = run.phase;
       label.source = run.source;
-      if (span.kernels == 0 || span.has(Span::kUnfinished)) continue;
+      if ((span.kernels == 0 && index >= run.end_span) || index < run.first_span || span.has(Span::kUnfinished))
+        continue;
       pass.start_ns = std::min(pass.start_ns, JobTime{span.start_ns});
       pass.end_ns = std::max(pass.end_ns, JobTime{span.end_ns()});
     }
     if (run.phase != Phase::kCompute && pass.start_ns <= pass.end_ns) rank.passes.push_back(pass);
   }
+  if (step < 0 || layout.microbatches == 0 || (layout.chunks == 1 && !layout.schedule.splits_backward())) return;
+  if (std::ranges::any_of(runs, [](const ComputeRun& run) { return run.source == Source::kDeclared; })) return;
+  while (end > first && !rank.digest.spans[end - 1].has(Span::kAutograd)) --end;
+  if (end > first) UseChunkedPasses(layout, stage, first, end, first_pass, rank);
 }
 
 }  // namespace ndtrace

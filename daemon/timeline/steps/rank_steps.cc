@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "absl/container/flat_hash_set.h"
-#include "base/statistics.h"
-#include "daemon/digest/period.h"
+#include "daemon/timeline/steps/forward_steps.h"
+#include "daemon/timeline/steps/interludes.h"
+#include "daemon/timeline/steps/periodic_steps.h"
 
 namespace ndtrace {
 namespace {
-
-using Steps = std::vector<StepBounds::Step>;  // Their times are set last.
 
 // A first step that has this share of the work of the least of the others was recorded from its beginning.
 constexpr double kWholeStepShare = 0.99;
@@ -79,12 +77,6 @@ std::vector<OptimizerStep> FindOptimizerSteps(const Digest& digest, std::span<co
   return updates;
 }
 
-auto SumOverSpans(const Digest& digest, uint32_t first, uint32_t end, auto field) {
-  decltype(field(Span())) sum = 0;
-  for (uint32_t span = first; span < end; ++span) sum += field(digest.spans[span]);
-  return sum;
-}
-
 // Small reductions and barriers that follow the optimizer belong to its step.
 uint32_t EndOfBookkeeping(const Digest& digest, uint32_t end, int64_t allowance_ns) {
   auto operation = std::ranges::lower_bound(digest.operations, end, {}, &SpanOperation::span);
@@ -103,9 +95,8 @@ Steps StepsByOptimizer(const Digest& digest, std::vector<OptimizerStep> updates)
   if (updates.size() < 2) return {};
   // The first update also makes the optimizer's state, so the last is compared with the one before it.
   const bool last_is_cut = updates.size() > 2 && updates.back().kernels < updates[updates.size() - 2].kernels;
-  const auto busy = [](const Span& span) { return span.busy_ns; };
   const int64_t step_busy_ns =
-      SumOverSpans(digest, updates.front().last_span, updates.back().last_span, busy) / (updates.size() - 1);
+      SumOverSpans(digest, updates.front().last_span, updates.back().last_span, &Span::busy_ns) / (updates.size() - 1);
   if (last_is_cut) updates.pop_back();
   Steps steps;
   for (const OptimizerStep& update : updates) {
@@ -138,97 +129,6 @@ Steps StepsByOptimizer(const Digest& digest, std::vector<OptimizerStep> updates)
   return steps;
 }
 
-Steps StepsByKernelNames(const Digest& digest) {
-  Steps steps;
-  int64_t first = -1;
-  for (uint32_t span = 0; span < digest.spans.size(); ++span) {
-    if (digest.spans[span].has(Span::kBeginsRepeat)) first = span;
-    if (digest.spans[span].has(Span::kEndsRepeat) && first >= 0) {
-      steps.push_back({static_cast<uint32_t>(std::exchange(first, -1)), span + 1});
-    }
-  }
-  return steps;
-}
-
-Steps StepsByOperations(const Digest& digest) {
-  std::vector<uint32_t> tokens, spans;
-  for (const SpanOperation& each : digest.operations) {
-    if (!each.large()) continue;
-    tokens.push_back(OperationToken(each.communicator, each.function, each.peer, each.bytes));
-    spans.push_back(each.span);
-  }
-  const RepeatingPattern pattern = RepeatingPattern::Find(tokens);
-  Steps steps;
-  for (const size_t start : pattern.FindRepetitions(tokens)) {
-    const uint32_t first = start == 0 ? 0 : spans[start - 1] + 1, end = spans[start + pattern.size() - 1] + 1;
-    if (first < end) steps.push_back({first, end});
-  }
-  return steps;
-}
-
-// Layers and microbatches repeat too. Unlike a step they may lack one of the passes, or the reduction of gradients.
-bool CouldBeSteps(const Digest& digest, std::span<const Declaration> declarations, const Steps& repeats) {
-  if (repeats.empty()) return false;
-  // Each kind of work is a pass, or a communicator's large all-reduces and reduce-scatters.
-  absl::flat_hash_set<int64_t> anywhere, in_first, in_last;
-  const auto note = [&](uint32_t span, int64_t kind) {
-    anywhere.insert(kind);
-    if (span >= repeats.front().first_span && span < repeats.front().end_span) in_first.insert(kind);
-    if (span >= repeats.back().first_span && span < repeats.back().end_span) in_last.insert(kind);
-  };
-  for (uint32_t span = 0; span < digest.spans.size(); ++span) {
-    if (digest.spans[span].busy_ns > 0) note(span, IsBackward(digest.spans[span], declarations[span]) ? -1 : -2);
-  }
-  for (const SpanOperation& each : digest.operations) {
-    const bool reduces = each.function == pb::FUNCTION_ALL_REDUCE || each.function == pb::FUNCTION_REDUCE_SCATTER;
-    if (each.large() && reduces) note(each.span, each.communicator);
-  }
-  return in_first.size() == anywhere.size() && in_last.size() == anywhere.size();
-}
-
-// A repetition begins wherever the recording did. In training, the optimizer and the next forward pass make the longest
-// stretch between two backward passes, so each step is made to begin with that.
-Steps BeginAfterBackward(const Digest& digest, std::span<const Declaration> declarations, const Steps& repeats) {
-  struct Stretch {
-    uint32_t first_span;
-    uint64_t kernels;
-  };
-  std::vector<Stretch> stretches;
-  for (uint32_t span = 0; span < digest.spans.size(); ++span) {
-    if (!IsBackward(digest.spans[span], declarations[span])) {
-      if (!stretches.empty()) stretches.back().kernels += digest.spans[span].kernels;
-    } else if (stretches.empty() || stretches.back().kernels > 0) {
-      stretches.push_back({span + 1, 0});
-    } else {
-      stretches.back().first_span = span + 1;
-    }
-  }
-  if (stretches.empty()) return repeats;
-  const auto from = [&](uint32_t span) { return std::ranges::upper_bound(stretches, span, {}, &Stretch::first_span); };
-  const auto begin = from(repeats.front().first_span), end = from(repeats.front().end_span);
-  if (begin == end) return repeats;
-  // The same stretch of each repetition, and of the partial ones at both ends.
-  const ptrdiff_t period = end - begin,
-                  longest = std::ranges::max_element(begin, end, {}, &Stretch::kernels) - stretches.begin();
-  const auto kernels = [&](const StepBounds::Step& step) {
-    return SumOverSpans(digest, step.first_span, step.end_span,
-                        [](const Span& span) { return uint64_t{span.kernels}; });
-  };
-  Steps steps;
-  for (size_t i = longest % period; i + period < stretches.size(); i += period) {
-    const StepBounds::Step step{stretches[i].first_span, stretches[i + period].first_span};
-    if (kernels(step) == kernels(repeats.front())) steps.push_back(step);
-  }
-  // Something else, such as an evaluation, has broken the count.
-  return steps.size() + 1 < repeats.size() ? repeats : steps;
-}
-
-Steps StepsByPeriod(const Digest& digest, std::span<const Declaration> declarations) {
-  Steps repeats = StepsByKernelNames(digest);
-  if (!CouldBeSteps(digest, declarations, repeats)) repeats = StepsByOperations(digest);
-  return CouldBeSteps(digest, declarations, repeats) ? BeginAfterBackward(digest, declarations, repeats) : Steps();
-}
-
 void SetStepTimes(const Digest& digest, bool continuous_time, Steps& steps) {
   int64_t ended_ns = 0;
   uint32_t span = 0;
@@ -243,34 +143,33 @@ void SetStepTimes(const Digest& digest, bool continuous_time, Steps& steps) {
     }
     step.end_ns = JobTime{ended_ns};
   }
-  std::erase_if(steps, [&](const StepBounds::Step& step) {
-    return SumOverSpans(digest, step.first_span, step.end_span,
-                        [](const Span& each) { return int{each.has(Span::kUnfinished)}; }) > 0;
-  });
 }
 
 }  // namespace
 
-std::string_view StepKindName(StepKind kind) {
-  return std::array{"train", "prefill", "decode", "other"}[static_cast<int>(kind)];
-}
-
-std::string_view InterludeKindName(InterludeKind kind) {
-  return std::array{"evaluation", "checkpoint", "other"}[static_cast<int>(kind)];
-}
-
 StepBounds FindSteps(const Digest& digest, std::span<const Declaration> declarations, bool continuous_time) {
-  StepBounds bounds{"ranges", StepsByRanges(digest, declarations)};
-  if (bounds.steps.empty()) {
-    const std::vector<OptimizerStep> updates = FindOptimizerSteps(digest, declarations);
-    bounds = {"optimizer", StepsByOptimizer(digest, updates)};
-    // In a job that trains with a known optimizer, whatever repeats without it is less than a step.
-    const bool trains = !updates.empty() && updates.back().follows_work &&
-                        std::ranges::any_of(digest.spans, [](const Span& span) { return span.has(Span::kAutograd); });
-    if (bounds.steps.empty() && !trains) bounds = {"period", StepsByPeriod(digest, declarations)};
+  bool has_backward = false;
+  for (size_t span = 0; span < digest.spans.size() && !has_backward; ++span) {
+    has_backward = IsBackward(digest.spans[span], declarations[span]);
   }
+  const std::vector<OptimizerStep> updates = FindOptimizerSteps(digest, declarations);
+  const bool has_optimizer = !updates.empty() && updates.back().follows_work;
+  StepBounds bounds{"ranges", StepsByRanges(digest, declarations)};
+  if (bounds.steps.empty()) bounds = {"optimizer", StepsByOptimizer(digest, updates)};
+  // In a job that trains with a known optimizer, whatever repeats without it is less than a step.
+  if (bounds.steps.empty() && !(has_optimizer && has_backward)) {
+    bounds = StepsByPeriod(digest, declarations, has_backward);
+  }
+  std::erase_if(bounds.steps, [&](const StepBounds::Step& step) {
+    return SumOverSpans(digest, step.first_span, step.end_span,
+                        [](const Span& each) { return each.has(Span::kUnfinished); }) > 0;
+  });
+  if (bounds.steps.empty()) return {};
+
   SetStepTimes(digest, continuous_time, bounds.steps);
-  return bounds.steps.empty() ? StepBounds() : bounds;
+  if (!has_backward && !has_optimizer) bounds.steps = WithServingKinds(digest, std::move(bounds.steps));
+  if (continuous_time) bounds.steps = JoinedWithInterludes(digest, declarations, std::move(bounds.steps));
+  return bounds;
 }
 
 }  // namespace ndtrace
