@@ -2,11 +2,14 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import random
+import subprocess
 import sys
 from pathlib import Path
 
+from harness.processes import wait_until
 from harness.product import ROOT
 
 JOBS = ROOT / "tests/gpu/jobs"
@@ -18,19 +21,25 @@ def kernels_program():
     return Path(os.environ["NDTRACE_GPU_PROGRAMS"]) / "kernels"
 
 
+def master_port():
+    # Below the ephemeral ports, one of which NCCL could take before the job listens.
+    return random.SystemRandom().randrange(20_000, 32_000)
+
+
+def as_flags(options):
+    """True stands for a flag without a value."""
+    return ["--" + name.replace("_", "-") + ("" if value is True else f"={value}") for name, value in options.items()]
+
+
 def torchrun(ranks, script, *arguments):
-    # Below the ephemeral ports, one of which NCCL could take before torchrun listens.
-    port = random.SystemRandom().randrange(20_000, 32_000)
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={master_port()}"]
     return [sys.executable, *launcher, *rendezvous, "--", JOBS / script, *arguments]
 
 
 def training(pp=1, dp=1, tp=1, **options):
-    """The command of jobs/train.py. Keywords are its flags; True stands for a flag without a value."""
-    flags = []
-    for name, value in {"pp": pp, "dp": dp, "tp": tp, **options}.items():
-        flags.append("--" + name.replace("_", "-") + ("" if value is True else f"={value}"))
+    """The command of jobs/train.py. Keywords are its flags."""
+    flags = as_flags({"pp": pp, "dp": dp, "tp": tp, **options})
     ranks = pp * dp * tp
     return torchrun(ranks, "train.py", *flags) if ranks > 1 else [sys.executable, JOBS / "train.py", *flags]
 
@@ -39,7 +48,7 @@ class Training:
     """A running jobs/train.py, steered through its control folder."""
 
     def __init__(self, product, traced=True, env=None, wrapper=(), **options):
-        self.ranks = options.get("pp", 1) * options.get("dp", 1) * options.get("tp", 1)
+        self.ranks = rank_count(options)
         self._control = product.new_path("control")
         self._control.mkdir()
         command = [*wrapper, *training(control=self._control, **options)]
@@ -85,3 +94,60 @@ def training_in_turn(product, **options):
         finally:
             job.stop()
     job.process.succeed()
+
+
+def rank_count(options):
+    return options.get("pp", 1) * options.get("dp", 1) * options.get("tp", 1)
+
+
+class TimedJob:
+    """A job that obeys jobs/commands.py. Under MPS its ranks get equal shares of the GPU, or `shares` of those."""
+
+    def __init__(self, product, name, script, options, traced=True, shares=None, env=None):
+        self._product, self.name, self.processes = product, name, []
+        count = rank_count(options)
+        common = {"NDTRACE_JOB": name, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master_port(), "WORLD_SIZE": count}
+        common.update(LOCAL_RANK=0, LOCAL_WORLD_SIZE=1, OMP_NUM_THREADS=1, HF_HUB_OFFLINE=1, **(env or {}))
+        for rank in range(count):
+            percent = round(96 // count * (shares or {}).get(rank, 1))
+            own = {**common, "RANK": rank, "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": percent}
+            command = [sys.executable, JOBS / script, *as_flags(options)]
+            self.processes.append((product.inject if traced else product.spawn)(command, own))
+
+    def begin(self, steps, by_rank=None):
+        """`by_rank` has further keys of some ranks' commands."""
+        for rank, process in enumerate(self.processes):
+            process.send(json.dumps({"steps": steps, **(by_rank or {}).get(rank, {})}))
+
+    def times_s(self):
+        """Waits for the steps, and returns rank 0's times."""
+
+        def all_answered():
+            for process in self.processes:
+                assert process.exit_code is None, process.describe()
+            return all(process.has_answered() for process in self.processes)
+
+        wait_until(all_answered, f"the steps of {self.name}")
+        return json.loads(self.processes[0].answers()[-1])
+
+    def run(self, steps, by_rank=None):
+        self.begin(steps, by_rank)
+        return self.times_s()
+
+    def record(self, steps, by_rank=None):
+        """Like run(), and also returns a capture of those steps."""
+        self._product.start(len(self.processes), "--job", self.name)
+        times_s = self.run(steps, by_rank)
+        return times_s, self._product.stop("--job", self.name)
+
+    def end_input(self):
+        """The ranks then end by themselves, which unlike a kill cannot harm MPS's other clients."""
+        for process in self.processes:
+            process.end_input()
+
+    def finish(self):
+        self.end_input()
+        for process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeout_s=2)
+            process.kill()

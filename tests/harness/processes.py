@@ -64,9 +64,12 @@ class Process:
         """None while it runs; minus the signal's number if one ended it."""
         return self._popen.poll()
 
+    def end_input(self):
+        self._popen.stdin.close()
+
     def wait(self, timeout_s=TIMEOUT_S):
         """Ends the process's input and returns its exit code."""
-        self._popen.stdin.close()
+        self.end_input()
         return self._popen.wait(timeout_s)
 
     def succeed(self, timeout_s=TIMEOUT_S):
@@ -92,10 +95,13 @@ class Process:
     def answers(self):
         return [line[4:].strip() for line in self.stdout.splitlines() if line.startswith("done")]
 
+    def has_answered(self):
+        return len(self.answers()) >= self._commands_sent
+
     def do(self, *lines):
         """Sends commands, waits for all that were sent, and returns the last answer."""
         self.send(*lines)
-        self.wait_for(lambda: len(self.answers()) >= self._commands_sent, f"the answer to {lines}")
+        self.wait_for(self.has_answered, f"the answer to {lines}")
         return self.answers()[-1]
 
     def signal(self, number):

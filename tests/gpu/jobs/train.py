@@ -15,10 +15,12 @@ import contextlib
 import itertools
 import os
 import signal
+import tempfile
 import time
 from pathlib import Path
 
 import ranks
+import schedules
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -30,7 +32,7 @@ def parse_arguments():
     for axis in ("pp", "dp", "tp"):
         parser.add_argument(f"--{axis}", type=int, default=1)
     parser.add_argument("--data-parallel", choices=["fsdp", "ddp"], default="fsdp")
-    parser.add_argument("--schedule", choices=["1f1b", "gpipe", "interleaved"], default="1f1b")
+    parser.add_argument("--schedule", choices=schedules.CLASSES, default="1f1b")
     parser.add_argument("--microbatches", type=int, default=4)
     parser.add_argument("--steps", type=int, help="default: until the stop file exists")
     parser.add_argument("--layers", type=int, default=2, help="in each stage")
@@ -39,6 +41,8 @@ def parse_arguments():
     parser.add_argument("--nvtx", action="store_true", help="name steps and phases with NVTX ranges")
     parser.add_argument("--deterministic", action="store_true", help="needs CUBLAS_WORKSPACE_CONFIG=:4096:8")
     parser.add_argument("--item", action="store_true", help="wait for the loss in a stream's sync, not in a copy")
+    parser.add_argument("--evaluate-every", type=int, help="in steps; not in a pipeline")
+    parser.add_argument("--checkpoint-every", type=int, help="in steps; rank 0 writes it, and no barrier follows")
     parser.add_argument("--control", type=Path)
     parser.add_argument("--pause-at", type=lambda text: {int(step) for step in text.split(",")}, default=set())
     parser.add_argument("--fault", choices="slow-gpu slow-host sleep stuck-gpu sigstop sigkill skip-collective".split())
@@ -171,12 +175,7 @@ def pipeline(args, models, count, mesh, batch, named):
 
     group = mesh.get_group("pp")
     stages = [NamedStage(model, index, count, batch.device, group=group) for index, model in models.items()]
-    kind, own = {
-        "1f1b": (pipelining.Schedule1F1B, stages[0]),
-        "gpipe": (pipelining.ScheduleGPipe, stages[0]),
-        "interleaved": (pipelining.ScheduleInterleaved1F1B, stages),
-    }[args.schedule]
-    schedule = kind(own, args.microbatches, loss_fn=lambda loss, _target: loss)
+    schedule = schedules.build(args.schedule, stages, args.microbatches, lambda loss, _target: loss)
 
     def passes():
         inputs = [batch] if 0 in models else []
@@ -186,6 +185,20 @@ def pipeline(args, models, count, mesh, batch, named):
         return losses
 
     return passes
+
+
+def evaluate(args, model, batch):
+    with torch.no_grad():
+        total = sum(model(microbatch) for microbatch in 3 * batch.chunk(args.microbatches))
+    if dist.is_initialized():
+        dist.all_reduce(total)
+    return total.item()
+
+
+def write_checkpoint(models, optimizer):
+    with tempfile.TemporaryFile() as file:
+        torch.save([optimizer.state_dict(), *(model.state_dict() for model in models.values())], file)
+        os.fsync(file.fileno())
 
 
 def train(args, rank, device):
@@ -198,9 +211,9 @@ def train(args, rank, device):
         mesh = dist.device_mesh.init_device_mesh(device.type, shape, mesh_dim_names=("pp", "dp", "tp"))
         ranks.barrier()
     position, replica = divmod(rank // args.tp, args.dp)
-    count = args.pp * (2 if args.schedule == "interleaved" and args.pp > 1 else 1)
+    count, own = schedules.stages(args.schedule, args.pp, position)
     fault = Fault(args, rank)
-    models = {index: build_stage(args, fault, index, count, mesh, device) for index in range(position, count, args.pp)}
+    models = {index: build_stage(args, fault, index, count, mesh, device) for index in own}
     optimizer = torch.optim.Adam([p for model in models.values() for p in model.parameters()], lr=1e-4)
     torch.manual_seed(1000 + replica)
     batch = torch.randn(args.microbatches * args.tokens, args.hidden, device=device)
@@ -228,6 +241,10 @@ def train(args, rank, device):
             loss, stop = (totals[0].item(), totals[1].item()) if args.item else totals.tolist()
         if rank == 0:
             print(f"step {step} loss {loss / (args.dp * args.tp)!r}", flush=True)
+        if args.evaluate_every and (step + 1) % args.evaluate_every == 0:
+            evaluate(args, models[0], batch)
+        if args.checkpoint_every and (step + 1) % args.checkpoint_every == 0 and rank == 0:
+            write_checkpoint(models, optimizer)
         if args.control:
             with (args.control / f"progress.{rank}").open("a") as progress:
                 progress.write(".")
