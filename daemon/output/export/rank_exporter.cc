@@ -48,13 +48,16 @@ std::string PassName(const Pass& pass, bool brief) {
   const std::string_view name = PhaseName(pass.phase);
   if (pass.phase != Phase::kForward && pass.phase != Phase::kBackward) return std::string(name);
   const std::string number = pass.microbatch >= 0 ? absl::StrCat(pass.microbatch) : "";
-  if (brief) return absl::StrFormat("%s %s", number, name.substr(0, name.find('-')));
-  return absl::StrFormat("%s%s%s", name, number.empty() ? "" : " ", number);
+  const std::string half = pass.gradients == Pass::kAll ? "" : absl::StrFormat(" (%s)", GradientsName(pass.gradients));
+  if (brief) return absl::StrFormat("%s %s%s", number, name.substr(0, name.find('-')), half);
+  return absl::StrFormat("%s%s%s%s", name, number.empty() ? "" : " ", number, half);
 }
 
 void WritePass(TrackWriter& writer, TrackWriter::Track& track, const Pass& pass, Slice::Category category) {
-  const Slice::Argument arguments[] = {
-      {"source", SourceName(pass.source)}, IfKnown("step", pass.step), IfKnown("microbatch", pass.microbatch)};
+  const Slice::Argument arguments[] = {{"source", SourceName(pass.source)},
+                                       IfKnown("step", pass.step),
+                                       IfKnown("microbatch", pass.microbatch),
+                                       IfKnown("chunk", pass.microbatch >= 0 ? pass.chunk : -1)};
   const uint32_t name = writer.InternName(PassName(pass, category == Slice::kOverview));
   writer.AddSlice(track, {pass.start_ns, pass.end_ns - pass.start_ns, name, category, arguments});
 }
@@ -62,7 +65,10 @@ void WritePass(TrackWriter& writer, TrackWriter::Track& track, const Pass& pass,
 }  // namespace
 
 std::string StepSliceName(const Timeline& timeline, int step) {
-  return absl::StrCat("step ", step, timeline.steps[step].warm_up ? " (warm-up)" : "");
+  const StepKind kind = timeline.steps[step].kind;
+  const bool serves = kind == StepKind::kPrefill || kind == StepKind::kDecode;
+  return absl::StrCat("step ", step, serves ? absl::StrFormat(" (%s)", StepKindName(kind)) : "",
+                      timeline.steps[step].warm_up ? " (warm-up)" : "");
 }
 
 RankExporter::RankExporter(ExportContext& context, size_t index, const RankTimeline& data,
@@ -171,6 +177,15 @@ void RankExporter::WriteSteps() {
         IfKnown("step", step.step), {"warm_up", warm_up}, {"source", timeline.step_source}};
     const uint32_t name = writer_.InternName(StepSliceName(timeline, step.step));
     writer_.AddSlice(TrackOf(kSteps), {step.start_ns, step.end_ns - step.start_ns, name, Slice::kStep, arguments});
+    const RankStep& next = (&step)[&step != &data_.steps.back()];
+    if (next.step != step.step + 1 || !ShowsStep(next.step, next.start_ns)) continue;
+    const auto interludes = std::ranges::equal_range(timeline.interludes, step.step, {}, &Interlude::after_step);
+    for (const Interlude& each : interludes) {
+      const JobTime from = std::max(each.start_ns, step.end_ns), to = std::min(each.end_ns, next.start_ns);
+      const std::string kind(InterludeKindName(each.kind));
+      if (from < to)
+        writer_.AddSlice(TrackOf(kSteps), {from, to - from, writer_.InternName("interlude: " + kind), Slice::kStep});
+    }
   }
 }
 

@@ -74,8 +74,8 @@ Json RankSlices(const RankTimeline& rank, const PageScope& scope, bool full, int
       const Match& match = rank.MatchesOf(index)[call];
       calls.push_back({operation.function, operation.bytes, match.group, match.peer, match.state, match.id});
     }
-    slice.insert(slice.end(), {label.axis, label.matched ? label.wait_ns : -1, label.waited_for, label.operation_count,
-                               std::move(calls)});
+    slice.insert(slice.end(), {label.axis, label.matched ? label.wait_ns : -1, label.last_to_start,
+                               label.operation_count, std::move(calls)});
     operations.push_back(std::move(slice));
   }
   return {{"full", full},

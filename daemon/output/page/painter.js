@@ -106,7 +106,7 @@ class Painter {
     this.pen.strokeStyle = this.colour("ink");
     this.pen.lineWidth = slice === selected ? 2 : 1;
     this.pen.strokeRect(extent[0] - 1, y, extent[1] + 2, height);
-    if (slice.track.index !== selected.waitedFor) return;
+    if (slice.track.index !== selected.lastToStart) return;
     const left = extent[0] - 32;
     this.box("ink", left, y - 1, 30, height + 2);
     this.text("card", "last", left + 15, y + height / 2 + 0.5, "center");

@@ -34,8 +34,8 @@ const tracks = report.timeline.ranks.flatMap((data, index) => {
     match,
   });
   const operation = (fields) => {
-    const [axis, wait, waitedFor, callCount, calls] = fields.slice(3);
-    return Object.assign(slice(fields), { axis: axes[axis], wait, waitedFor, callCount, calls: calls.map(call) });
+    const [axis, wait, lastToStart, callCount, calls] = fields.slice(3);
+    return Object.assign(slice(fields), { axis: axes[axis], wait, lastToStart, callCount, calls: calls.map(call) });
   };
   const run = (fields) => Object.assign(slice(fields), { busy: fields[3], hostLate: fields[4] });
   track.compute = data.compute.map(run).sort(byStart);

@@ -34,7 +34,7 @@ function describeSlice(slice, others, select) {
     return [title, facts([length, total("Compute", "busy"), total("Host late", "hostLate"), ...labels])];
   }
   const matched = slice.wait >= 0,
-    last = report.ranks[slice.waitedFor];
+    last = report.ranks[slice.lastToStart];
   const bound = slice.calls.some((call) => call.partial) ? "at least " : "";
   const doubt =
     last && last !== rank && [rank, last].some(({ clock }) => clock.bound_ns === null || clock.bound_ns > slice.wait);
@@ -45,7 +45,7 @@ function describeSlice(slice, others, select) {
       transfer = other.end - other.start - wait;
     return [
       element("button.link", { onclick: () => select(other) }, rankName(other.track.rank)),
-      other.track.index === slice.waitedFor ? element("b", {}, "last") : "",
+      other.track.index === slice.lastToStart ? element("b", {}, "last") : "",
       bar(
         [
           ["", other.start - first],

@@ -94,8 +94,11 @@ absl::Status ReadPhaseRows(TableSource& source, size_t index, TakeRow take) {
                     .start_ns = pass.start_ns,
                     .duration_ns = pass.end_ns - pass.start_ns,
                     .pass = &pass};
-    const SpanLabel label = {
-        .phase = pass.phase, .source = pass.source, .step = pass.step, .microbatch = pass.microbatch};
+    const SpanLabel label = {.phase = pass.phase,
+                             .source = pass.source,
+                             .step = pass.step,
+                             .microbatch = pass.microbatch,
+                             .chunk = pass.chunk};
     SetLabel(&label, row);
     if (!take(row)) return absl::OkStatus();
   }

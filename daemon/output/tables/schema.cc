@@ -86,6 +86,12 @@ ColumnList LabelColumns() {
           NDT_TEXT_IF(row.labelled, "phase_source", SourceName(row.label.source))};
 }
 
+ColumnList ScheduleColumns() {
+  return {
+      NDT_INTEGER_IF(row.label.microbatch >= 0, "chunk", row.label.chunk),
+      NDT_TEXT_IF(row.pass && row.pass->phase == Phase::kBackward, "gradients", GradientsName(row.pass->gradients))};
+}
+
 ColumnList CommunicationColumns() {
   return {NDT_TEXT_IF(row.label.axis != kNoAxis, "axis", AxisName(row.label.axis)),
           NDT_TEXT_IF(row.kernel, "matched", HowMatched(row)),
@@ -176,8 +182,13 @@ const std::vector<Table>& Tables() {
        Joined(
            {StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), CommunicationColumns(), OperationColumns()})},
       {"phases", ReadPhaseRows,
-       Joined({StepColumns(), LabelColumns(), TimeColumns(), PassColumns(), CommunicationColumns()})},
-      {"steps", ReadStepRows, Joined({StepColumns(), TimeColumns(), BreakdownColumns()})},
+       Joined(
+           {StepColumns(), LabelColumns(), TimeColumns(), PassColumns(), CommunicationColumns(), ScheduleColumns()})},
+      {"steps", ReadStepRows,
+       Joined({StepColumns(),
+               TimeColumns(),
+               BreakdownColumns(),
+               {NDT_TEXT_IF(row.step >= 0, "kind", StepKindName(row.timeline().steps[row.step].kind))}})},
       {"ranks", ReadRankRow, RankColumns()}};
   return tables;
 }

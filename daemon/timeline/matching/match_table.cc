@@ -160,6 +160,7 @@ std::vector<Match> MatchTable::Find(const RecordedJob& job, const Rank& rank, co
 
     match.state = collective->count == size && (is_pair || group.size_known) ? Match::kWhole : Match::kPartial;
     match.id = key->id();
+    match.last_to_start = collective->last;
     match.lead_ns = collective->last_start_ns - collective->second_start_ns;
     if (NeedsEveryRank(operation.function) || collective->last_start_ns <= span.end_ns()) {
       match.needs_last = true;

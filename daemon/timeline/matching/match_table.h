@@ -32,6 +32,7 @@ struct Match {
   GlobalRank peer = kNoRank;  // Or the root.
   State state = kUnmatched;
   uint64_t id = 0;           // Equal on all its ranks, and for a send and its receive. 0 if unmatched.
+  int last_to_start = -1;    // A rank's index.
   int waited_for = -1;       // The index of the last rank that this one needed, which may be itself.
   JobTime all_started_ns{};  // When that rank started.
   int64_t lead_ns = 0;       // How long the last rank of all started after the one before it.

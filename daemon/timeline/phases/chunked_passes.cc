@@ -13,6 +13,8 @@ namespace {
 // PyTorch computes the weights' gradients in one small call to autograd for each layer. Before each, the calling thread
 // launches a kernel or two, always the same ones.
 constexpr uint64_t kMostKernelsOfSmallRun = 6;
+// Less than this share of the usual forward pass is none, nor is three times that once all have run.
+constexpr double kLeastPassShare = 0.2;
 constexpr size_t kMostNamesBetweenWeights = 3;
 
 // Compute spans that follow each other, from the autograd thread or from another.
@@ -47,7 +49,8 @@ Segment SortRuns(const Digest& digest, std::span<const ThreadRun> runs, const Sc
       if (!runs[end].autograd) names.insert(digest.spans[runs[end].spans.front()].name), ++minor_runs;
     }
     if (end == first) segment.forward.Add(runs[end++]);
-    const bool side_by_side = schedule.kind == Schedule::kDualPipe && names.size() > kMostNamesBetweenWeights;
+    const bool side_by_side = schedule.kind == Schedule::kDualPipe && names.size() > 1 &&
+                              (names.size() > kMostNamesBetweenWeights || minor_runs < 2 * names.size());
     const bool has_weights = schedule.splits_backward() && !side_by_side && minor_runs > names.size();
     for (size_t i = first; i < end && (runs[first].autograd || is_minor(runs[first])); ++i) {
       // A minor run of the calling thread goes with the backward work that it prepares, or else that it follows.
@@ -93,17 +96,33 @@ std::vector<Segment> FindSegments(const Layout& layout, const RankTimeline& rank
   return segments;
 }
 
-// Gives a run's spans to passes, in proportion to `weights`.
+// Gives a run's spans to passes, in proportion to `weights`. A span is cut only if no end of a span is near.
 void DivideSpans(const Digest& digest, const ThreadRun& run, const std::vector<double>& weights,
                  std::span<ChunkedPass> passes) {
   const double scale = Share(run.kernels, std::reduce(weights.begin(), weights.end()));
-  double kernels = 0, until = weights.front() * scale;
+  double done = 0, until = weights.front() * scale;
   size_t pass = 0;
-  for (const uint32_t span : run.spans) {
-    while (pass + 1 < passes.size() && kernels + digest.spans[span].kernels / 2.0 > until)
-      until += weights[++pass] * scale;
-    passes[pass].spans.push_back(span);
-    kernels += digest.spans[span].kernels;
+  for (const uint32_t index : run.spans) {
+    const Span& span = digest.spans[index];
+    const auto time_at = [&](double kernels) {
+      return JobTime{span.start_ns} + std::llround(span.duration_ns * (kernels - done) / span.kernels);
+    };
+    const double end = done + span.kernels;
+    size_t owner = pass;
+    for (double from = done, most = 0;; until += weights[++pass] * scale) {
+      const double slack = weights[pass] * scale / 4;
+      const bool goes_on = pass + 1 == passes.size() || until + std::min(slack, span.kernels / 2.0) >= end;
+      const double to = goes_on ? end : until < from + slack && !passes[pass].spans.empty() ? from : until;
+      if (to > from) {
+        passes[pass].start_ns = std::min(passes[pass].start_ns, time_at(from));
+        passes[pass].end_ns = std::max(passes[pass].end_ns, time_at(to));
+        if (to - from > most) owner = pass, most = to - from;
+      }
+      if (goes_on) break;
+      from = std::max(from, to);
+    }
+    passes[owner].spans.push_back(index);
+    done = end;
   }
 }
 
@@ -116,7 +135,7 @@ class PassQueue {
   ScheduledPass At(int offset) const {
     return next_ + offset < order_.size() ? order_[next_ + offset] : ScheduledPass();
   }
-  // Of the chunk's last pass that stood alone; 0 if there was none.
+  // Of the chunk's last pass whose size was clear; 0 if there was none.
   double KernelsAt(int offset) const { return kernels_[At(offset).chunk]; }
 
   // Takes `count` passes, and as many more that send nothing as the run's kernels show.
@@ -128,13 +147,21 @@ class PassQueue {
            run.kernels >= std::reduce(weights.begin(), weights.end()) + KernelsAt(count) * 0.75) {
       weights.push_back(KernelsAt(count++));
     }
-    if (std::ranges::min(weights) == 0) weights.assign(count, 1);
-    if (count == 1) kernels_[At(0).chunk] = run.kernels;
-    for (int i = 0; i < count; ++i) passes.push_back({phase_, At(i)});
+    // One unknown size is what the others leave.
+    const double rest = run.kernels - std::reduce(weights.begin(), weights.end());
+    if (count == 1) {
+      kernels_[At(0).chunk] = weights[0] = run.kernels;
+    } else if (const auto unknown = std::ranges::find(weights, 0); std::ranges::count(weights, 0) == 1 && rest > 0) {
+      kernels_[At(unknown - weights.begin()).chunk] = *unknown = rest;
+    } else if (unknown != weights.end()) {
+      weights.assign(count, 1);
+    }
+    for (int i = 0; i < count; ++i) passes.push_back({phase_, At(i), At(i).split ? Pass::kInputs : Pass::kAll});
     DivideSpans(digest, run, weights, std::span(passes).last(count));
     next_ += count;
   }
 
+  size_t split_passes() const { return std::ranges::count(order_, true, &ScheduledPass::split); }
   bool is_used_up_exactly() const { return next_ == order_.size(); }
 
  private:
@@ -144,37 +171,16 @@ class PassQueue {
   size_t next_ = 0;
 };
 
-// Under DualPipe only some backward passes are split, and those have fewer kernels than their chunk's others. Each
-// weights' half is the oldest one's that lacks it; in a zero-bubble V, that of the chunk that has just run.
-void PairHalves(const Digest& digest, const Layout& layout, int stage, std::vector<ChunkedPass>& passes) {
-  const auto kernels = [&](const ChunkedPass* pass) {
-    return std::transform_reduce(pass->spans.begin(), pass->spans.end(), 0.0, std::plus(),
-                                 [&](uint32_t span) { return digest.spans[span].kernels; });
-  };
-  std::vector<ChunkedPass*> split;
-  std::vector<double> most(layout.chunks);
-  for (ChunkedPass& pass : passes) {
-    if (pass.phase != Phase::kBackward || pass.gradients == Pass::kWeights) continue;
-    split.push_back(&pass);
-    most[pass.scheduled.chunk] = std::max(most[pass.scheduled.chunk], kernels(&pass));
-  }
-  // The model's first chunk needs no gradient of its inputs, so PyTorch runs it whole.
-  std::ranges::stable_sort(split, {}, [&](const ChunkedPass* pass) {
-    return stage == 0 && pass->scheduled.chunk == 0 ? 2 : Share(kernels(pass), most[pass->scheduled.chunk]);
-  });
-  const size_t halves = std::ranges::count(passes, Pass::kWeights, &ChunkedPass::gradients);
-  const bool all_are_split = layout.schedule.kind == Schedule::kZeroBubble;
-  for (size_t i = 0; i < split.size(); ++i) {
-    const bool whole = stage == 0 && split[i]->scheduled.chunk == 0;
-    if (i < halves || (all_are_split && !whole)) split[i]->gradients = Pass::kInputs;
-  }
+// Each weights' half is that of the oldest pass that lacks one; in a zero-bubble V, of the chunk that has just run.
+void NumberWeightsHalves(const Schedule& schedule, std::vector<ChunkedPass>& passes) {
   std::vector<ScheduledPass> pending;
   for (size_t i = 0; i < passes.size(); ++i) {
     if (passes[i].gradients == Pass::kInputs) pending.push_back(passes[i].scheduled);
     if (passes[i].gradients != Pass::kWeights || pending.empty()) continue;
     const int chunk = passes[i - 1].gradients == Pass::kInputs ? passes[i - 1].scheduled.chunk : 1;
-    auto own = all_are_split && layout.schedule.v_shaped ? std::ranges::find(pending, chunk, &ScheduledPass::chunk)
-                                                         : pending.end();
+    auto own = schedule.kind == Schedule::kZeroBubble && schedule.v_shaped
+                   ? std::ranges::find(pending, chunk, &ScheduledPass::chunk)
+                   : pending.end();
     if (own == pending.end()) own = pending.begin();
     passes[i].scheduled = *own;
     pending.erase(own);
@@ -191,19 +197,32 @@ std::vector<ChunkedPass> FindChunkedPasses(const Layout& layout, int stage, cons
                                            uint32_t end) {
   const Digest& digest = rank.digest;
   std::vector<Segment> segments = FindSegments(layout, rank, first, end);
-  std::vector<uint64_t> weights_kernels;
-  for (const Segment& segment : segments) {
-    if (segment.weights.kernels > 0) weights_kernels.push_back(segment.weights.kernels);
-  }
-  const uint64_t usual_weights_kernels = Median(weights_kernels);
   PassQueue forward(layout, stage, Phase::kForward), backward(layout, stage, Phase::kBackward);
+  const auto busy_ns = [&](const ThreadRun& run) {
+    return std::transform_reduce(run.spans.begin(), run.spans.end(), 0.0, std::plus(),
+                                 [&](uint32_t span) { return digest.spans[span].busy_ns; });
+  };
+  double weights_kernels = 0, forward_ns = 0;
+  for (const Segment& segment : segments)
+    weights_kernels += segment.weights.kernels, forward_ns += busy_ns(segment.forward);
+  const double usual_weights_kernels = Share(weights_kernels, backward.split_passes());
+  const double usual_forward_ns = forward_ns / (layout.microbatches * layout.chunks);
   std::vector<ChunkedPass> passes;
+  ThreadRun begun;
+  int pending_halves = 0;
   for (Segment& segment : segments) {
-    // A backward pass whose result is not sent, although it should be, is the weights' half of an earlier one.
-    if (layout.schedule.splits_backward() && segment.sends_after == 0 && backward.At(0).sends) {
-      segment.weights.Add(std::exchange(segment.backward, {}));
-      std::ranges::sort(segment.weights.spans);
+    // Backward work whose result is not sent, although it should be, goes on after the transfer. Where the weights'
+    // halves show in no other way, it is one of those.
+    begun.Add(segment.backward);
+    segment.backward = std::exchange(begun, {});
+    if (layout.schedule.splits_backward() && segment.sends_after == 0 && backward.At(0).sends &&
+        &segment != &segments.back()) {
+      (weights_kernels == 0 ? segment.weights : begun) = std::exchange(segment.backward, {});
     }
+    // Scaling a chunk's gradients, or preparing a batch, is no forward pass.
+    const bool sends_result = segment.sends_after > 0 && segment.backward.kernels == 0 && !forward.is_used_up_exactly();
+    const double least_ns = (forward.is_used_up_exactly() ? 3 : 1) * kLeastPassShare * usual_forward_ns;
+    if (!sends_result && busy_ns(segment.forward) < least_ns) segment.forward = {};
     int forwards = segment.forward.kernels > 0, backwards = segment.backward.kernels > 0;
     int unexplained = segment.sends_after / layout.schedule.tensors_per_transfer -
                       (forwards > 0 && forward.At(0).sends) - (backwards > 0 && backward.At(0).sends);
@@ -222,16 +241,18 @@ std::vector<ChunkedPass> FindChunkedPasses(const Layout& layout, int stage, cons
     const size_t before = passes.size();
     forward.Take(digest, segment.forward, forwards, passes);
     backward.Take(digest, segment.backward, backwards, passes);
-    if (segment.weights.kernels > 0) {
-      const int count = std::max<int>(std::lround(Share(segment.weights.kernels, usual_weights_kernels)), 1);
+    pending_halves += std::ranges::count(passes.begin() + before, passes.end(), Pass::kInputs, &ChunkedPass::gradients);
+    if (segment.weights.kernels > 0 && pending_halves > 0) {
+      const int by_size =
+          std::clamp<int>(std::lround(Share(segment.weights.kernels, usual_weights_kernels)), 1, pending_halves);
+      const int count = &segment == &segments.back() ? pending_halves : by_size;
+      pending_halves -= count;
       passes.insert(passes.end(), count, {Phase::kBackward, {}, Pass::kWeights});
       DivideSpans(digest, segment.weights, std::vector<double>(count, 1), std::span(passes).last(count));
     }
-    std::stable_sort(passes.begin() + before, passes.end(), [](const ChunkedPass& a, const ChunkedPass& b) {
-      return (a.spans.empty() ? 0 : a.spans.front()) < (b.spans.empty() ? 0 : b.spans.front());
-    });
+    std::ranges::stable_sort(passes.begin() + before, passes.end(), {}, &ChunkedPass::start_ns);
   }
-  if (layout.schedule.splits_backward()) PairHalves(digest, layout, stage, passes);
+  if (layout.schedule.splits_backward()) NumberWeightsHalves(layout.schedule, passes);
   for (ChunkedPass& pass : passes) {
     if (!(pass.phase == Phase::kForward ? forward : backward).is_used_up_exactly()) pass.scheduled = {};
   }

@@ -15,6 +15,8 @@ struct ChunkedPass {
   ScheduledPass scheduled;  // Without a microbatch if the step does not have the passes that its schedule should.
   Pass::Gradients gradients = Pass::kAll;
   std::vector<uint32_t> spans;  // Its compute. Empty if no span's end parts it from its neighbour.
+  JobTime start_ns{kMaxTime};   // Within a span, times are interpolated by kernels.
+  JobTime end_ns{-kMaxTime};
 };
 
 // Spans `first` to `end` are a step up to its last backward work. Its transfers must have their phases already.

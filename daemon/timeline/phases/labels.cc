@@ -98,6 +98,7 @@ void LabelCommunication(const RecordedJob& job, const Layout& layout, const Rank
     if (match.state == Match::kUnmatched || match.all_started_ns <= ready_ns) continue;
     label.matched = true;
     label.waited_for = match.waited_for;
+    label.last_to_start = match.last_to_start;
     ready_ns = match.all_started_ns;
   }
   if (label.matched) label.wait_ns = std::clamp(ready_ns, span.start_ns, span.end_ns()) - span.start_ns;

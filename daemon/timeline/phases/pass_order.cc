@@ -16,7 +16,12 @@ std::vector<ScheduledPass> PassOrder(const Layout& layout, int stage, bool backw
     const bool ends_at_bottom = v_shaped ? turn == 1 : backward && turn == chunks - 1;
     const bool sends = !(ends_at_top && stage == stages - 1) && !(ends_at_bottom && stage == 0);
     for (; count > 0 && done[turn] < microbatches; --count, ++done[turn]) {
-      order.push_back({backward && breadth_first ? microbatches - 1 - done[turn] : done[turn], chunk, sends});
+      // DualPipe splits only its first and last passes. The model's first chunk has no inputs' half.
+      const int place = order.size();
+      const bool ramp = place < stages - stage - 1 || place >= 2 * microbatches - stages;
+      const bool split = backward && (stage > 0 || chunk > 0) &&
+                         (layout.schedule.kind == Schedule::kDualPipe ? ramp : layout.schedule.splits_backward());
+      order.push_back({backward && breadth_first ? microbatches - 1 - done[turn] : done[turn], chunk, sends, split});
     }
   };
   if (v_shaped) {

@@ -11,7 +11,8 @@ namespace ndtrace {
 struct ScheduledPass {
   int microbatch = -1;
   int chunk = 0;
-  bool sends = true;  // Otherwise its result stays on the rank: it is the model's first or last, or turns the V.
+  bool sends = true;   // Otherwise its result stays on the rank: it is the model's first or last, or turns the V.
+  bool split = false;  // A backward pass that leaves its weights' gradients for later.
 };
 
 // A stage's forward or backward passes in one step. Empty if the microbatches are unknown.

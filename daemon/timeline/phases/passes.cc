@@ -142,17 +142,15 @@ void UseChunkedPasses(const Layout& layout, int stage, uint32_t first, uint32_t 
   std::vector<const ChunkedPass*> pass_of(end - first);
   const std::vector<ChunkedPass> found = FindChunkedPasses(layout, stage, rank, first, end);
   for (const ChunkedPass& each : found) {
-    if (each.spans.empty()) continue;
-    Pass& pass = passes.emplace_back(
-        Pass{each.phase, each.phase == Phase::kBackward ? Source::kObserved : Source::kInferred,
-             rank.labels[first].step, each.scheduled.microbatch, JobTime{kMaxTime}, JobTime{-kMaxTime},
-             each.spans.front(), each.spans.back() + 1, each.scheduled.chunk, each.gradients});
-    for (const uint32_t span : each.spans) {
-      pass.start_ns = std::min(pass.start_ns, JobTime{spans[span].start_ns});
-      pass.end_ns = std::max(pass.end_ns, JobTime{spans[span].end_ns()});
-      pass_of[span - first] = &each;
-      rank.labels[span].source = pass.source;
-    }
+    if (each.end_ns < each.start_ns) continue;
+    const Source source = each.phase == Phase::kBackward && !each.spans.empty() ? Source::kObserved : Source::kInferred;
+    const uint32_t first_span = !each.spans.empty() ? each.spans.front()
+                                : passes.empty()    ? first
+                                                    : passes.back().end_span;
+    passes.push_back({each.phase, source, rank.labels[first].step, each.scheduled.microbatch, each.start_ns,
+                      each.end_ns, first_span, each.spans.empty() ? first_span : each.spans.back() + 1,
+                      each.scheduled.chunk, each.gradients});
+    for (const uint32_t span : each.spans) pass_of[span - first] = &each, rank.labels[span].source = source;
   }
   // Communication and copies go with the pass that they follow, and those of the autograd thread with a backward one.
   const ChunkedPass *latest = found.empty() ? nullptr : &found.front(), *latest_backward = nullptr;
@@ -199,7 +197,7 @@ void FindPasses(const Layout& layout, const Rank& owner, std::span<const Declara
       if (count >= 0 && layout.chunks == 1) scheduled.microbatch = count;
       if (count >= 0 && count < order.size()) scheduled = order[count];
     }
-    Pass pass{run.phase,          run.source,     step, scheduled.microbatch,   JobTime{kMaxTime},
+    Pass pass{run.phase,          run.source,     step,         scheduled.microbatch, JobTime{kMaxTime},
               JobTime{-kMaxTime}, run.first_span, run.end_span, scheduled.chunk};
     // Communication belongs to the pass that it follows, or to the first.
     for (uint32_t index = i == 0 ? first : run.first_span; index < (i + 1 < runs.size() ? runs[i + 1].first_span : end);

@@ -3,8 +3,10 @@
 // One rank's spans on job time, labelled with their phases, steps and waits.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "base/times.h"
@@ -24,7 +26,8 @@ struct SpanLabel {
   int step = -1;         // In JobSteps::steps.
   int microbatch = -1;
   int chunk = 0;
-  int waited_for = -1;  // As Match::waited_for, over all its operations.
+  int waited_for = -1;     // As Match::waited_for, over all its operations.
+  int last_to_start = -1;  // Of the operation that it waited for. A broadcast may end before that rank starts.
   int64_t wait_ns = 0;
   uint32_t first_operation = 0;
   uint32_t operation_count = 0;
@@ -46,6 +49,10 @@ struct Pass {
   int chunk = 0;
   Gradients gradients = kAll;
 };
+
+inline std::string_view GradientsName(Pass::Gradients gradients) {
+  return std::array{"all", "inputs", "weights"}[gradients];
+}
 
 // A step runs from the end of the one before, if that was recorded, to the end of its last span.
 struct RankStep {

@@ -133,6 +133,8 @@ class InterludeFinder {
     const double forward = Kernels(usual().middle, usual().end), forward_ns = Busy(usual().middle, usual().end);
     const double more = Share(static_cast<double>(junction.kernels) - usual().kernels, forward);
     if (more < kLeastEvaluation) return false;
+    // A job's first update also makes the optimizer's state.
+    if (step == 1 && Kernels(junction.update_end, junction.end) < (1 + kLeastEvaluation) * forward) return false;
     for (uint32_t span = junction.first; span < junction.end; ++span) {
       if (IsBackwardAt(span)) return false;
     }
