@@ -125,21 +125,22 @@ uint32_t FindPassBoundary(const Digest& digest, uint32_t first, uint32_t end) {
   return boundary;
 }
 
-Steps StepsFromStarts(const Digest& digest, const Collectives& all, const std::vector<size_t>& starts, size_t length) {
+StepList StepsFromStarts(const Digest& digest, const Collectives& all, const std::vector<size_t>& starts,
+                         size_t length) {
   const auto boundary = [&](size_t i) -> uint32_t {
     if (i == 0) return 0;
     const uint32_t first = all.spans[i - 1] + 1, end = i < all.size() ? all.spans[i] : digest.spans.size();
     const uint32_t found = FindPassBoundary(digest, first, end);
     return i == all.size() && found == first ? end : found;
   };
-  Steps steps;
+  StepList steps;
   for (const size_t start : starts) steps.push_back({boundary(start), boundary(start + length)});
   return steps;
 }
 
 }  // namespace
 
-Steps StepsByForwardPasses(const Digest& digest, const Steps& repeats) {
+StepList StepsByForwardPasses(const Digest& digest, const StepList& repeats) {
   const Collectives all = FindCollectives(digest);
   size_t unit = std::max<size_t>(RepeatingPattern::Find(all.tokens).size(), 1);
   // Where the host never waits, the forward and backward half of a step would pass for two.
@@ -160,7 +161,7 @@ Steps StepsByForwardPasses(const Digest& digest, const Steps& repeats) {
   return {};
 }
 
-Steps WithServingKinds(const Digest& digest, Steps steps) {
+StepList WithServingKinds(const Digest& digest, StepList steps) {
   std::vector<bool> replayed;
   std::vector<uint64_t> sizes;  // In proportion to the tokens: the usual collective's bytes, or else thread blocks.
   for (const StepBounds::Step& step : steps) {

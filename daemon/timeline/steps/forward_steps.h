@@ -9,9 +9,9 @@ namespace ndtrace {
 // Each pass through a model has the same collectives, whatever its shapes, and the work between two passes is unlike
 // that between two layers. Empty if the collectives show no such passes. `repeats` are those of the kernels' names, if
 // any.
-Steps StepsByForwardPasses(const Digest& digest, const Steps& repeats);
+StepList StepsByForwardPasses(const Digest& digest, const StepList& repeats);
 
 // Tells prefill from decode, by replays of a CUDA graph or else by size. Steps that are all alike are kOther.
-Steps WithServingKinds(const Digest& digest, Steps steps);
+StepList WithServingKinds(const Digest& digest, StepList steps);
 
 }  // namespace ndtrace

@@ -26,7 +26,7 @@ struct Junction {
 
 class InterludeFinder {
  public:
-  InterludeFinder(const Digest& digest, std::span<const Declaration> declarations, const Steps& steps)
+  InterludeFinder(const Digest& digest, std::span<const Declaration> declarations, const StepList& steps)
       : digest_(digest), declarations_(declarations), steps_(steps) {
     std::vector<int64_t> durations_ns;
     std::vector<std::pair<uint64_t, size_t>> kernels;
@@ -172,7 +172,7 @@ class InterludeFinder {
 
   const Digest& digest_;
   const std::span<const Declaration> declarations_;
-  const Steps& steps_;
+  const StepList& steps_;
   std::vector<Junction> junctions_;  // Entry i lies before step i + 1.
   size_t usual_step_ = 0;
   uint64_t usual_bytes_ = 0;
@@ -183,10 +183,10 @@ class InterludeFinder {
 
 }  // namespace
 
-Steps JoinedWithInterludes(const Digest& digest, std::span<const Declaration> declarations, Steps steps) {
+StepList JoinedWithInterludes(const Digest& digest, std::span<const Declaration> declarations, StepList steps) {
   if (steps.size() < 2) return steps;
   const InterludeFinder finder(digest, declarations, steps);
-  Steps joined = steps;
+  StepList joined = steps;
   for (size_t step = 1; step < steps.size(); ++step) {
     joined[step].before = finder.Before(step);
     joined[step].first_span = steps[step - 1].end_span;

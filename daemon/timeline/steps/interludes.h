@@ -8,6 +8,6 @@
 namespace ndtrace {
 
 // Makes each step begin where the one before it ends, and notes in `before` what is unusual where they meet.
-Steps JoinedWithInterludes(const Digest& digest, std::span<const Declaration> declarations, Steps steps);
+StepList JoinedWithInterludes(const Digest& digest, std::span<const Declaration> declarations, StepList steps);
 
 }  // namespace ndtrace

@@ -9,8 +9,8 @@
 namespace ndtrace {
 namespace {
 
-Steps StepsByKernelNames(const Digest& digest) {
-  Steps steps;
+StepList StepsByKernelNames(const Digest& digest) {
+  StepList steps;
   int64_t first = -1;
   for (uint32_t span = 0; span < digest.spans.size(); ++span) {
     if (digest.spans[span].has(Span::kBeginsRepeat)) first = span;
@@ -21,7 +21,7 @@ Steps StepsByKernelNames(const Digest& digest) {
   return steps;
 }
 
-Steps StepsByOperations(const Digest& digest) {
+StepList StepsByOperations(const Digest& digest) {
   std::vector<uint32_t> tokens, spans;
   for (const SpanOperation& each : digest.operations) {
     if (!each.large()) continue;
@@ -29,7 +29,7 @@ Steps StepsByOperations(const Digest& digest) {
     spans.push_back(each.span);
   }
   const RepeatingPattern pattern = RepeatingPattern::Find(tokens);
-  Steps steps;
+  StepList steps;
   for (const size_t start : pattern.FindRepetitions(tokens)) {
     const uint32_t first = start == 0 ? 0 : spans[start - 1] + 1, end = spans[start + pattern.size() - 1] + 1;
     if (first < end) steps.push_back({first, end});
@@ -38,7 +38,7 @@ Steps StepsByOperations(const Digest& digest) {
 }
 
 // Layers and microbatches repeat too. Unlike a step they may lack one of the passes, or the reduction of gradients.
-bool CouldBeSteps(const Digest& digest, std::span<const Declaration> declarations, const Steps& repeats) {
+bool CouldBeSteps(const Digest& digest, std::span<const Declaration> declarations, const StepList& repeats) {
   if (repeats.empty()) return false;
   // Each kind of work is a pass, or a communicator's large all-reduces and reduce-scatters.
   absl::flat_hash_set<int64_t> anywhere, in_first, in_last;
@@ -103,7 +103,7 @@ CpuUpdate FindCpuUpdate(const Digest& digest, const BetweenBackward& gap) {
 
 // A repetition begins wherever the recording did. In training, the optimizer and the next forward pass make the longest
 // gap between two backward passes, so each step is made to begin with that, or with what follows an update on the CPU.
-Steps BeginAfterBackward(const Digest& digest, std::span<const Declaration> declarations, const Steps& repeats) {
+StepList BeginAfterBackward(const Digest& digest, std::span<const Declaration> declarations, const StepList& repeats) {
   const std::vector<BetweenBackward> gaps = FindGapsBetweenBackward(digest, declarations);
   const auto from = [&](uint32_t span) {
     return std::ranges::upper_bound(gaps, span, {}, &BetweenBackward::first_span);
@@ -126,7 +126,7 @@ Steps BeginAfterBackward(const Digest& digest, std::span<const Declaration> decl
     return SumOverSpans(digest, step.first_span, step.end_span, &Span::kernels);
   };
   // The same gap of each repetition, and of the partial ones at both ends. An evaluation in it adds kernels.
-  Steps steps;
+  StepList steps;
   size_t regular = 0;
   for (size_t i = chosen; i + period < gaps.size(); i += period) {
     const StepBounds::Step step{bound(i), bound(i + period)};
@@ -138,8 +138,8 @@ Steps BeginAfterBackward(const Digest& digest, std::span<const Declaration> decl
 }
 
 // With no collective to count, work between repetitions that is about as long as one is a pass with other shapes.
-Steps WithPassesBetween(const Digest& digest, const Steps& repeats) {
-  Steps steps;
+StepList WithPassesBetween(const Digest& digest, const StepList& repeats) {
+  StepList steps;
   for (const StepBounds::Step& repeat : repeats) {
     const uint32_t from = steps.empty() ? repeat.first_span : steps.back().end_span;
     const uint64_t usual = SumOverSpans(digest, repeat.first_span, repeat.end_span, ComputeKernels);
@@ -153,10 +153,10 @@ Steps WithPassesBetween(const Digest& digest, const Steps& repeats) {
 }  // namespace
 
 StepBounds StepsByPeriod(const Digest& digest, std::span<const Declaration> declarations, bool has_backward) {
-  Steps repeats = StepsByKernelNames(digest);
+  StepList repeats = StepsByKernelNames(digest);
   if (!CouldBeSteps(digest, declarations, repeats)) repeats.clear();
   if (!has_backward) {
-    if (Steps passes = StepsByForwardPasses(digest, repeats); !passes.empty()) return {"period", std::move(passes)};
+    if (StepList passes = StepsByForwardPasses(digest, repeats); !passes.empty()) return {"period", std::move(passes)};
   }
   if (repeats.empty()) repeats = StepsByOperations(digest);
   if (!CouldBeSteps(digest, declarations, repeats)) return {};

@@ -15,8 +15,8 @@ constexpr double kWholeStepShare = 0.99;
 // What follows the optimizer and costs less than this share of a step may be bookkeeping, such as averaging the loss.
 constexpr double kBookkeepingShare = 0.05;
 
-Steps StepsByRanges(const Digest& digest, std::span<const Declaration> declarations) {
-  Steps steps;
+StepList StepsByRanges(const Digest& digest, std::span<const Declaration> declarations) {
+  StepList steps;
   int32_t range = -1;
   bool backward_inside = false, backward_outside = false;
   for (uint32_t span = 0; span < declarations.size(); ++span) {
@@ -27,7 +27,7 @@ Steps StepsByRanges(const Digest& digest, std::span<const Declaration> declarati
     steps.back().end_span = span + 1;
   }
   // Some jobs give the name "step" to the optimizer's.
-  return backward_outside && !backward_inside ? Steps() : steps;
+  return backward_outside && !backward_inside ? StepList() : steps;
 }
 
 // The optimizer's last span in each step, and how many kernels the optimizer had in that step.
@@ -91,14 +91,14 @@ uint32_t EndOfBookkeeping(const Digest& digest, uint32_t end, int64_t allowance_
   return end;
 }
 
-Steps StepsByOptimizer(const Digest& digest, std::vector<OptimizerStep> updates) {
+StepList StepsByOptimizer(const Digest& digest, std::vector<OptimizerStep> updates) {
   if (updates.size() < 2) return {};
   // The first update also makes the optimizer's state, so the last is compared with the one before it.
   const bool last_is_cut = updates.size() > 2 && updates.back().kernels < updates[updates.size() - 2].kernels;
   const int64_t step_busy_ns =
       SumOverSpans(digest, updates.front().last_span, updates.back().last_span, &Span::busy_ns) / (updates.size() - 1);
   if (last_is_cut) updates.pop_back();
-  Steps steps;
+  StepList steps;
   for (const OptimizerStep& update : updates) {
     const uint32_t first = steps.empty() ? 0 : steps.back().end_span;
     const uint32_t end = EndOfBookkeeping(digest, update.last_span + 1, kBookkeepingShare * step_busy_ns);
@@ -129,7 +129,7 @@ Steps StepsByOptimizer(const Digest& digest, std::vector<OptimizerStep> updates)
   return steps;
 }
 
-void SetStepTimes(const Digest& digest, bool continuous_time, Steps& steps) {
+void SetStepTimes(const Digest& digest, bool continuous_time, StepList& steps) {
   int64_t ended_ns = 0;
   uint32_t span = 0;
   for (StepBounds::Step& step : steps) {

@@ -54,7 +54,7 @@ struct StepBounds {
   bool known_to_be_whole = true;
 };
 
-using Steps = std::vector<StepBounds::Step>;
+using StepList = std::vector<StepBounds::Step>;
 
 // Adds up a field of spans `first` to `end`. The field is a member of Span or a function of one.
 auto SumOverSpans(const Digest& digest, uint32_t first, uint32_t end, auto field) {
