@@ -31,9 +31,10 @@ Verdict::Outcome OutcomeOf(const Timeline& timeline, const Report& report) {
   if (timeline.mesh.world_size == 1) return Verdict::kSingleRankJob;
   if (timeline.ranks.size() == 1) return Verdict::kOneRankCaptured;
   if (report.steady_steps.size() < kThresholds.min_steps) return Verdict::kTooFewSteps;
+  if (!timeline.miscounted_kernels.empty()) return Verdict::kWaitsCountAsCompute;
   const auto lost = [&](const Rank& rank) {
     const bool cut_off = !rank.complete && timeline.capture.parts[rank.part].manifest.end_ns() != 0;
-    return cut_off || rank.accounts[pb::RECORD_ACTIVITY].lost() > 0;
+    return cut_off || !rank.comparable();
   };
   const bool incomplete = !timeline.missing_ranks.empty() || std::ranges::any_of(timeline.ranks, lost);
   return incomplete ? Verdict::kIncompleteRanks : Verdict::kNoStraggler;

@@ -19,6 +19,7 @@ struct Verdict {
     kOneRankCaptured,
     kTooFewSteps,
     kIncompleteRanks,
+    kWaitsCountAsCompute,
   };
   struct Cost {
     enum Kind : uint8_t { kCompute, kExposedCommunication, kPipelineBubble, kLaunchBound };

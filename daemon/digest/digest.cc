@@ -12,10 +12,11 @@ namespace ndtrace {
 namespace {
 
 SpanBuilder::Context MakeContext(const Definitions& definitions, const Ledger& ledger,
-                                 std::span<const std::string> patterns) {
+                                 const CommunicationNames& names) {
   SpanBuilder::Context context;
-  for (const std::string& name : definitions.names()) context.kinds.push_back(SpanKindOf(KindOfKernel(name, patterns)));
   for (const std::string& name : definitions.names()) {
+    context.kinds.push_back(SpanKindOf(KindOfKernel(name, names)));
+    context.sampled.push_back(context.kinds.back() == Span::kCompute && !IsKnownToCompute(name));
     using enum SpanBuilder::Direction;
     context.directions.push_back(name.starts_with("Memcpy DtoH")   ? kToHost
                                  : name.starts_with("Memcpy HtoD") ? kToDevice
@@ -52,8 +53,8 @@ void RenumberNames(const Definitions& definitions, Digest& digest) {
 }  // namespace
 
 std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& ledger, const WorkSource& read_work,
-                                 std::span<const std::string> communication_patterns) {
-  const SpanBuilder::Context context = MakeContext(definitions, ledger, communication_patterns);
+                                 const CommunicationNames& names) {
+  const SpanBuilder::Context context = MakeContext(definitions, ledger, names);
   std::map<uint32_t, SpanBuilder> builders;
   read_work([&](std::span<const Work> chunk) {
     auto builder = builders.end();
@@ -75,7 +76,7 @@ std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& l
 
     pb::DigestHead& head = digest.head;
     head.set_device(device);
-    head.mutable_communication_patterns()->Assign(communication_patterns.begin(), communication_patterns.end());
+    head.mutable_communication_patterns()->Assign(names.patterns.begin(), names.patterns.end());
     definitions.CopyTo(*head.mutable_meta());
     RenumberNames(definitions, digest);
   }
@@ -88,15 +89,16 @@ std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& l
   return digests;
 }
 
-std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns) {
+std::vector<Digest> BuildDigests(ProcessReader& reader, const CommunicationNames& names) {
   std::vector<Digest> digests = BuildDigests(
       reader.definitions(), reader.ReadLedger(), [&](const auto& consume) { reader.ReadWork(consume); },
-      communication_patterns);
+      names);
   for (Digest& digest : digests) {
     pb::DigestHead& head = digest.head;
     head.mutable_meta()->MergeFrom(reader.recording());
     head.mutable_stored()->Assign(reader.stored().begin(), reader.stored().end());
     head.mutable_warnings()->Assign(reader.warnings().begin(), reader.warnings().end());
+    head.set_wild_activities(reader.wild_activities());
     head.set_clock_uncertainty_ns(reader.clock().uncertainty_ns());
   }
   return digests;

@@ -154,11 +154,11 @@ struct Digest {
 };
 
 // One digest for each GPU that ran a kernel, or a single empty one.
-std::vector<Digest> BuildDigests(ProcessReader& reader, std::span<const std::string> communication_patterns);
+std::vector<Digest> BuildDigests(ProcessReader& reader, const CommunicationNames& names);
 
 // The same from records in memory. The heads lack what only a reader knows: the window, tallies and warnings.
 using WorkSource = std::function<void(const std::function<void(std::span<const Work>)>&)>;
 std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& ledger, const WorkSource& read_work,
-                                 std::span<const std::string> communication_patterns);
+                                 const CommunicationNames& names);
 
 }  // namespace ndtrace

@@ -33,79 +33,39 @@ bool HeadIsSound(const pb::DigestHead& head) {
          std::ranges::all_of(head.kernel_totals(), sound_total);
 }
 
-absl::StatusOr<std::vector<Digest>> DigestSegments(const ProcessFiles& files) {
+absl::StatusOr<std::vector<Digest>> DigestSegments(const ProcessFiles& files, const CommunicationNames& names) {
   NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(files.segments));
-  std::vector<Digest> digests = BuildDigests(reader, CommunicationPatterns());
+  std::vector<Digest> digests = BuildDigests(reader, names);
   for (Digest& digest : digests) digest.head.set_segment_bytes(files.segment_bytes);
-  return digests;
-}
-
-// The rows stay serialized, which takes a quarter of the memory.
-absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files) {
-  NDT_ASSIGN_OR_RETURN(const std::vector<Digest> built, DigestSegments(files));
-  std::vector<LazyDigest> digests;
-  for (const Digest& digest : built) {
-    const auto blocks = std::make_shared<std::vector<std::string>>();
-    NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, kSpansPerBlock, [&](const pb::DigestRows& rows) {
-      blocks->push_back(rows.SerializeAsString());
-      return absl::OkStatus();
-    }));
-    digests.push_back({StoredHead(digest), files.segments.front().string(), blocks->size(),
-                       [blocks](size_t block) { return (*blocks)[block]; }});
-  }
   return digests;
 }
 
 // Reads the blocks of one digest in a file. A damaged one is made again if the segments are at hand.
 class StoredBlocks {
  public:
-  StoredBlocks(std::shared_ptr<const BlockReader> file, ProcessFiles files, size_t digest)
-      : file_(std::move(file)), files_(std::move(files)), digest_(digest) {}
+  StoredBlocks(std::shared_ptr<const BlockReader> file, ProcessFiles files, const pb::DigestHead& head, size_t digest)
+      : file_(std::move(file)), files_(std::move(files)), digest_(digest) {
+    names_.patterns.insert(head.communication_patterns().begin(), head.communication_patterns().end());
+  }
 
   void Add(const Block& block) { blocks_.push_back(block); }
 
   absl::StatusOr<std::string> Read(size_t block) {
     absl::StatusOr<std::string> stored = file_->ReadSerialized(blocks_[block]);
     if (stored.ok() || files_.segments.empty()) return stored;
-    std::call_once(once_, [&] { again_ = DigestInMemory(files_).value_or(std::vector<LazyDigest>()); });
+    std::call_once(once_, [&] { again_ = DigestInMemory(files_, names_).value_or(std::vector<LazyDigest>()); });
     return digest_ < again_.size() && block < again_[digest_].blocks ? again_[digest_].read_block(block) : stored;
   }
 
  private:
   std::shared_ptr<const BlockReader> file_;
   ProcessFiles files_;
+  CommunicationNames names_;
   size_t digest_;
   std::vector<Block> blocks_;
   std::once_flag once_;
   std::vector<LazyDigest> again_;
 };
-
-absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files) {
-  NDT_ASSIGN_OR_RETURN(BlockReader opened, BlockReader::Open(files.digest));
-  const auto file = std::make_shared<const BlockReader>(std::move(opened));
-  std::vector<LazyDigest> digests;
-  std::shared_ptr<StoredBlocks> blocks;
-  for (const Block& block : file->blocks()) {
-    if (block.type == pb::BLOCK_DIGEST_HEAD) {
-      blocks = std::make_shared<StoredBlocks>(file, files, digests.size());
-      digests.push_back({{}, files.digest.string(), 0, [blocks](size_t index) { return blocks->Read(index); }});
-      NDT_RETURN_IF_ERROR(file->Read(block, digests.back().head));
-    } else if (block.type == pb::BLOCK_DIGEST_ROWS && blocks != nullptr) {
-      blocks->Add(block);
-      ++digests.back().blocks;
-    }
-  }
-  if (digests.empty() || !file->damage().empty() || !std::ranges::all_of(digests, HeadIsSound, &LazyDigest::head))
-    return absl::DataLossError(absl::StrCat(files.digest.string(), " is damaged"));
-  return digests;
-}
-
-bool IsCurrent(const absl::StatusOr<std::vector<LazyDigest>>& digests, const ProcessFiles& files) {
-  if (!digests.ok()) return false;
-  const pb::DigestHead& head = digests->front().head;
-  return head.method() == kDigestMethod && head.segment_bytes() == files.segment_bytes &&
-         std::ranges::equal(head.communication_patterns(), CommunicationPatterns());
-}
 
 }  // namespace
 
@@ -121,12 +81,62 @@ absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const 
   });
 }
 
+// The rows stay serialized, which takes a quarter of the memory.
+absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files, const CommunicationNames& names) {
+  NDT_ASSIGN_OR_RETURN(const std::vector<Digest> built, DigestSegments(files, names));
+  std::vector<LazyDigest> digests;
+  for (const Digest& digest : built) {
+    const auto blocks = std::make_shared<std::vector<std::string>>();
+    NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, kSpansPerBlock, [&](const pb::DigestRows& rows) {
+      blocks->push_back(rows.SerializeAsString());
+      return absl::OkStatus();
+    }));
+    digests.push_back({StoredHead(digest), files.segments.front().string(), blocks->size(),
+                       [blocks](size_t block) { return (*blocks)[block]; }});
+  }
+  return digests;
+}
+
+absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files) {
+  NDT_ASSIGN_OR_RETURN(BlockReader opened, BlockReader::Open(files.digest));
+  const auto file = std::make_shared<const BlockReader>(std::move(opened));
+  std::vector<LazyDigest> digests;
+  std::shared_ptr<StoredBlocks> blocks;
+  for (const Block& block : file->blocks()) {
+    if (block.type == pb::BLOCK_DIGEST_HEAD) {
+      pb::DigestHead head;
+      NDT_RETURN_IF_ERROR(file->Read(block, head));
+      blocks = std::make_shared<StoredBlocks>(file, files, head, digests.size());
+      digests.push_back({std::move(head), files.digest.string(), 0, [blocks](size_t index) { return blocks->Read(index); }});
+    } else if (block.type == pb::BLOCK_DIGEST_ROWS && blocks != nullptr) {
+      blocks->Add(block);
+      ++digests.back().blocks;
+    }
+  }
+  if (digests.empty() || !file->damage().empty() || !std::ranges::all_of(digests, HeadIsSound, &LazyDigest::head))
+    return absl::DataLossError(absl::StrCat(files.digest.string(), " is damaged"));
+  return digests;
+}
+
+void AddStoredPatterns(const absl::StatusOr<std::vector<LazyDigest>>& stored, CommunicationNames& names) {
+  if (!stored.ok()) return;
+  const auto& patterns = stored->front().head.communication_patterns();
+  names.patterns.insert(patterns.begin(), patterns.end());
+}
+
+bool NeedsDigesting(const absl::StatusOr<std::vector<LazyDigest>>& stored, const ProcessFiles& files) {
+  return !files.segments.empty() && (!stored.ok() || stored->front().head.method() != kDigestMethod ||
+                                     stored->front().head.segment_bytes() != files.segment_bytes);
+}
+
 absl::Status WriteDigests(const std::filesystem::path& part) {
   NDT_ASSIGN_OR_RETURN(const std::vector<ProcessFiles> processes, ListProcesses(part));
+  CommunicationNames names = CommunicationNames::FromEnvironment();
+  for (const ProcessFiles& files : processes) AddStoredPatterns(OpenDigestFile(files), names);
   absl::Status outcome;
   for (const ProcessFiles& files : processes) {
-    if (files.segments.empty() || IsCurrent(OpenDigestFile(files), files)) continue;
-    const absl::StatusOr<std::vector<Digest>> digests = DigestSegments(files);
+    if (!NeedsDigesting(OpenDigestFile(files), files)) continue;
+    const absl::StatusOr<std::vector<Digest>> digests = DigestSegments(files, names);
     outcome.Update(digests.ok() ? WriteDigestFile(DigestPath(part, files.instance), *digests) : digests.status());
   }
   return outcome;
@@ -134,8 +144,10 @@ absl::Status WriteDigests(const std::filesystem::path& part) {
 
 absl::StatusOr<std::vector<LazyDigest>> OpenDigests(const ProcessFiles& files) {
   absl::StatusOr<std::vector<LazyDigest>> stored = OpenDigestFile(files);
-  if (files.segments.empty() || IsCurrent(stored, files)) return stored;
-  return DigestInMemory(files);
+  if (!NeedsDigesting(stored, files)) return stored;
+  CommunicationNames names = CommunicationNames::FromEnvironment();
+  AddStoredPatterns(stored, names);
+  return DigestInMemory(files, names);
 }
 
 }  // namespace ndtrace

@@ -10,7 +10,8 @@
 
 namespace ndtrace {
 
-// Makes or refreshes the digest of each process that has segments in the part.
+// Makes or refreshes the digest of each process that has segments in the part. Communication kernels are those of this
+// process's NDTRACE_COMMUNICATION_KERNELS and those that the part's digests already name.
 absl::Status WriteDigests(const std::filesystem::path& part);
 
 absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const Digest> digests,
@@ -18,5 +19,11 @@ absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const 
 
 // From the process's digest file or, if that is missing, stale or damaged, from its segments. Nothing is written.
 absl::StatusOr<std::vector<LazyDigest>> OpenDigests(const ProcessFiles& files);
+
+// The steps of that, for a caller that has several processes to classify alike.
+absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files);
+void AddStoredPatterns(const absl::StatusOr<std::vector<LazyDigest>>& stored, CommunicationNames& names);
+bool NeedsDigesting(const absl::StatusOr<std::vector<LazyDigest>>& stored, const ProcessFiles& files);
+absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files, const CommunicationNames& names);
 
 }  // namespace ndtrace

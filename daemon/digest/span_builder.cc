@@ -20,6 +20,8 @@ constexpr int64_t kCopyLeadNs = 50 * kMicrosecond;
 constexpr int64_t kShortestPauseNs = 200 * kMicrosecond;
 constexpr int64_t kPauseFactor = 4;
 constexpr size_t kMaxRunningKernels = 256;
+// A straggler spends little time in the kernel in which its peers wait, so not only the costliest are sampled.
+constexpr size_t kMostSampledKernels = 32;
 
 }  // namespace
 
@@ -42,6 +44,9 @@ void SpanBuilder::Add(const Work& work) {
     total.set_count(total.count() + 1);
     total.set_total_ns(std::min(total.total_ns() + (work.end_ns - work.start_ns), kMaxTime));
     total.set_longest_ns(std::max(total.longest_ns(), work.end_ns - work.start_ns));
+    if (item.work.name < samplers_.size() && context_.sampled[item.work.name] && !work.unfinished) {
+      samplers_[item.work.name].Add({work.start_ns, work.end_ns});
+    }
   } else if (work.kind == pb::ACTIVITY_MEMSET) {
     head_.set_memsets(head_.memsets() + 1);
   } else {
@@ -233,6 +238,13 @@ std::vector<KernelKey> SpanBuilder::Finish(Digest& digest) {
   std::erase_if(totals_, [](const pb::KernelTotal& total) { return total.count() == 0; });
   std::stable_sort(totals_.begin(), totals_.end(),
                    [](const auto& a, const auto& b) { return a.total_ns() > b.total_ns(); });
+  size_t sampled = 0;
+  for (pb::KernelTotal& total : totals_) {
+    const uint32_t name = total.name();
+    if (name < samplers_.size() && context_.sampled[name] && sampled++ < kMostSampledKernels) {
+      samplers_[name].CopyTo(total);
+    }
+  }
   head_.mutable_kernel_totals()->Assign(totals_.begin(), totals_.end());
   digest.head = std::move(head_);
   digest.spans = std::move(spans_);

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "daemon/digest/call_sampler.h"
 #include "daemon/digest/digest.h"
 #include "daemon/digest/period.h"
 #include "daemon/store/process_reader.h"
@@ -32,11 +33,12 @@ class SpanBuilder {
   struct Context {
     std::vector<Span::Kind> kinds;      // By name.
     std::vector<Direction> directions;  // Of copies, by name.
+    std::vector<uint8_t> sampled;       // By name: whether such a kernel might turn out to communicate.
     absl::flat_hash_set<uint32_t> autograd_threads;
     std::vector<int64_t> range_edges_ns;  // Sorted. No span holds launches from both sides of one.
   };
 
-  explicit SpanBuilder(const Context& context) : context_(context), totals_(context.kinds.size()) {}
+  explicit SpanBuilder(const Context& context) : context_(context), totals_(context.kinds.size()), samplers_(context.sampled.size()) {}
 
   void Add(const Work& work);
 
@@ -86,6 +88,7 @@ class SpanBuilder {
   const Context& context_;
   pb::DigestHead head_;
   std::vector<pb::KernelTotal> totals_;
+  std::vector<CallSampler> samplers_;
 
   int64_t any_until_ns_ = kNever;
   int64_t compute_until_ns_ = kNever;

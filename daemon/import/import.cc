@@ -13,6 +13,7 @@
 #include "base/parallel.h"
 #include "base/status.h"
 #include "daemon/import/numbering.h"
+#include "daemon/import/peers.h"
 #include "daemon/import/rank_writer.h"
 #include "daemon/import/read_trace.h"
 #include "daemon/store/capture.h"
@@ -302,6 +303,7 @@ absl::StatusOr<ImportSummary> ImportTraces(std::span<const fs::path> inputs, con
   std::vector<RankCalls*> calls;
   calls.reserve(ranks.size());
   for (StagedRank& rank : ranks) calls.push_back(&rank.calls);
+  for (std::string& note : ResolvePeers(calls)) summary.notes.push_back(std::move(note));
   for (std::string& note : NumberCalls(calls)) summary.notes.push_back(std::move(note));
   NDT_RETURN_IF_ERROR(ParallelFor(ranks.size(), [&](size_t index) {
     StagedRank& rank = ranks[index];

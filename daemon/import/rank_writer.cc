@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "daemon/store/spool.h"
+#include "daemon/store/wild_times.h"
 
 namespace ndtrace {
 namespace {
@@ -107,7 +108,7 @@ absl::Status WriteCalls(const std::filesystem::path& folder, const RankCalls& ra
     const uint64_t lost = kind == pb::RECORD_ACTIVITY ? written.lost_activities : 0;
     tally.set_kind(static_cast<pb::RecordKind>(kind));
     tally.set_produced(written.stored[kind] + lost);
-    if (lost > 0) (*tally.mutable_lost())["no_usable_time"] = lost;
+    if (lost > 0) (*tally.mutable_lost())[kNoUsableTime] = lost;
   }
   pb::Records closing;
   closing.mutable_meta()->mutable_tallies()->Assign(written.tallies.begin(), written.tallies.end());

@@ -40,6 +40,7 @@ struct CommunicationCall {
   int64_t start_ns = 0;  // Of its kernel.
   int64_t end_ns = 0;
   std::optional<int64_t> stated_sequence;  // Equal on all ranks of one operation, like PyTorch's Seq.
+  std::optional<int64_t> stated_peer;      // A global rank or one within the group; see ResolvePeers.
   int group_size = 0;                      // For a trace that gives the communicator's size alone.
   bool whole_buffer = false;               // `bytes` is yet to be divided among the ranks.
   Barrier barrier = kUndecided;

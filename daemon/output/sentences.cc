@@ -149,6 +149,8 @@ std::string OutcomeSentence(const Timeline& timeline, const Report& report) {
                           " after warm-up, no rank can be shown to be slow. Record more steps.");
     case Verdict::kIncompleteRanks:
       return "Inconclusive: no rank that was recorded in full holds the others up, but not all were.";
+    case Verdict::kWaitsCountAsCompute:
+      return "Inconclusive: a communication kernel counts as compute, which would hide a slow rank.";
     case Verdict::kNoGpuWork:
       break;
   }

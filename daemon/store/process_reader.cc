@@ -6,8 +6,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "base/clock.h"
 #include "base/sorting.h"
 #include "base/status.h"
+#include "daemon/store/wild_times.h"
 #include "proto/packed_columns.h"
 
 namespace ndtrace {
@@ -16,6 +18,8 @@ namespace {
 constexpr size_t kMaxReaderWarnings = 8;
 // Far more launches than CUDA lets a host run ahead by.
 constexpr size_t kLaunchesKept = size_t{1} << 18;
+// No activity that was timed rightly lies this far outside its recording.
+constexpr int64_t kRecordingMarginNs = 30 * kSecond;
 
 // For each block, the earliest time in it or in any later one.
 std::vector<int64_t> EarliestFromHere(const auto& blocks, auto earliest) {
@@ -107,6 +111,11 @@ absl::StatusOr<ProcessReader> ProcessReader::Open(std::span<const std::filesyste
       if (block.type == pb::BLOCK_DEVICE) reader.device_blocks_.push_back(where);
     }
   }
+  // A recording that was cut off has no end, but its clock was sampled until then.
+  int64_t end_ns = reader.recording_.end_ns();
+  for (const pb::ClockSample& sample : samples) end_ns = std::max(end_ns, std::min(sample.monotonic_ns(), kMaxTime));
+  reader.recorded_.Add(reader.recording_.begin_ns() - kRecordingMarginNs);
+  reader.recorded_.Add(end_ns > reader.recording_.begin_ns() ? end_ns + kRecordingMarginNs : kMaxTime + kMaxDuration);
   reader.clock_ = DeviceClock(std::move(samples));
   if (reader.clock_.jumps() > 0) reader.Warn("CUPTI's clock jumped, so kernels near that moment may be misplaced");
   return reader;
@@ -231,21 +240,27 @@ void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& c
   // A kernel may seem to start before its launch by the clocks' error.
   constexpr int64_t kLaunchMarginNs = 1'000'000;
   constexpr size_t kWorkPerCall = 16'384;
+  wild_activities_ = 0;
   LaunchWindow launches(*this);
   std::vector<Activity> rows;
   std::vector<ApiCall> calls;
   std::vector<Work> pending;
   for (size_t i = 0; i < device_blocks_.size(); ++i) {
     ReadDevice(device_blocks_[i], rows, calls);
-    stored_[pb::RECORD_ACTIVITY] += rows.size();
+    wild_activities_ += RemoveOutOfStreamOrder(rows).size();
     stored_[pb::RECORD_API_CALL] += calls.size();
     const size_t sorted = pending.size();
     for (const Activity& row : rows) {
       const int64_t start_ns = clock_.ToMonotonic(row.start, device_blocks_[i].seen_ns);
       const int64_t end_ns = start_ns + clock_.Scale(row.duration, start_ns);
+      if (start_ns < recorded_.earliest || end_ns > recorded_.latest) {
+        ++wild_activities_;
+        continue;
+      }
       pending.push_back({start_ns, end_ns, 0, row.correlation, row.size, row.graph_node, row.name, row.device,
                          row.stream, 0, row.kind, row.unfinished});
     }
+    stored_[pb::RECORD_ACTIVITY] += pending.size() - sorted;
     SortMostlySorted(pending, sorted, [](const Work& a, const Work& b) { return a.start_ns < b.start_ns; });
     const size_t ready = std::ranges::upper_bound(pending, earliest[i + 1], {}, &Work::start_ns) - pending.begin();
     for (size_t first = 0; first < ready; first += kWorkPerCall) {

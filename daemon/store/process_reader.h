@@ -63,6 +63,8 @@ class ProcessReader {
   const DeviceClock& clock() const { return clock_; }
   // Of the kinds that have been read.
   const RecordCounts& stored() const { return stored_; }
+  // How many ReadWork has left out for their times. They do not count as stored.
+  uint64_t wild_activities() const { return wild_activities_; }
   const std::vector<std::string>& warnings() const { return warnings_; }
 
   Ledger ReadLedger();
@@ -97,6 +99,8 @@ class ProcessReader {
   pb::Meta recording_;
   DeviceClock clock_;
   RecordCounts stored_{};
+  TimeRange recorded_;  // On the monotonic clock. No activity lies outside.
+  uint64_t wild_activities_ = 0;
   std::vector<std::string> warnings_;
 };
 

@@ -5,8 +5,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/parallel.h"
 #include "base/status.h"
+#include "daemon/timeline/job/classification.h"
 #include "daemon/timeline/job/open_job.h"
 #include "daemon/timeline/matching/rank_clocks.h"
+#include "daemon/timeline/matching/unnamed_communication.h"
 #include "daemon/timeline/phases/labels.h"
 #include "daemon/timeline/rank_scan.h"
 
@@ -43,6 +45,9 @@ absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions&
   NDT_ASSIGN_OR_RETURN(WithWarnings<RecordedJob> opened, OpenJob(std::move(capture), options));
   RecordedJob job = value_of(std::move(opened));
   std::vector<RankClock> clocks = value_of(AlignClocks(job));
+  const std::vector<std::string> inferred = InferCommunicationKernels(job, clocks);
+  NDT_ASSIGN_OR_RETURN(WithWarnings<RecordedJob> classified, ClassifyKernelsAlike(std::move(job), inferred));
+  job = value_of(std::move(classified));
 
   auto table = std::make_unique<MatchTable>();
   std::vector<absl::StatusOr<RankScan>> scans(job.ranks.size());

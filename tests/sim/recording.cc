@@ -196,7 +196,7 @@ Digest Reduce(const Recording& recording) {
   definitions.Merge(recording.meta).IgnoreError();  // Validate has kept the job within the bounds.
   Digest digest = std::move(BuildDigests(
       definitions, recording.ledger, [&](const auto& consume) { consume(recording.work); },
-      CommunicationPatterns())[0]);
+      CommunicationNames::FromEnvironment())[0]);
   pb::Meta& meta = *digest.head.mutable_meta();
   meta.set_begin_ns(recording.meta.begin_ns());
   meta.set_end_ns(recording.meta.end_ns());

@@ -41,7 +41,7 @@ PeerGroups GroupPeers(const DetectorInput& input) {
   for (int index = 0; index < timeline.ranks.size() && input.has_enough_steps(); ++index) {
     const Rank& rank = timeline.ranks[index];
     const auto present = [&](int step) { return input.profiles[index].steps[step].present; };
-    if (!std::ranges::all_of(input.steps, present) || rank.accounts[pb::RECORD_ACTIVITY].lost() > 0) {
+    if (!std::ranges::all_of(input.steps, present) || !rank.comparable()) {
       peers.excluded.push_back(index);
       continue;
     }

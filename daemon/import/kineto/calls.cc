@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "base/limits.h"
 
@@ -123,7 +124,7 @@ std::optional<KinetoCalls::Call> KinetoCalls::ParseCall(const JsonObject& args) 
     operation.peer = std::clamp<int64_t>(args["Rank"].Integer().value_or(-1), -1, kMaxRanks);
   }
   if (IsPointToPoint(operation.function)) {
-    call.global_peer = args[operation.function == pb::FUNCTION_SEND ? "Dst Rank" : "Src Rank"].Integer();
+    call.stated_peer = args[operation.function == pb::FUNCTION_SEND ? "Dst Rank" : "Src Rank"].Integer();
   } else if (const std::optional<int64_t> number = args["Seq"].Integer(); number && *number >= 0) {
     // A send's Seq counts the sends to all peers, so it differs from its receive's and is not used.
     call.stated_sequence = number;
@@ -282,7 +283,7 @@ std::vector<uint32_t> KinetoCalls::AddCommunicators(RankTrace& rank) {
   return ids;
 }
 
-void KinetoCalls::Finish(RankTrace& rank, CountedNotes& notes) {
+void KinetoCalls::Finish(RankTrace& rank, std::span<const Activity> untimed, CountedNotes& notes) {
   // Without CPU events, only the kernels describe the calls.
   const bool described = !described_.empty() ||
                          std::ranges::any_of(kernels_, [](const Kernel& kernel) { return kernel.call.has_value(); });
@@ -296,15 +297,17 @@ void KinetoCalls::Finish(RankTrace& rank, CountedNotes& notes) {
     return std::pair(call.event.begin_ns, call.event.begin_ns == 0 ? call.operation.correlation : 0);
   });
 
+  absl::flat_hash_set<uint32_t> lost;
+  for (const Activity& activity : untimed) lost.insert(activity.correlation);
   const std::vector<uint32_t> ids = AddCommunicators(rank);
   for (Call& call : calls) {
     Operation& operation = call.operation;
+    if (lost.contains(operation.correlation)) call.start_ns = call.end_ns = operation.correlation = 0;
     operation.thread = call.event.thread;
     operation.time_ns = call.event.begin_ns != 0 ? call.event.begin_ns : call.start_ns;
     operation.communicator = call.group < 0 ? 0 : ids[call.group];
     if (operation.communicator != 0) {
       const std::vector<GlobalRank>& members = groups_[call.group].members;
-      if (call.global_peer) operation.peer = std::ranges::find(members, *call.global_peer) - members.begin();
       if (operation.peer >= std::ssize(members)) operation.peer = -1;
     } else {
       operation.peer = -1;

@@ -34,8 +34,9 @@ class KinetoCalls {
   void AddBarrier(const HostEvent& event) { barriers_.push_back(event); }
   void AddKernel(const Activity& kernel, std::string_view name, const JsonObject& args);
 
-  // Fills the calls and communicators of a rank whose launches are sorted by correlation.
-  void Finish(RankTrace& rank, CountedNotes& notes);
+  // Fills the calls and communicators of a rank whose launches are sorted by correlation. The calls of `untimed`
+  // kernels keep their places in the numbering.
+  void Finish(RankTrace& rank, std::span<const Activity> untimed, CountedNotes& notes);
 
  private:
   struct Group {
@@ -47,7 +48,6 @@ class KinetoCalls {
   struct Call : CommunicationCall {
     HostEvent event;
     int group = -1;
-    std::optional<int64_t> global_peer;
   };
   struct Kernel {
     Activity activity;

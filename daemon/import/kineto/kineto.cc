@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "daemon/import/importer.h"
 #include "daemon/import/kineto/calls.h"
+#include "daemon/import/wild_events.h"
 #include "daemon/store/kernel_kinds.h"
 
 namespace ndtrace {
@@ -64,14 +65,13 @@ class KinetoReader final : public ChromeEventReader {
 
   absl::Status SetRankAndHost(std::string_view file_name);
   void NameThreads();
-  void DropUntimedActivities();
   absl::Status AddBaseTime();
 
   Trace trace_;
   RankTrace rank_;
   KinetoCalls calls_;
   JsonObject args_;
-  const std::vector<std::string> communication_patterns_ = CommunicationPatterns();
+  const CommunicationNames communication_names_ = CommunicationNames::FromEnvironment();
   std::vector<bool> communicates_;  // By the name's id.
   std::map<uint32_t, std::string> thread_names_;
   absl::flat_hash_set<uint32_t> backward_threads_;
@@ -136,12 +136,9 @@ absl::StatusOr<bool> KinetoReader::AddEvent(const JsonObject& event) {
 }
 
 void KinetoReader::AddActivity(const JsonObject& event, pb::ActivityKind kind) {
-  const int64_t start = event["ts"].Nanoseconds().value_or(-1);
-  const int64_t duration = event["dur"].Nanoseconds().value_or(-1);
-  if (start < 0 || start > kMaxTime || duration < 0 || duration > kMaxDuration) {
-    ++rank_.lost_activities;
-    return;
-  }
+  int64_t start = event["ts"].Nanoseconds().value_or(-1);
+  int64_t duration = event["dur"].Nanoseconds().value_or(-1);
+  if (start < 0 || start > kMaxTime || duration < 0 || duration > kMaxDuration) start = -1, duration = 0;
   args_.Parse(event["args"].text);
   const std::string_view name = event["name"].text;
   Activity activity{start, duration, static_cast<uint8_t>(kind), rank_.names.Id(name, trace_.counted_notes)};
@@ -159,7 +156,7 @@ void KinetoReader::AddActivity(const JsonObject& event, pb::ActivityKind kind) {
 
   while (communicates_.size() < rank_.names.names().size()) {
     const std::string& added = rank_.names.names()[communicates_.size()];
-    communicates_.push_back(KindOfKernel(added, communication_patterns_) == KernelKind::kCommunication);
+    communicates_.push_back(KindOfKernel(added, communication_names_) == KernelKind::kCommunication);
   }
   if (kind == pb::ACTIVITY_KERNEL && communicates_[activity.name] && activity.graph_node == 0) {
     calls_.AddKernel(activity, name, args_);
@@ -253,15 +250,6 @@ void KinetoReader::NameThreads() {
   }
 }
 
-// CUPTI gives work that it could not time the start 0.
-void KinetoReader::DropUntimedActivities() {
-  std::vector<Activity>& activities = rank_.activities;
-  const auto timed = std::ranges::find_if(activities, [](const Activity& activity) { return activity.start > 0; });
-  if (timed == activities.end() || timed->start < 3600 * kSecond) return;
-  rank_.lost_activities += timed - activities.begin();
-  activities.erase(activities.begin(), timed);
-}
-
 // Some versions state the base only after the events.
 absl::Status KinetoReader::AddBaseTime() {
   bool fits = base_ns_ >= 0 && base_ns_ <= kMaxTime;
@@ -283,13 +271,6 @@ absl::Status KinetoReader::AddBaseTime() {
 absl::StatusOr<Trace> KinetoReader::Finish(std::string_view file_name) {
   NDT_RETURN_IF_ERROR(SetRankAndHost(file_name));
   std::ranges::stable_sort(rank_.activities, {}, &Activity::start);
-  DropUntimedActivities();
-  if (rank_.activities.empty()) {
-    return absl::InvalidArgumentError("has no GPU activity (profile with ProfilerActivity.CUDA)");
-  }
-  if (rank_.lost_activities > 0) {
-    trace_.counted_notes["kernel(s), copies or memsets with no usable time were left out"] = rank_.lost_activities;
-  }
 
   // A runtime call and the driver call within it share a correlation.
   std::vector<Launch>& launches = rank_.launches;
@@ -301,9 +282,13 @@ absl::StatusOr<Trace> KinetoReader::Finish(std::string_view file_name) {
     if (launched.erase(launch.correlation) != 0) launches[kept++] = launch;
   }
   launches.resize(kept);
+  const std::vector<Activity> untimed = RemoveWildEvents(rank_, trace_.counted_notes);
+  if (rank_.activities.empty()) {
+    return absl::InvalidArgumentError("has no GPU activity (profile with ProfilerActivity.CUDA)");
+  }
 
   NameThreads();
-  calls_.Finish(rank_, trace_.counted_notes);
+  calls_.Finish(rank_, untimed, trace_.counted_notes);
   for (CommunicationCall& call : rank_.calls) {
     const auto name = thread_names_.find(call.operation.thread);
     if (name != thread_names_.end() && IsAutogradThread(name->second)) call.operation.flags |= pb::OPERATION_AUTOGRAD;

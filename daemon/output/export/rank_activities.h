@@ -15,9 +15,11 @@ namespace ndtrace {
 class RankActivities {
  public:
   RankActivities(const Rank& rank, const Definitions& definitions) : device_(rank.head().device()) {
-    const auto& stated = rank.head().communication_patterns();
-    const std::vector<std::string> patterns(stated.begin(), stated.end());
-    for (const std::string& name : definitions.names()) kinds_.push_back(SpanKindOf(KindOfKernel(name, patterns)));
+    CommunicationNames names;
+    for (const pb::KernelTotal& total : rank.head().kernel_totals()) {
+      names.decided[rank.name(total.name())] = total.communication();
+    }
+    for (const std::string& name : definitions.names()) kinds_.push_back(SpanKindOf(KindOfKernel(name, names)));
   }
 
   // A process may drive several GPUs, and each is a rank.

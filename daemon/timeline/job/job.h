@@ -51,6 +51,7 @@ struct Rank {
   LazyDigest digest;  // Times in its head are ProcessTime.
   std::array<Account, pb::RecordKind_ARRAYSIZE> accounts;
   bool complete = false;                        // Its recording ended in good order, so the accounts are final.
+  bool classified_alike = true;                 // Its digest counts the same kernels as communication as the others'.
   absl::flat_hash_map<uint32_t, int> group_of;  // From the process's id for a communicator to RecordedJob::groups.
 
   const pb::DigestHead& head() const { return digest.head; }
@@ -60,6 +61,9 @@ struct Rank {
     for (const Account& account : accounts) lost += account.lost();
     return lost;
   }
+  int64_t span_ns() const { return head().last_end_ns() - head().first_start_ns(); }
+  // Whether its times can be held against other ranks'. A loss too small to change them does not prevent that.
+  bool comparable() const;
   // The share of its communication that compute overlaps.
   double overlap_ratio() const { return Share(head().hidden_ns(), head().communication_ns()); }
   // For Span::name and KernelTotal::name; mangled.
@@ -86,6 +90,10 @@ struct RecordedJob {
   std::vector<Rank> ranks;  // In order of global rank.
   std::vector<Group> groups;
   int world_size = 1;  // As far as launchers and communicators tell. It counts missing ranks too.
+
+  CommunicationNames communication_names;
+  std::vector<std::string> inferred_kernels;    // They count as communication for their behaviour alone.
+  std::vector<std::string> miscounted_kernels;  // They communicate, but count as compute for lack of segments.
 
   // Those below `size` that the capture lacks.
   std::vector<GlobalRank> MissingRanks(int size) const;

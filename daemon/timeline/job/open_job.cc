@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/store/wild_times.h"
 
 namespace ndtrace {
 namespace {
@@ -48,6 +49,9 @@ void FillAccounts(const Part& part, Rank& rank) {
       }
     }
   }
+  if (const uint64_t wild = rank.head().wild_activities(); wild > 0) {
+    rank.accounts[pb::RECORD_ACTIVITY].losses[kNoUsableTime] += wild;
+  }
   for (int kind = 0; kind < pb::RecordKind_ARRAYSIZE; ++kind) {
     Account& account = rank.accounts[kind];
     if (kind < rank.head().stored_size()) account.stored = rank.head().stored(kind);
@@ -62,7 +66,8 @@ void FillAccounts(const Part& part, Rank& rank) {
   }
 }
 
-absl::StatusOr<WithWarnings<std::vector<Rank>>> OpenRanks(const Capture& capture) {
+// Adds the patterns that the digests were made with to `names`.
+absl::StatusOr<WithWarnings<std::vector<Rank>>> OpenRanks(const Capture& capture, CommunicationNames& names) {
   std::vector<Rank> processes;
   for (size_t part = 0; part < capture.parts.size(); ++part) {
     for (const ProcessFiles& files : capture.parts[part].processes) {
@@ -71,7 +76,12 @@ absl::StatusOr<WithWarnings<std::vector<Rank>>> OpenRanks(const Capture& capture
   }
   std::vector<absl::StatusOr<std::vector<LazyDigest>>> digests(processes.size());
   NDT_RETURN_IF_ERROR(ParallelFor(processes.size(), [&](size_t i) {
-    digests[i] = OpenDigests(processes[i].files);
+    digests[i] = OpenDigestFile(processes[i].files);
+    return absl::OkStatus();
+  }));
+  for (const auto& stored : digests) AddStoredPatterns(stored, names);
+  NDT_RETURN_IF_ERROR(ParallelFor(processes.size(), [&](size_t i) {
+    if (NeedsDigesting(digests[i], processes[i].files)) digests[i] = DigestInMemory(processes[i].files, names);
     return absl::IsUnimplemented(digests[i].status()) ? digests[i].status() : absl::OkStatus();
   }));
   WithWarnings<std::vector<Rank>> ranks;
@@ -196,9 +206,9 @@ int WorldSizeOf(const RecordedJob& job) {
 }  // namespace
 
 absl::StatusOr<WithWarnings<RecordedJob>> OpenJob(Capture capture, const TimelineOptions& options) {
-  RecordedJob job{.options = options};
+  RecordedJob job{.options = options, .communication_names = CommunicationNames::FromEnvironment()};
   NDT_ASSIGN_OR_RETURN(job.capture, OneAttemptOf(std::move(capture), options.attempt));
-  NDT_ASSIGN_OR_RETURN(WithWarnings<std::vector<Rank>> opened, OpenRanks(job.capture));
+  NDT_ASSIGN_OR_RETURN(WithWarnings<std::vector<Rank>> opened, OpenRanks(job.capture, job.communication_names));
   job.ranks = Numbered(WithoutIdleHelpers(std::move(opened.value)));
   std::vector<std::string> warnings = job.capture.warnings;
   std::ranges::move(opened.warnings, std::back_inserter(warnings));
