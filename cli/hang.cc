@@ -11,6 +11,7 @@
 #include "daemon/output/hang_render.h"
 #include "daemon/server/system.h"
 #include "daemon/store/snapshot_file.h"
+#include "daemon/timeline/timeline.h"
 
 namespace ndtrace {
 namespace {
@@ -31,6 +32,23 @@ absl::StatusOr<pb::JobSnapshot> AskDaemons(const ControlOptions& options) {
   return client.Snapshot(options.job);
 }
 
+// A recording beside the snapshot shows which kernels communicate. It is read only if that could change the answer.
+CommunicationNames CommunicationNamesFor(const pb::JobSnapshot& snapshot, const std::filesystem::path& capture) {
+  const auto has_stuck_gpu = [](const pb::HostSnapshot& host) {
+    return std::ranges::any_of(host.processes(), [](const pb::ProcessSnapshot& process) {
+      return process.device().state() == pb::GpuSnapshot::STUCK;
+    });
+  };
+  if (capture.empty() || std::ranges::none_of(snapshot.hosts(), has_stuck_gpu)) {
+    return CommunicationNames::FromEnvironment();
+  }
+  const absl::StatusOr<Timeline> timeline = Timeline::Open(capture, {});
+  if (!timeline.ok()) return CommunicationNames::FromEnvironment();
+  CommunicationNames names = timeline->communication_names;
+  for (const std::string& kernel : timeline->miscounted_kernels) names.decided[kernel] = true;
+  return names;
+}
+
 }  // namespace
 
 absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnapshot& snapshot) {
@@ -43,8 +61,8 @@ absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnap
   return WriteSnapshot(folder, snapshot);
 }
 
-absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json) {
-  NDT_ASSIGN_OR_RETURN(Hang hang, AnalyseHang(snapshot));
+absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json, const std::filesystem::path& capture) {
+  NDT_ASSIGN_OR_RETURN(Hang hang, AnalyseHang(snapshot, CommunicationNamesFor(snapshot, capture)));
   int64_t taken_ns = 0;
   for (const pb::HostSnapshot& host : snapshot.hosts()) taken_ns = std::max(taken_ns, host.wall_ns());
   const int64_t age_ns = absl::GetCurrentTimeNanos() - taken_ns;
@@ -63,7 +81,7 @@ absl::Status RunHang(const HangOptions& options) {
                        options.capture.empty() ? AskDaemons(options.control) : ReadSnapshot(options.capture));
   // The answer matters more than its copy.
   absl::Status saved = options.output.empty() ? absl::OkStatus() : SaveSnapshot(options.output, snapshot);
-  NDT_RETURN_IF_ERROR(PrintHang(snapshot, saved.ok() ? options.output : "", options.control.json));
+  NDT_RETURN_IF_ERROR(PrintHang(snapshot, saved.ok() ? options.output : "", options.control.json, options.capture));
   if (saved.ok() && !options.output.empty()) std::cerr << "Saved in " << Printable(options.output.string()) << "\n";
   return saved;
 }

@@ -91,8 +91,7 @@ std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& l
 
 std::vector<Digest> BuildDigests(ProcessReader& reader, const CommunicationNames& names) {
   std::vector<Digest> digests = BuildDigests(
-      reader.definitions(), reader.ReadLedger(), [&](const auto& consume) { reader.ReadWork(consume); },
-      names);
+      reader.definitions(), reader.ReadLedger(), [&](const auto& consume) { reader.ReadWork(consume); }, names);
   for (Digest& digest : digests) {
     pb::DigestHead& head = digest.head;
     head.mutable_meta()->MergeFrom(reader.recording());

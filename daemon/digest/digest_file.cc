@@ -107,7 +107,8 @@ absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files
       pb::DigestHead head;
       NDT_RETURN_IF_ERROR(file->Read(block, head));
       blocks = std::make_shared<StoredBlocks>(file, files, head, digests.size());
-      digests.push_back({std::move(head), files.digest.string(), 0, [blocks](size_t index) { return blocks->Read(index); }});
+      digests.push_back(
+          {std::move(head), files.digest.string(), 0, [blocks](size_t index) { return blocks->Read(index); }});
     } else if (block.type == pb::BLOCK_DIGEST_ROWS && blocks != nullptr) {
       blocks->Add(block);
       ++digests.back().blocks;

@@ -38,7 +38,8 @@ class SpanBuilder {
     std::vector<int64_t> range_edges_ns;  // Sorted. No span holds launches from both sides of one.
   };
 
-  explicit SpanBuilder(const Context& context) : context_(context), totals_(context.kinds.size()), samplers_(context.sampled.size()) {}
+  explicit SpanBuilder(const Context& context)
+      : context_(context), totals_(context.kinds.size()), samplers_(context.sampled.size()) {}
 
   void Add(const Work& work);
 

@@ -73,7 +73,8 @@ void DescribeGpu(const Intake& intake, bool flushed, bool busy, pb::ProcessSnaps
   const std::optional<Activity> earliest = intake.gpu.Earliest(intake.ledger.total());
   if (!earliest) return gpu.set_state(pb::GpuSnapshot::IDLE);
   gpu.set_kernel(intake.definitions.name(earliest->name));
-  const bool communicates = KindOfKernel(gpu.kernel(), CommunicationNames::FromEnvironment()) == KernelKind::kCommunication;
+  const bool communicates =
+      KindOfKernel(gpu.kernel(), CommunicationNames::FromEnvironment()) == KernelKind::kCommunication;
   gpu.set_state(communicates ? pb::GpuSnapshot::COMMUNICATING : pb::GpuSnapshot::STUCK);
   const std::optional<size_t> after = intake.ledger.CountAfter(earliest->correlation);
   if (after && *after < result.ledger().history_size()) gpu.set_operation(result.ledger().history_size() - *after - 1);

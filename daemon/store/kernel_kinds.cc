@@ -25,8 +25,8 @@ constexpr std::string_view kCommunicationTexts[] = {
 constexpr std::string_view kLibraryWords[] = {"nccl",        "nccldevkernel", "ncclkernel",      "mscclpp", "multimem",
                                               "userbuffers", "kuserbuffers",  "symmetricmemory", "symmmem"};
 // Operations, in the function's own name. A namespace such as FlashInfer's trtllm_allreduce also has local kernels.
-constexpr std::string_view kOperationWords[] = {"allreduce",      "allgather",     "reducescatter",  "alltoall",
-                                                "alltoallv",      "all2all",       "sendrecv",       "moea2adispatch",
+constexpr std::string_view kOperationWords[] = {"allreduce",     "allgather",      "reducescatter", "alltoall",
+                                                "alltoallv",     "all2all",        "sendrecv",      "moea2adispatch",
                                                 "moea2acombine", "multigpubarrier"};
 // Reductions within one GPU borrow the name.
 constexpr std::string_view kLocalWords[] = {"blockallreduce", "warpallreduce", "megamoe"};
@@ -36,8 +36,8 @@ constexpr std::string_view kCompilerPrefixes[] = {"triton_poi_", "triton_red_", 
                                                   "triton_for_", "triton_spl_", "loop_",       "input_",
                                                   "wrapped_",    "fusion_"};
 // In lower case. A product that is fused with a collective spends its time computing.
-constexpr std::string_view kComputeTexts[] = {"at::native::", "2at6native", "gemm",  "gemv",   "matmul", "nvjet",
-                                              "cublas",       "cudnn",      "fmha",  "flash_", "cub::",  "3cub"};
+constexpr std::string_view kComputeTexts[] = {"at::native::", "2at6native", "gemm", "gemv",   "matmul", "nvjet",
+                                              "cublas",       "cudnn",      "fmha", "flash_", "cub::",  "3cub"};
 
 bool HoldsAny(std::string_view text, const auto& parts) {
   return std::ranges::any_of(parts, [&](std::string_view part) { return text.find(part) != std::string_view::npos; });

@@ -247,7 +247,8 @@ void ProcessReader::ReadWork(const std::function<void(std::span<const Work>)>& c
   std::vector<Work> pending;
   for (size_t i = 0; i < device_blocks_.size(); ++i) {
     ReadDevice(device_blocks_[i], rows, calls);
-    wild_activities_ += RemoveOutOfStreamOrder(rows).size();
+    // An importer checks its own times, and its streams need not be CUDA's.
+    if (definitions_.process().cupti_version() != 0) wild_activities_ += RemoveOutOfStreamOrder(rows).size();
     stored_[pb::RECORD_API_CALL] += calls.size();
     const size_t sorted = pending.size();
     for (const Activity& row : rows) {

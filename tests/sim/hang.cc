@@ -42,7 +42,7 @@ class HangRun {
       const Task& task = runner.tasks[i];
       if (!task.done && job_.program(rank)[i].kernels > 0 && result.gpu.state() == pb::GpuSnapshot::IDLE) {
         result.gpu.set_state(task.operations.empty() ? pb::GpuSnapshot::STUCK : pb::GpuSnapshot::COMMUNICATING);
-        result.gpu.set_kernel("kernel");
+        result.gpu.set_kernel(task.operations.empty() ? "gemm_bf16_tn_128x256" : "ncclDevKernel_Generic");
         if (!task.operations.empty()) result.gpu.set_operation(result.enqueued.size());
       }
       result.enqueued.insert(result.enqueued.end(), task.operations.begin(), task.operations.end());

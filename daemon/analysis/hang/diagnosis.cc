@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/wait_graph.h"
@@ -41,6 +42,7 @@ class HangDiagnosis {
       FindNeverEntered(first_ended, halted > 0 || !std::ranges::all_of(hang_.findings, is_conclusive));
     }
     if (hang_.findings.empty() && !ended_early) FindEnded(first_ended);
+    if (hang_.findings.empty()) FindWaitsOutsideNccl();
     if (hang_.findings.empty()) FindNoneFinished();
     if (hang_.findings.empty()) return;
     std::set<GlobalRank> candidates(undecided_.begin(), undecided_.end());
@@ -385,6 +387,30 @@ class HangDiagnosis {
     // Ranks on hosts that were never asked are no sign of trouble.
     if (!hang_.failed_hosts.empty()) hang_.findings.push_back({"unknown", {}, candidates, summary});
     if (hang_.failed_hosts.empty() && !idle.empty()) hang_.warnings.push_back(summary);
+  }
+
+  // No ledger has the operations of other libraries, so only the GPUs show who waits for whom.
+  void FindWaitsOutsideNccl() {
+    const Nodes waiting = NodesWhere([&](int node) {
+      const Gpu& gpu = ProcessOf(node).device();
+      return gpu.state() == Gpu::COMMUNICATING && !gpu.has_operation() && !gpu.kernel().empty() &&
+             !absl::StrContains(gpu.kernel(), "nccl");
+    });
+    if (waiting.empty()) return;
+    const std::string kernel = "the kernel " + Demangle(ProcessOf(waiting[0]).device().kernel());
+    const Nodes others = NodesWhere([&](int node) { return GpuOf(node) != Gpu::COMMUNICATING; });
+    if (!job_.missing_ranks.empty()) {
+      ReportMissingRanks(others);
+    } else if (others.empty()) {
+      AddCandidates(waiting, "none_finished", absl::StrCat("All ranks are communicating, and ", kernel, " does not end"));
+    } else if (others.size() == 1 && GpuOf(others[0]) == Gpu::IDLE) {
+      AddRoot(others[0], "never_entered",
+              absl::StrCat("never entered ", kernel, ", which is running on ", Name(waiting), ", and its GPU is idle"),
+              std::nullopt);
+    } else {
+      AddCandidates(others, "never_entered",
+                    absl::StrCat("On ", Name(waiting), ", ", kernel, " waits for peers that no ledger names"));
+    }
   }
 
   void FindNoneFinished() {

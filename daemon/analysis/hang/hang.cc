@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/diagnosis.h"
+#include "daemon/analysis/hang/kernel_waits.h"
 #include "daemon/timeline/job/warnings.h"
 #include "proto/records.h"
 
@@ -60,9 +61,11 @@ void SetStateAndSummary(const SnapshotRanks& job, Hang& hang, bool all_ended) {
 
 }  // namespace
 
-absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot) {
-  NDT_ASSIGN_OR_RETURN(const SnapshotRanks job, SnapshotRanks::FromSnapshot(snapshot));
-  Hang hang{.job = snapshot.name(), .attempt = snapshot.attempt(), .ranks = job.size()};
+absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const CommunicationNames& names) {
+  Hang hang{.job = snapshot.name(), .attempt = snapshot.attempt()};
+  const std::optional<pb::JobSnapshot> marked = WithKernelWaitsMarked(snapshot, names, hang.warnings);
+  NDT_ASSIGN_OR_RETURN(const SnapshotRanks job, SnapshotRanks::FromSnapshot(marked ? *marked : snapshot));
+  hang.ranks = job.size();
   hang.missing_ranks = job.missing_ranks;
   for (const pb::HostSnapshot& host : snapshot.hosts()) {
     if (!host.problem().empty()) hang.failed_hosts.emplace_back(host.host(), host.problem());
@@ -82,7 +85,7 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot) {
     all_busy &= process.device().state() == pb::GpuSnapshot::BUSY;
     halted |= process.state() != pb::ProcessSnapshot::RUNNING;
     communicates |= !process.ledger().channels().empty() || process.ledger().graphs() ||
-                    process.device().state() == pb::GpuSnapshot::STUCK;
+                    process.device().state() == pb::GpuSnapshot::STUCK || process.device().state() == pb::GpuSnapshot::COMMUNICATING;
   }
   const int64_t pause_ns = std::max(kLeastHangNs, 2 * step_ns);
   hang.threshold_ns = halted ? kLeastHangNs : pause_ns;

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "base/clock.h"
 #include "base/ranks.h"
+#include "daemon/store/kernel_kinds.h"
 #include "proto/snapshot.pb.h"
 
 namespace ndtrace {
@@ -63,6 +64,6 @@ struct Hang {
 };
 
 // Fails if the snapshot is malformed.
-absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot);
+absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const CommunicationNames& names = CommunicationNames::FromEnvironment());
 
 }  // namespace ndtrace

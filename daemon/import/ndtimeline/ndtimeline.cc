@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
 #include "base/limits.h"
+#include "base/statistics.h"
 #include "base/status.h"
 #include "daemon/import/importer.h"
 #include "daemon/store/kernel_kinds.h"
@@ -39,7 +40,27 @@ struct PhaseWorker {
   int64_t dp = -1;
   int64_t tp = -1;
   std::vector<PhaseSpan> spans;
+  uint64_t wild_spans = 0;
 };
+
+// Removes the spans that lie far from the rest of their step.
+void RemoveWildSpans(PhaseWorker& worker) {
+  constexpr size_t kFewestSpans = 8;
+  std::map<int64_t, std::vector<int64_t>> starts_by_step;
+  for (const PhaseSpan& span : worker.spans) starts_by_step[span.step].push_back(span.start_ns);
+  std::map<int64_t, TimeRange> bounds;
+  for (const auto& [step, starts] : starts_by_step) {
+    if (starts.size() < kFewestSpans) continue;
+    const int64_t from_ns = Quantile(starts, 0.25), to_ns = Quantile(starts, 0.75);
+    const int64_t margin_ns = 10 * std::clamp(to_ns - from_ns, kSecond, kMaxDuration);
+    bounds[step] = {from_ns - margin_ns, to_ns + margin_ns};
+  }
+  worker.wild_spans = std::erase_if(worker.spans, [&](const PhaseSpan& span) {
+    const auto own = bounds.find(span.step);
+    return own != bounds.end() &&
+           (span.start_ns < own->second.earliest || span.start_ns + span.duration_ns > own->second.latest);
+  });
+}
 
 // The job's shape. Tensor ranks vary fastest.
 struct WorkerGrid {
@@ -125,6 +146,7 @@ class WorkerConverter {
   RankTrace Convert(int global_rank, const PhaseWorker& worker) {
     RankTrace rank;
     rank.process.set_rank(global_rank);
+    rank.lost_activities = worker.wild_spans;
     if (grid_) rank.process.set_world_size(grid_->size());
     communicators_.clear();
     int64_t now_ns = 0;
@@ -270,6 +292,10 @@ void NdtimelineReader::NameThread(JsonText thread, std::string_view label) {
 }
 
 absl::StatusOr<Trace> NdtimelineReader::Finish(std::string_view /*file_name*/) {
+  for (auto& [rank, worker] : workers_) {
+    RemoveWildSpans(worker);
+    other_spans_ += worker.wild_spans;
+  }
   std::erase_if(workers_, [](const auto& worker) { return worker.second.spans.empty(); });
   if (workers_.empty()) return absl::DataLossError("has no span with a usable time and thread");
   if (other_spans_ > 0)

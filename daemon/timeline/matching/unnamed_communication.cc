@@ -60,7 +60,7 @@ Ending CompareEnds(std::span<const SampledCall> own, std::span<const SampledCall
   }
   if (together < kNearlyAll * ends_ns.size()) return Ending::kApart;
   return waited >= kFewestCallsApart && waited >= kNearlyAll * apart ? Ending::kTogetherAfterWaiting
-                                                                      : Ending::kTogether;
+                                                                     : Ending::kTogether;
 }
 
 // Judges one kernel. Its groups are unknown, so a few ranks each look for a partner.

@@ -1,0 +1,53 @@
+#include "daemon/analysis/hang/kernel_waits.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "base/text.h"
+
+namespace ndtrace {
+
+std::optional<pb::JobSnapshot> WithKernelWaitsMarked(const pb::JobSnapshot& snapshot, const CommunicationNames& names,
+                                                     std::vector<std::string>& warnings) {
+  std::map<std::string, int> stuck_in;
+  bool has_cause = false;
+  for (const pb::HostSnapshot& host : snapshot.hosts()) {
+    for (const pb::ProcessSnapshot& process : host.processes()) {
+      if (process.device().state() == pb::GpuSnapshot::STUCK) ++stuck_in[process.device().kernel()];
+      // A rank's helpers, such as data loaders, are always idle.
+      if (process.communicators().empty() || process.state() == pb::ProcessSnapshot::UNWATCHED) continue;
+      has_cause |= process.state() != pb::ProcessSnapshot::RUNNING || process.device().state() == pb::GpuSnapshot::IDLE;
+    }
+  }
+  std::set<std::string> waits, shared;
+  for (const auto& [kernel, ranks] : stuck_in) {
+    const KernelKind kind = KindOfKernel(kernel, names);
+    if (kind == KernelKind::kCommunication) {
+      waits.insert(kernel);
+    } else if (ranks > 1 && kind == KernelKind::kCompute && !kernel.empty() && !IsKnownToCompute(kernel)) {
+      shared.insert(kernel);
+    } else {
+      has_cause = true;
+    }
+  }
+  for (const std::string& kernel : shared) {
+    const std::string fact = absl::StrCat(stuck_in[kernel], " ranks are in the kernel ", Demangle(kernel));
+    warnings.push_back(has_cause ? fact + ", so it is inferred to be communication that waits for another rank."
+                                 : fact + ". If it communicates, name it in NDTRACE_COMMUNICATION_KERNELS.");
+    if (has_cause) waits.insert(kernel);
+  }
+  if (waits.empty()) return std::nullopt;
+  pb::JobSnapshot marked = snapshot;
+  for (pb::HostSnapshot& host : *marked.mutable_hosts()) {
+    for (pb::ProcessSnapshot& process : *host.mutable_processes()) {
+      if (process.device().state() == pb::GpuSnapshot::STUCK && waits.contains(process.device().kernel())) {
+        process.mutable_device()->set_state(pb::GpuSnapshot::COMMUNICATING);
+      }
+    }
+  }
+  return marked;
+}
+
+}  // namespace ndtrace
