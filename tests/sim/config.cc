@@ -76,7 +76,13 @@ std::string Layout::ToString() const {
                     tied_embeddings ? " tied" : "");
   }
   return absl::StrCat(text, clips_gradients ? " clip" : "", logs_loss ? " loss" : "", barrier ? " barrier" : "",
-                      eager_init ? " eager" : "");
+                      eager_init ? " eager" : "", ring_as_all_to_all ? " all-to-all-ring" : "",
+                      cpu_optimizer ? " cpu-optimizer" : "", lookups ? " lookups" : "", serves ? " serving" : "");
+}
+
+std::string_view Fault::finding() const {
+  if (kind == kPauses) return kFaultNames[kSlowHost];
+  return kFaultNames[kind == kRaggedBatches || kind == kSlowLookups ? kDataImbalance : kind];
 }
 
 absl::Status Validate(const Config& config) {
@@ -91,11 +97,21 @@ absl::Status Validate(const Config& config) {
   if ((layout.sharding == Sharding::kHsdp) != (layout.replicas > 1) || layout.dp % layout.replicas != 0) {
     return refuse("HSDP, and nothing else, needs 2 or more replicas, which must divide dp");
   }
-  const bool interleaved = layout.schedule == Schedule::kInterleaved;
-  if (interleaved != (layout.chunks > 1) || (interleaved && (layout.pp == 1 || layout.microbatches % layout.pp != 0))) {
+  const bool interleaved = layout.schedule >= Schedule::kInterleaved;
+  if (interleaved != (layout.chunks > 1) ||
+      (interleaved && (layout.pp == 1 || (!layout.v_shaped() && layout.microbatches % layout.pp != 0)))) {
     return refuse("interleaving, and nothing else, needs 2 or more chunks and stages, and pp must divide microbatches");
   }
-  const int lowest = config.fault.kind == Fault::kDataImbalance ? -1 : 0;
+  if ((layout.v_shaped() && (layout.chunks != 2 || layout.tied_embeddings)) ||
+      (layout.schedule == Schedule::kDualPipeV && layout.microbatches < 2 * layout.pp)) {
+    return refuse("a V has 2 chunks and no tied embeddings, and DualPipeV needs twice as many microbatches as stages");
+  }
+  if (layout.serves && layout.world_size() != layout.tp) return refuse("a server has only tensor-parallel ranks");
+  if (config.fault.kind == Fault::kSlowLookups && !layout.lookups) return refuse("the layout has no lookups");
+  if (config.fault.period < 0 || (config.fault.kind == Fault::kRaggedBatches && config.fault.size >= 1)) {
+    return refuse("the fault's period or size is out of range");
+  }
+  const int lowest = config.fault.kind == Fault::kDataImbalance || config.fault.kind == Fault::kPauses ? -1 : 0;
   if (config.fault.rank < lowest || config.fault.rank >= layout.world_size() || config.fault.size < 0) {
     return refuse("the fault's rank or size is out of range");
   }
@@ -139,7 +155,7 @@ Fault RandomFault(const Layout& layout, uint64_t seed) {
   Random random({seed, 1});
   Fault fault{.rank = random.Below(layout.world_size()), .size = random.Uniform(0.1, 1)};
   while (true) {
-    fault.kind = static_cast<Fault::Kind>(1 + random.Below(kFaultNames.size() - 1));
+    fault.kind = static_cast<Fault::Kind>(1 + random.Below(Fault::kLostOverlap));
     if (fault.kind == Fault::kStageImbalance && layout.pp == 1) continue;
     if (fault.kind == Fault::kDataImbalance && layout.dp == 1) continue;
     if (fault.kind == Fault::kLostOverlap && (layout.dp == 1 || !layout.overlap)) continue;
@@ -151,6 +167,91 @@ Fault RandomFault(const Layout& layout, uint64_t seed) {
     if (fault.kind == Fault::kSlowLink) fault.size = random.Uniform(2, 9);
     return fault;
   }
+}
+
+Config RandomJobWith(Traffic traffic, uint64_t seed, int max_ranks) {
+  Random random({seed, 2});
+  Config config{.seed = seed, .steps = 12, .names_copies = true};
+  Layout& layout = config.layout;
+  const auto draw_until = [&](const auto& suits) {
+    do {
+      layout = RandomLayout(random.Next(), max_ranks);
+    } while (!suits());
+  };
+  draw_until([] { return true; });
+  switch (traffic) {
+    case Traffic::kPlain:
+      break;
+    case Traffic::kEvaluations:
+      config.interludes = {.evaluation_period = random.Pick({4, 5}), .evaluation_batches = random.Pick({1, 3, 8})};
+      break;
+    case Traffic::kCheckpoints:
+      config.interludes = {.checkpoint_period = random.Pick({4, 5, 7}),
+                           .checkpoint_by_rank_0 = random.Chance(0.5),
+                           .barrier_after_checkpoint = random.Chance(0.5)};
+      break;
+    case Traffic::kServing:
+      layout = {.tp = random.Pick({2, 4}), .layers = random.Pick({4, 8}), .serves = true};
+      config.steps = 40;
+      break;
+    case Traffic::kCpuOptimizer:
+      draw_until([&] { return layout.pp == 1 && layout.dp > 1 && layout.framework == Framework::kDeepSpeed; });
+      layout.sharding = Sharding::kZero2;
+      layout.cpu_optimizer = true;
+      break;
+    case Traffic::kAllToAllRing:
+      draw_until([&] { return layout.cp > 1 && layout.ep == 1 && layout.framework == Framework::kTorchtitan; });
+      layout.ring_as_all_to_all = true;
+      break;
+    case Traffic::kSplitBackward:
+      draw_until([&] { return layout.pp > 1 && layout.pp <= 4 && layout.framework == Framework::kTorchtitan; });
+      layout.schedule = random.Pick({Schedule::kInterleavedZeroBubble, Schedule::kZbv, Schedule::kDualPipeV});
+      layout.chunks = 2;
+      layout.microbatches = layout.pp * random.Pick({2, 3});
+      config.steps = 6;
+      break;
+    case Traffic::kCustomCollective:
+      draw_until([&] { return layout.tp > 1 || layout.dp == layout.world_size(); });
+      config.custom_collective = "exchange_stage_a";
+      break;
+    case Traffic::kJitteringHosts:
+      config.launch_ns = layout.layer_ns / layout.kernels_per_layer;
+      config.host_jitter = random.Uniform(0.2, 0.6);
+  }
+  return config;
+}
+
+Config WithRandomUnevenFault(Config config) {
+  Random random({config.seed, 3});
+  Layout& layout = config.layout;
+  const int rank = random.Below(layout.world_size());
+  const double size = random.Uniform(0.5, 2);
+  const bool has_replicas = layout.dp > 1;
+  switch (random.Below(has_replicas ? 7 : 5)) {
+    case 0:
+      config.fault = {Fault::kPauses, rank, size, random.Pick({3, 4})};
+      break;
+    case 1:
+      config.fault = {Fault::kPauses, rank, size, Fault::kOccasional};
+      break;
+    case 2:
+      config.fault = {Fault::kPauses, -1, size, 2};
+      break;
+    case 3:
+      config.fault = {random.Pick({Fault::kPauses, Fault::kSlowGpu}), rank, size, 1, config.steps / 2};
+      break;
+    case 4:
+      config.fault = {Fault::kSlowGpu, rank, size / 2};
+      config.logging_rank = rank;
+      break;
+    case 5:
+      config.fault = {Fault::kRaggedBatches, 0, random.Uniform(0.5, 0.8)};
+      break;
+    default:
+      layout.lookups = true;
+      config.fault = {Fault::kSlowLookups, layout.pp > 1 ? 0 : rank, 1 + size};
+  }
+  return config;
 }
 
 }  // namespace ndtrace::sim

@@ -16,13 +16,14 @@ namespace ndtrace::sim {
 // All order their ranks pp, dp, cp, tp, slowest-varying first. They differ in their traffic and their expert groups.
 enum class Framework : uint8_t { kMegatron, kTorchtitan, kDeepSpeed };
 enum class Sharding : uint8_t { kDdp, kZero1, kZero2, kFsdp, kHsdp };
-enum class Schedule : uint8_t { kGpipe, k1F1B, kInterleaved };
+enum class Schedule : uint8_t { kGpipe, k1F1B, kInterleaved, kInterleavedZeroBubble, kZbv, kDualPipeV };
 // How stages exchange tensors: one kernel for all of a batch, or one each on the group's or on a pair's communicator.
 enum class Exchange : uint8_t { kBatched, kUnbatched, kPairs };
 
 inline constexpr std::array<std::string_view, 3> kFrameworkNames = {"megatron", "torchtitan", "deepspeed"};
 inline constexpr std::array<std::string_view, 5> kShardingNames = {"ddp", "zero1", "zero2", "fsdp", "hsdp"};
-inline constexpr std::array<std::string_view, 3> kScheduleNames = {"gpipe", "1f1b", "interleaved"};
+inline constexpr std::array<std::string_view, 6> kScheduleNames = {
+    "gpipe", "1f1b", "interleaved", "interleaved_zero_bubble", "zbv", "dualpipev"};
 inline constexpr std::array<std::string_view, 3> kExchangeNames = {"batched", "unbatched", "pairs"};
 
 struct Layout {
@@ -41,8 +42,8 @@ struct Layout {
 
   Schedule schedule = Schedule::k1F1B;
   Exchange exchange = Exchange::kBatched;
-  int microbatches = 1;  // Interleaved: a multiple of pp.
-  int chunks = 1;        // More than 1 if and only if interleaved.
+  int microbatches = 1;  // If chunks loop, a multiple of pp. With DualPipeV, at least twice pp.
+  int chunks = 1;        // 1 for GPipe and 1F1B, 2 for the V-shaped schedules, and otherwise more than 1.
   bool tied_embeddings = false;
 
   bool clips_gradients = true;  // A scalar all-reduce before the optimizer,
@@ -58,6 +59,14 @@ struct Layout {
   uint64_t activation_bytes = uint64_t{16} << 20;
   uint64_t layer_bytes = uint64_t{48} << 20;  // Of parameters on one rank, unsharded.
 
+  bool ring_as_all_to_all = false;  // Keys and values go round in all-to-alls that are empty but for one peer.
+  bool cpu_optimizer = false;       // Gradients are copied to the host, which updates the parameters.
+  bool lookups = false;             // The first chunk begins with embedding lookups that take as long as its layers.
+  // Forward passes only, on tensor-parallel ranks. Each is a step: an eager prefill, or a decode that replays a graph.
+  bool serves = false;
+
+  bool splits_backward() const { return schedule >= Schedule::kInterleavedZeroBubble; }
+  bool v_shaped() const { return schedule >= Schedule::kZbv; }
   int world_size() const { return pp * dp * cp * tp; }
   // As --mesh takes it, without ep.
   std::string Mesh() const;
@@ -73,15 +82,35 @@ struct Fault {
     kStageImbalance,  // The rank's stage has 1 + size times the work.
     kDataImbalance,   // The rank's replica has 1 + size times the work; with rank -1, another replica at each step.
     kLostOverlap,     // Timing events make all ranks run their streams one after the other.
+    kPauses,         // Before a step the host stands still for size times its compute; with rank -1, another each time.
+    kRaggedBatches,  // Each replica's microbatch has its own length, within 1 - size and 1 + size times the mean.
+    kSlowLookups,    // The rank's embedding lookups take 1 + size times as long, with the same grid.
   };
+  static constexpr int kOccasional = 0;
 
   Kind kind = kNone;
   int rank = 0;
   double size = 0;
+  // It shows in every `period`th step from `first_step` on, or in about one of five. Lost overlap shows in all.
+  int period = 1;
+  int first_step = 0;
+
+  // The kind of the finding that names it.
+  std::string_view finding() const;
 };
 
-inline constexpr std::array<std::string_view, 7> kFaultNames = {
-    "none", "slow_gpu", "slow_host", "slow_link", "stage_imbalance", "data_imbalance", "lost_overlap"};
+inline constexpr std::array<std::string_view, 10> kFaultNames = {
+    "none",           "slow_gpu",     "slow_host", "slow_link",      "stage_imbalance",
+    "data_imbalance", "lost_overlap", "pauses",    "ragged_batches", "slow_lookups"};
+
+// What a job does between steps. A period of 0 is never.
+struct Interludes {
+  int evaluation_period = 0;
+  int evaluation_batches = 3;
+  int checkpoint_period = 0;
+  bool checkpoint_by_rank_0 = false;  // Otherwise each rank writes its own share.
+  bool barrier_after_checkpoint = true;
+};
 
 struct Config {
   Layout layout;
@@ -106,6 +135,15 @@ struct Config {
   // Each host's clock is off by up to this. If both are 0, all hosts share one clock.
   int64_t clock_offset_ns = 0;
   double clock_drift_ppm = 0;
+
+  Interludes interludes;
+  // In each pass, each host launches up to 1 + this times as slowly. That is no fault of any rank.
+  double host_jitter = 0;
+  int logging_rank = -1;      // It runs one more small kernel in each step.
+  bool names_copies = false;  // Those of batches and losses say their direction, as larger ones always do.
+  // If not empty, the collectives on the tensor group, or without one on the gradient group, are not NCCL's: they run
+  // in a kernel of this name, and are not reported.
+  std::string custom_collective;
 };
 
 absl::Status Validate(const Config& config);
@@ -115,5 +153,25 @@ Layout RandomLayout(uint64_t seed, int max_ranks = 32);
 
 // A fault that the layout can have. It adds 10% to 100% to its victim's compute, or makes a link 3 to 10 times as slow.
 Fault RandomFault(const Layout& layout, uint64_t seed);
+
+// What RandomLayout's jobs lack. Seeds take these in turn.
+enum class Traffic : uint8_t {
+  kPlain,
+  kEvaluations,
+  kCheckpoints,
+  kServing,
+  kCpuOptimizer,
+  kAllToAllRing,
+  kSplitBackward,
+  kCustomCollective,
+  kJitteringHosts,
+};
+inline constexpr int kTrafficCount = static_cast<int>(Traffic::kJitteringHosts) + 1;
+
+// A healthy job with such traffic, of 2 to `max_ranks` ranks. That must be at least 4.
+Config RandomJobWith(Traffic traffic, uint64_t seed, int max_ranks = 8);
+
+// The same job with a fault that comes and goes, lies in its data, or hides behind an extra kernel.
+Config WithRandomUnevenFault(Config config);
 
 }  // namespace ndtrace::sim

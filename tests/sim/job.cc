@@ -24,7 +24,18 @@ constexpr int64_t kPending = -1;
 constexpr std::array kKernelWeights = {1.6, 0.3, 1.9, 0.2};
 
 // Keeps the draws for different purposes apart.
-enum Draw : uint64_t { kGpuDraw, kKernelDraw, kHostDraw, kLinkDraw, kEndDraw, kClockDraw, kRouteDraw, kHashDraw };
+enum Draw : uint64_t {
+  kGpuDraw,
+  kKernelDraw,
+  kHostDraw,
+  kLinkDraw,
+  kEndDraw,
+  kClockDraw,
+  kRouteDraw,
+  kHashDraw,
+  kFaultDraw,
+  kJitterDraw
+};
 
 // A run of kernels whose first has the given launch and start.
 void RunKernels(int count, int64_t launch_gap_ns, double work_ns, double blocks, const Timing& timing, auto visit) {
@@ -103,8 +114,9 @@ class Job::Engine {
     const std::span<const Instruction> program = job_.program(rank);
     std::vector<Timing>& timings = job_.timings_[rank];
     const Instruction& instruction = program[host.next];
-    const bool slow_host = config_.fault.rank == rank && config_.fault.size > 0;
-    const bool skipped = instruction.kind == Instruction::kHostWait && instruction.work_ns > 0 && !slow_host;
+    const bool slow_host = config_.fault.rank == rank && config_.fault.size > 0 && job_.FaultShowsIn(instruction.step);
+    const bool skipped = instruction.kind == Instruction::kHostWait &&
+                         ((instruction.work_ns > 0 && !slow_host) || !job_.Runs(rank, instruction));
     int64_t ready_ns = 0;
     for (const int earlier : skipped ? std::span<const int>() : instruction.after) {
       if (timings[earlier].end_ns == kPending) return false;
@@ -121,6 +133,10 @@ class Job::Engine {
     if (instruction.kernels == 0) {
       timing.start_ns = host.now_ns;
       timing.end_ns = host.now_ns = std::max(host.now_ns, ready_ns) + (skipped ? 0 : HostPauseNs(rank, instruction));
+      return true;
+    }
+    if (!job_.Runs(rank, instruction)) {
+      timing.start_ns = timing.end_ns = ready_ns;
       return true;
     }
     const Pace pace = job_.PaceOf(rank, host.next);
@@ -140,13 +156,17 @@ class Job::Engine {
 
   int64_t HostPauseNs(int rank, const Instruction& instruction) const {
     if (instruction.kind != Instruction::kBeginStep) {
-      return kMicrosecond + static_cast<int64_t>(config_.fault.size * instruction.work_ns);
+      return kMicrosecond + instruction.pause_ns + static_cast<int64_t>(config_.fault.size * instruction.work_ns);
     }
     const Layout& layout = job_.layout();
     const int64_t compute_ns = 3 * layout.layer_ns * layout.layers * layout.chunks * (layout.microbatches + layout.pp);
     Random random({config_.seed, kHostDraw, static_cast<uint64_t>(rank), static_cast<uint64_t>(instruction.step)});
     double pause_ns = 50.0 * kMicrosecond * (1 + config_.noise * random.Uniform(0, 2));
     if (random.Chance(0.01)) pause_ns += config_.noise * random.Uniform(0, 0.1) * compute_ns;  // Garbage collection.
+    if (const Fault& fault = config_.fault; fault.kind == Fault::kPauses && job_.FaultShowsIn(instruction.step)) {
+      const int turn = instruction.step / std::max(fault.period, 1) % job_.world_size();
+      if (rank == (fault.rank >= 0 ? fault.rank : turn)) pause_ns += fault.size * compute_ns;
+    }
     // Compiling, tuning and allocating.
     if (instruction.step < config_.warm_up_steps)
       pause_ns += 3.0 * compute_ns * (config_.warm_up_steps - instruction.step);
@@ -158,6 +178,7 @@ class Job::Engine {
     double ns = crosses_hosts ? 20.0 * kMicrosecond + bytes / kBytesPerNsBetweenHosts
                               : 8.0 * kMicrosecond + bytes / kBytesPerNsInHost;
     ns *= 1 + config_.noise * (0.06 * std::abs(random.Bell()) + (random.Chance(0.01) ? random.Uniform(0, 2) : 0));
+    slow = slow && job_.FaultShowsIn(job_.program(first.rank)[first.instruction].step);
     return static_cast<int64_t>(slow ? ns * (1 + config_.fault.size) : ns);
   }
 
@@ -173,9 +194,9 @@ class Job::Engine {
 
     int64_t all_started_ns = 0;
     for (const Arrival& each : arrivals) all_started_ns = std::max(all_started_ns, TimingOf(each).start_ns);
-    const double copies = instruction.function == pb::FUNCTION_ALL_REDUCE  ? 2.0 * (size - 1) / size
-                          : instruction.function == pb::FUNCTION_BROADCAST ? 1.0
-                                                                           : size - 1.0;
+    const double copies = instruction.function == pb::FUNCTION_ALL_REDUCE ? 2.0 * (size - 1) / size
+                          : instruction.function == pb::FUNCTION_BROADCAST || instruction.to_next_only ? 1.0
+                                                                                                       : size - 1.0;
     const bool slow = std::ranges::any_of(communicator.members, [&](int rank) { return HasSlowLink(rank); });
     const int64_t end_ns = all_started_ns + TransferNs(copies * instruction.bytes, communicator.crosses_hosts, slow,
                                                        *std::ranges::min_element(arrivals, {}, &Arrival::rank));
@@ -284,7 +305,11 @@ void Job::MakeCommunicators() {
 
 Job::Pace Job::PaceOf(int rank, size_t index) const {
   const Instruction& instruction = program(rank)[index];
-  const Fault& fault = config_.fault;
+  const Fault fault = FaultShowsIn(instruction.step) ? config_.fault : Fault();
+  const auto draw_for_pass = [&](Draw purpose, int owner) {
+    return Random({config_.seed, purpose, static_cast<uint64_t>(owner), static_cast<uint64_t>(instruction.step),
+                   static_cast<uint64_t>(instruction.microbatch)});
+  };
   double work_ns = instruction.work_ns;
   const bool is_pass = instruction.phase == Phase::kForward || instruction.phase == Phase::kBackward;
   if (is_pass && fault.kind == Fault::kStageImbalance && Coordinate(rank, kPp) == Coordinate(fault.rank, kPp)) {
@@ -294,14 +319,22 @@ Job::Pace Job::PaceOf(int rank, size_t index) const {
     const int replica = fault.rank >= 0 ? Coordinate(fault.rank, kDp) : instruction.step % layout().dp;
     if (Coordinate(rank, kDp) == replica) work_ns *= 1 + fault.size;
   }
+  if (is_pass && fault.kind == Fault::kRaggedBatches) {
+    work_ns *= 1 + fault.size * draw_for_pass(kFaultDraw, Coordinate(rank, kDp)).Uniform(-1, 1);
+  }
   const double blocks = work_ns / kNsPerBlock;
+  if (fault.kind == Fault::kSlowLookups && fault.rank == rank && instruction.flavour == Instruction::kLookup) {
+    work_ns *= 1 + fault.size;
+  }
   if (fault.kind == Fault::kSlowGpu && fault.rank == rank) work_ns *= 1 + fault.size;
 
   Random random({config_.seed, kKernelDraw, static_cast<uint64_t>(rank), index});
   const double gpu = Random({config_.seed, kGpuDraw, static_cast<uint64_t>(rank)}).Bell();
   work_ns *= std::max(1 + config_.noise * (0.007 * gpu + 0.015 * random.Bell()), 0.1);
   // Going through ProcessGroupNCCL costs several launches.
-  const double launch_ns = config_.launch_ns * (instruction.communicates() ? 4.0 : 1.0);
+  double launch_ns = config_.launch_ns * (instruction.communicates() ? 4.0 : 1.0);
+  if (config_.host_jitter > 0) launch_ns *= 1 + draw_for_pass(kJitterDraw, rank).Uniform(0, config_.host_jitter);
+  if (instruction.graph >= 0) return {0, work_ns, blocks};
   return {static_cast<int64_t>(launch_ns * (1 + config_.noise * random.Uniform(0, 0.3))) + 1, work_ns, blocks};
 }
 
@@ -318,10 +351,26 @@ const Communicator* Job::communicator(int rank, Role role) const {
 
 uint64_t Job::RoutedBytes(int from, int to, size_t instruction) const {
   const uint64_t even_share = program(from)[instruction].bytes;
+  if (program(from)[instruction].to_next_only) return to == Neighbour(layout(), from, kCp, 1) ? even_share : 0;
   // DeepSpeed pads each expert's tokens to a fixed capacity.
   if (layout().framework == Framework::kDeepSpeed) return even_share;
   Random random({config_.seed, kRouteDraw, static_cast<uint64_t>(from), static_cast<uint64_t>(to), instruction});
   return static_cast<uint64_t>(even_share * random.Uniform(0.8, 1.2)) / 2 * 2;
+}
+
+bool Job::IsCustom(const Instruction& instruction) const {
+  return !config_.custom_collective.empty() && instruction.kind == Instruction::kCollective &&
+         instruction.function != pb::FUNCTION_BROADCAST &&
+         instruction.role == (layout().tp > 1 ? kTensorGroup : kGradientGroup);
+}
+
+bool Job::FaultShowsIn(int step) const {
+  const Fault& fault = config_.fault;
+  if (fault.period == 1 && fault.first_step == 0) return true;
+  if (step < fault.first_step) return false;
+  if (fault.period != Fault::kOccasional) return (step - fault.first_step + 1) % fault.period == 0;
+  // Once in each run of five steps, at a place of its own.
+  return step % 5 == Random({config_.seed, kFaultDraw, static_cast<uint64_t>(step / 5)}).Below(5);
 }
 
 bool Job::IsMissing(int rank) const { return std::ranges::count(config_.missing_ranks, rank) > 0; }
@@ -360,6 +409,7 @@ std::vector<int> Job::WholeSteps() const {
     for (size_t i = 0; i < instructions.size() && !IsMissing(rank); ++i) {
       const Phase phase = instructions[i].phase;
       const bool trains = phase != Phase::kCompute && (IsComputePhase(phase) || IsPipelinePhase(phase));
+      if (instructions[i].interlude != Instruction::kInStep) continue;
       if (!trains || instructions[i].kernels == 0 || instructions[i].kind == Instruction::kCopy) continue;
       // The next instruction begins when this one's last kernel has been launched.
       const int64_t until_ns = timings_[rank][std::min(i + 1, instructions.size() - 1)].launch_ns;
@@ -374,21 +424,24 @@ std::vector<int> Job::WholeSteps() const {
 }
 
 int64_t Job::MeanStepNs() const {
-  const auto end_of = [&](int step) {
-    int64_t end_ns = 0;
-    for (size_t i = 0; i < programs_[0].size() && programs_[0][i].step <= step; ++i) {
-      end_ns = std::max(end_ns, timings_[0][i].end_ns);
-    }
-    return end_ns;
-  };
   // The first step has start-up before it.
   const int first = std::min(std::max(config_.warm_up_steps, 1), config_.steps - 1);
-  return (end_of(config_.steps - 1) - end_of(first - 1)) / (config_.steps - first);
+  int64_t end_ns = 0, total_ns = 0;
+  for (size_t i = 0; i < programs_[0].size(); ++i) {
+    const int64_t before_ns = std::exchange(end_ns, std::max(end_ns, timings_[0][i].end_ns));
+    const Instruction& instruction = programs_[0][i];
+    if (instruction.step >= first && instruction.interlude == Instruction::kInStep && before_ns != 0) {
+      total_ns += end_ns - before_ns;
+    }
+  }
+  return total_ns / (config_.steps - first);
 }
 
 std::vector<int> Job::Culprits() const {
   const Fault& fault = config_.fault;
-  if (fault.kind == Fault::kNone || fault.kind == Fault::kLostOverlap || fault.rank < 0) return {};
+  if (fault.kind == Fault::kNone || fault.kind == Fault::kLostOverlap || fault.kind == Fault::kRaggedBatches ||
+      fault.rank < 0)
+    return {};
   if (fault.kind != Fault::kStageImbalance && fault.kind != Fault::kDataImbalance) return {fault.rank};
   const Axis axis = fault.kind == Fault::kStageImbalance ? kPp : kDp;
   std::vector<int> ranks;

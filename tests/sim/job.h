@@ -60,6 +60,13 @@ class Job {
   int Coordinate(int rank, Axis axis) const { return CoordinateOf(layout(), rank, axis); }
   bool IsMissing(int rank) const;
 
+  bool Runs(int rank, const Instruction& instruction) const {
+    return instruction.only_rank < 0 || instruction.only_rank == rank;
+  }
+  // Whether Config::custom_collective carries it out.
+  bool IsCustom(const Instruction& instruction) const;
+  bool FaultShowsIn(int step) const;
+
   // These two run in parallel.
   std::span<const Instruction> program(int rank) const { return programs_[Coordinate(rank, kPp)]; }
   std::span<const Timing> timings(int rank) const { return timings_[rank]; }
@@ -81,7 +88,7 @@ class Job {
   bool Recorded(int64_t launch_ns) const { return launch_ns >= record_from_ns_ && launch_ns < record_to_ns_; }
   // The steps of which every rank launched all passes and the optimizer during the recording.
   std::vector<int> WholeSteps() const;
-  // From one step's last kernel to the next one's, on average over the steps after warm-up.
+  // From one step's last kernel to the next one's, on average over the steps after warm-up. Interludes do not count.
   int64_t MeanStepNs() const;
   // The ranks that the fault lies with; none if it lies with the whole job or moves about.
   std::vector<int> Culprits() const;

@@ -23,16 +23,29 @@ ABSL_FLAG(int, tp, 1, "Tensor-parallel ranks");
 ABSL_FLAG(int, ep, 1, "Expert-parallel ranks");
 ABSL_FLAG(std::string, sharding, "ddp", "ddp, zero1, zero2, fsdp, or hsdp with two replicas");
 ABSL_FLAG(bool, sequence_parallel, false, "All-gathers and reduce-scatters on the tensor group");
-ABSL_FLAG(std::string, schedule, "1f1b", "gpipe, 1f1b, or interleaved with two chunks");
+ABSL_FLAG(std::string, schedule, "1f1b",
+          "gpipe, 1f1b, or with two chunks interleaved, interleaved_zero_bubble, zbv or dualpipev");
 ABSL_FLAG(std::string, exchange, "batched", "batched, unbatched or pairs");
 ABSL_FLAG(int, microbatches, 4, "In each step");
 ABSL_FLAG(int, layers, 2, "In each chunk");
 ABSL_FLAG(int, kernels_per_layer, 8, "Forward; backward has twice as many");
 ABSL_FLAG(bool, barrier, false, "One at the end of each step");
 ABSL_FLAG(std::string, fault, "none",
-          "none, random, slow_gpu, slow_host, slow_link, stage_imbalance, data_imbalance or lost_overlap");
+          "none, random, slow_gpu, slow_host, slow_link, stage_imbalance, data_imbalance, lost_overlap, pauses, "
+          "ragged_batches or slow_lookups");
 ABSL_FLAG(int, fault_rank, 0, "The faulty rank, or one of the faulty stage or replica");
 ABSL_FLAG(double, fault_size, 0.5, "0.5 is 50% slower");
+ABSL_FLAG(int, fault_period, 1, "It shows in every such step; 0 for now and then");
+ABSL_FLAG(int, fault_first_step, 0, "It shows from this step on");
+ABSL_FLAG(int, evaluation_period, 0, "An evaluation follows every such step");
+ABSL_FLAG(int, checkpoint_period, 0, "A checkpoint follows every such step");
+ABSL_FLAG(bool, checkpoint_by_rank_0, false, "No other rank writes one");
+ABSL_FLAG(bool, serves, false, "Prefills and decodes, on tensor-parallel ranks");
+ABSL_FLAG(bool, cpu_optimizer, false, "The host updates the parameters");
+ABSL_FLAG(bool, ring_as_all_to_all, false, "Context parallelism passes keys and values in all-to-alls");
+ABSL_FLAG(std::string, custom_collective, "", "The name of a kernel that stands in for NCCL on the innermost group");
+ABSL_FLAG(double, host_jitter, 0, "0.5 makes a pass's launches up to 50% slower");
+ABSL_FLAG(int, logging_rank, -1, "It runs one more kernel in each step");
 ABSL_FLAG(double, noise, 1, "0 for none");
 ABSL_FLAG(int, steps, 6, "Warm-up included");
 ABSL_FLAG(int, warm_up_steps, 0, "Slow steps at the start");
@@ -72,13 +85,17 @@ absl::StatusOr<Layout> LayoutFromFlags() {
                 .microbatches = GetFlag(FLAGS_microbatches),
                 .barrier = GetFlag(FLAGS_barrier),
                 .layers = GetFlag(FLAGS_layers),
-                .kernels_per_layer = GetFlag(FLAGS_kernels_per_layer)};
+                .kernels_per_layer = GetFlag(FLAGS_kernels_per_layer),
+                .ring_as_all_to_all = GetFlag(FLAGS_ring_as_all_to_all),
+                .cpu_optimizer = GetFlag(FLAGS_cpu_optimizer),
+                .lookups = GetFlag(FLAGS_fault) == kFaultNames[Fault::kSlowLookups],
+                .serves = GetFlag(FLAGS_serves)};
   NDT_RETURN_IF_ERROR(ParseWord(FLAGS_framework, kFrameworkNames, layout.framework));
   NDT_RETURN_IF_ERROR(ParseWord(FLAGS_sharding, kShardingNames, layout.sharding));
   NDT_RETURN_IF_ERROR(ParseWord(FLAGS_schedule, kScheduleNames, layout.schedule));
   NDT_RETURN_IF_ERROR(ParseWord(FLAGS_exchange, kExchangeNames, layout.exchange));
   if (layout.sharding == Sharding::kHsdp) layout.replicas = 2;
-  if (layout.schedule == Schedule::kInterleaved) layout.chunks = 2;
+  if (layout.schedule >= Schedule::kInterleaved) layout.chunks = 2;
   return layout;
 }
 
@@ -94,7 +111,13 @@ absl::StatusOr<Config> ConfigFromFlags() {
                 .ranges = GetFlag(FLAGS_ranges),
                 .ranks_per_host = GetFlag(FLAGS_ranks_per_host),
                 .clock_offset_ns = GetFlag(FLAGS_clock_offset_ns),
-                .clock_drift_ppm = GetFlag(FLAGS_clock_drift_ppm)};
+                .clock_drift_ppm = GetFlag(FLAGS_clock_drift_ppm),
+                .interludes = {.evaluation_period = GetFlag(FLAGS_evaluation_period),
+                               .checkpoint_period = GetFlag(FLAGS_checkpoint_period),
+                               .checkpoint_by_rank_0 = GetFlag(FLAGS_checkpoint_by_rank_0)},
+                .host_jitter = GetFlag(FLAGS_host_jitter),
+                .logging_rank = GetFlag(FLAGS_logging_rank),
+                .custom_collective = GetFlag(FLAGS_custom_collective)};
   NDT_ASSIGN_OR_RETURN(config.layout, LayoutFromFlags());
   for (const std::string& rank : GetFlag(FLAGS_missing_ranks)) {
     if (!absl::SimpleAtoi(rank, &config.missing_ranks.emplace_back())) {
@@ -105,7 +128,10 @@ absl::StatusOr<Config> ConfigFromFlags() {
   if (GetFlag(FLAGS_fault) == "random") {
     config.fault = RandomFault(config.layout, config.seed);
   } else if (GetFlag(FLAGS_fault) != "none") {
-    config.fault = {.rank = GetFlag(FLAGS_fault_rank), .size = GetFlag(FLAGS_fault_size)};
+    config.fault = {.rank = GetFlag(FLAGS_fault_rank),
+                    .size = GetFlag(FLAGS_fault_size),
+                    .period = GetFlag(FLAGS_fault_period),
+                    .first_step = GetFlag(FLAGS_fault_first_step)};
     NDT_RETURN_IF_ERROR(ParseWord(FLAGS_fault, kFaultNames, config.fault.kind));
   }
   return config;

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tests/sim/random.h"
 #include "tests/sim/schedule.h"
 
 namespace ndtrace::sim {
@@ -14,6 +17,8 @@ constexpr int kComputeStream = 0;
 constexpr int kNone = -1;
 constexpr uint64_t kTokenBytes = 32 << 10;
 constexpr int64_t kSmallKernelNs = 8 * kMicrosecond;
+constexpr int64_t kCopiedBytesPerNs = 20;
+constexpr int kTensorsPerLayer = 4;
 
 class ProgramBuilder {
  public:
@@ -28,7 +33,16 @@ class ProgramBuilder {
     if (!ShardsParameters()) {
       Wait(Collective(kGradientGroup, kDp, pb::FUNCTION_BROADCAST, ModelBytes(), Phase::kBroadcast));
     }
-    for (step_ = 0; step_ < config_.steps; ++step_) Step();
+    for (step_ = 0; step_ < config_.steps; ++step_) {
+      if (layout_.serves) {
+        Serve();
+        continue;
+      }
+      Step();
+      const auto is_due = [&](int period) { return period > 0 && (step_ + 1) % period == 0; };
+      if (is_due(config_.interludes.evaluation_period)) Evaluate();
+      if (is_due(config_.interludes.checkpoint_period)) SaveCheckpoint();
+    }
     return std::move(program_);
   }
 
@@ -43,6 +57,11 @@ class ProgramBuilder {
   int Add(Instruction instruction) {
     instruction.step = step_;
     instruction.microbatch = microbatch_;
+    instruction.interlude = interlude_;
+    instruction.chunk = chunk_;
+    instruction.gradients = half_;
+    instruction.only_rank = only_rank_;
+    instruction.graph = graph_;
     instruction.autograd = instruction.kernels > 0 && phase_ == Phase::kBackward && layout_.autograd_thread;
     const int index = program_.size();
     if (instruction.kernels > 0 || instruction.kind == Instruction::kHostWait) {
@@ -67,6 +86,21 @@ class ProgramBuilder {
 
   void Kernels(Instruction::Flavour flavour, int count, int64_t work_ns) {
     Add({.phase = phase_, .kernels = std::max(count, 1), .work_ns = work_ns, .flavour = flavour});
+  }
+
+  // From or to pageable memory, so the host waits for it.
+  void Copy(Instruction::Copy direction, uint64_t bytes) {
+    const int64_t work_ns = kSmallKernelNs / 4 + bytes / kCopiedBytesPerNs;
+    Add({.kind = Instruction::kCopy,
+         .phase = phase_,
+         .kernels = 1,
+         .work_ns = work_ns,
+         .copy = direction,
+         .bytes = bytes});
+    Add({.kind = Instruction::kHostWait});
+  }
+  Instruction::Copy IfNamed(Instruction::Copy direction) const {
+    return config_.names_copies ? direction : Instruction::kUnnamed;
   }
 
   void Push(std::string name) {
@@ -113,7 +147,7 @@ class ProgramBuilder {
     const Phase phase = function == pb::FUNCTION_ALL_REDUCE   ? Phase::kTpAllReduce
                         : function == pb::FUNCTION_ALL_GATHER ? Phase::kTpAllGather
                                                               : Phase::kTpReduceScatter;
-    return Collective(kTensorGroup, kTp, function, layout_.activation_bytes, phase);
+    return Collective(kTensorGroup, kTp, function, static_cast<uint64_t>(tokens_ * layout_.activation_bytes), phase);
   }
 
   void AllToAll() {
@@ -135,11 +169,14 @@ class ProgramBuilder {
       return trade(phase_ == Phase::kForward ? 1 : 3);
     }
     const uint64_t bytes = layout_.activation_bytes / 2;
-    const bool gathers = Is(Framework::kTorchtitan);
+    const bool gathers = Is(Framework::kTorchtitan) && !layout_.ring_as_all_to_all;
     if (gathers) Wait(Collective(kContextGroup, kCp, pb::FUNCTION_ALL_GATHER, bytes * layout_.cp, Phase::kCpExchange));
     for (int turn = 0; turn < layout_.cp; ++turn) {
       int exchange = kNone;
-      if (turn + 1 < layout_.cp && (!gathers || phase_ == Phase::kBackward)) {
+      if (turn + 1 < layout_.cp && layout_.ring_as_all_to_all) {
+        exchange = Collective(kContextGroup, kCp, pb::FUNCTION_ALL_TO_ALL, bytes * layout_.cp, Phase::kCpExchange);
+        program_[exchange].to_next_only = true;
+      } else if (turn + 1 < layout_.cp && (!gathers || phase_ == Phase::kBackward)) {
         exchange = Communicate({.kind = Instruction::kTransfers,
                                 .phase = Phase::kCpExchange,
                                 .axis = kCp,
@@ -155,8 +192,9 @@ class ProgramBuilder {
   // Attention or the MLP, with the tensor-parallel traffic around it.
   void Block(bool attention) {
     const bool backward = phase_ == Phase::kBackward;
-    const int kernels = layout_.kernels_per_layer / (backward ? 1 : 2);
-    const int64_t work_ns = layout_.layer_ns / (backward ? 1 : 2);
+    const int share = backward && half_ == Instruction::kAll ? 1 : 2;
+    const int kernels = layout_.kernels_per_layer / share;
+    const auto work_ns = static_cast<int64_t>(tokens_ * layout_.layer_ns) / share;
     Kernels(Instruction::kElementwise, 1, kSmallKernelNs);
     if (layout_.sequence_parallel) Wait(TensorCollective(pb::FUNCTION_ALL_GATHER));
     if (attention) {
@@ -207,18 +245,24 @@ class ProgramBuilder {
   }
 
   void Forward(const Action& action) {
-    const bool first = stage_ == 0 && action.chunk == 0;
-    const bool last = stage_ == layout_.pp - 1 && action.chunk == layout_.chunks - 1;
+    const int place = PlaceOfChunk(layout_, stage_, action.chunk);
+    const bool first = place == 0, last = place == layout_.pp * layout_.chunks - 1;
     if (config_.fault.kind == Fault::kSlowHost) {
       Add({.kind = Instruction::kHostWait, .phase = Phase::kForward, .work_ns = 3 * layout_.layer_ns * layout_.layers});
     }
     Push("forward");
     if (first || last) {
-      Add({.kind = Instruction::kCopy, .phase = phase_, .kernels = 1, .work_ns = kSmallKernelNs, .bytes = kTokenBytes});
+      Add({.kind = Instruction::kCopy,
+           .phase = phase_,
+           .kernels = 1,
+           .work_ns = kSmallKernelNs,
+           .copy = IfNamed(Instruction::kToDevice),
+           .bytes = kTokenBytes});
       if (Is(Framework::kMegatron)) {
         Wait(Collective(kTensorGroup, kTp, pb::FUNCTION_BROADCAST, kTokenBytes, Phase::kBroadcast, 8));
       }
     }
+    if (first && layout_.lookups) Kernels(Instruction::kLookup, 1, layout_.layer_ns * layout_.layers);
     // In a pipeline, FSDP keeps the parameters for the whole step.
     const bool gathers = ShardsParameters() ? layout_.pp == 1 || action.microbatch == 0
                                             : GathersLate() && action.microbatch == 0 && step_ > 0;
@@ -243,12 +287,41 @@ class ProgramBuilder {
     Layers(ShardsParameters() && layout_.pp == 1, [&] {
       Block(/*attention=*/false);
       Block(/*attention=*/true);
+      if (half_ == Instruction::kInputs) return;
       if (!ReducesInBackward() || !(last_microbatch || ReducesEachMicrobatch())) return;
       ReduceGradients(layout_.layer_bytes, last_microbatch);
       if (!layout_.overlap) WaitForAll(gradients_);
     });
     Kernels(Instruction::kElementwise, 1, kSmallKernelNs);
     Pop();
+  }
+
+  // PyTorch calls autograd once for each parameter, and prepares each call with a small kernel on the main thread.
+  void WeightGradients(const Action& action) {
+    Push("backward");
+    for (int layer = 0; layer < layout_.layers; ++layer) {
+      for (int tensor = 0; tensor < kTensorsPerLayer; ++tensor) {
+        Kernels(Instruction::kFill, 1, kSmallKernelNs / 4);
+        program_.back().autograd = false;
+        Kernels(Instruction::kMlpGrad, 2, layout_.layer_ns / kTensorsPerLayer);
+      }
+    }
+    for (int layer = 0; layer < layout_.layers && action.microbatch == layout_.microbatches - 1; ++layer) {
+      if (ReducesInBackward()) ReduceGradients(layout_.layer_bytes, /*last_microbatch=*/true);
+    }
+    Pop();
+  }
+
+  // The first chunk needs no gradients of its inputs, so PyTorch runs its whole backward pass as the second half.
+  void HalfOfBackward(const Action& action) {
+    const bool inputs = action.kind == Action::kInputGradients;
+    if (PlaceOfChunk(layout_, stage_, action.chunk) == 0) {
+      if (!inputs) Backward(action);
+      return;
+    }
+    half_ = inputs ? Instruction::kInputs : Instruction::kWeights;
+    inputs ? Backward(action) : WeightGradients(action);
+    half_ = Instruction::kAll;
   }
 
   static Phase PhaseOfExchange(int parts) {
@@ -302,6 +375,34 @@ class ProgramBuilder {
     WaitForAll(started);
   }
 
+  void SendOrReceive(const Action& action) {
+    const int transfer = Transfers(kPipelineGroup, action.parts);
+    program_[transfer].transfers[0].steps = action.steps;
+    if (action.kind == Action::kSend) return sends_.push_back(transfer);
+    received_[{action.parts == Action::kRecvForward, action.chunk, action.microbatch}] = transfer;
+  }
+
+  void Run(const std::vector<Action>& schedule) {
+    for (const Action& action : schedule) {
+      microbatch_ = action.microbatch;
+      chunk_ = action.chunk;
+      const bool halved = action.kind == Action::kInputGradients || action.kind == Action::kWeightGradients;
+      phase_ = action.kind == Action::kBackward || halved ? Phase::kBackward : Phase::kForward;
+      if (action.kind == Action::kForward || phase_ == Phase::kBackward) {
+        if (const auto input = received_.extract({phase_ == Phase::kForward, chunk_, microbatch_}))
+          Wait(input.mapped());
+      }
+      if (action.kind == Action::kForward) Forward(action);
+      if (action.kind == Action::kBackward) Backward(action);
+      if (halved) HalfOfBackward(action);
+      if (action.kind == Action::kExchange) ExchangeWithStages(action.parts);
+      if (action.kind == Action::kSend || action.kind == Action::kRecv) SendOrReceive(action);
+    }
+    WaitForAll(sends_);
+    microbatch_ = -1;
+    chunk_ = 0;
+  }
+
   void FinishGradients() {
     if (!ReducesInBackward()) ReduceGradients(ModelBytes(), /*last_microbatch=*/true);
     WaitForAll(gradients_);
@@ -314,7 +415,23 @@ class ProgramBuilder {
     }
   }
 
+  // As with ZeRO-Offload, each rank's host updates its own share.
+  void OptimizeOnHost() {
+    const uint64_t tensor_bytes = layout_.layer_bytes / layout_.dp;
+    Push("optimizer");
+    for (int layer = 0; layer < layout_.layers; ++layer) {
+      Kernels(Instruction::kElementwise, 2, 4 * kSmallKernelNs);
+      Copy(Instruction::kToHost, 2 * tensor_bytes);
+    }
+    Scalar(kGradientGroup);
+    Copy(Instruction::kToHost, 4);
+    Add({.kind = Instruction::kHostWait, .pause_ns = 2 * layout_.layer_ns * layout_.layers});
+    for (int layer = 0; layer < layout_.layers; ++layer) Copy(Instruction::kToDevice, tensor_bytes);
+    Pop();
+  }
+
   void Optimize() {
+    if (layout_.cpu_optimizer) return OptimizeOnHost();
     Push("optimizer");
     if (layout_.clips_gradients) {
       Kernels(layout_.named_optimizer ? Instruction::kNorm : Instruction::kElementwise, 2, 4 * kSmallKernelNs);
@@ -336,14 +453,7 @@ class ProgramBuilder {
   void Step() {
     Push(absl::StrCat("step ", step_));
     Add({.kind = Instruction::kBeginStep});
-    for (const Action& action : ScheduleOf(layout_, stage_)) {
-      microbatch_ = action.microbatch;
-      phase_ = action.kind == Action::kBackward ? Phase::kBackward : Phase::kForward;
-      if (action.kind == Action::kForward) Forward(action);
-      if (action.kind == Action::kBackward) Backward(action);
-      if (action.kind == Action::kExchange) ExchangeWithStages(action.parts);
-    }
-    microbatch_ = -1;
+    Run(ScheduleOf(layout_, stage_));
     phase_ = Phase::kOptimizer;
     FinishGradients();
     Optimize();
@@ -352,13 +462,61 @@ class ProgramBuilder {
       std::vector<int> gathered = GatherParameters(ModelBytes());
       WaitForAll(gathered);
     }
-    if (layout_.logs_loss) {
-      if (stage_ == layout_.pp - 1) Scalar(layout_.replicas > 1 ? kLossGroup : kGradientGroup);
-      Add({.kind = Instruction::kCopy, .kernels = 1, .work_ns = kSmallKernelNs / 4, .bytes = 4});
-      Add({.kind = Instruction::kHostWait});
-    }
+    LogOnOneRank();
+    if (layout_.logs_loss) ReadLoss();
     if (layout_.barrier) Barrier();
     Pop();
+  }
+
+  void LogOnOneRank() {
+    only_rank_ = config_.logging_rank;
+    if (only_rank_ >= 0) Kernels(Instruction::kElementwise, 1, kSmallKernelNs);
+    only_rank_ = -1;
+  }
+
+  void ReadLoss() {
+    if (stage_ == (layout_.v_shaped() ? 0 : layout_.pp - 1)) Scalar(layout_.replicas > 1 ? kLossGroup : kGradientGroup);
+    Copy(IfNamed(Instruction::kToHost), 4);
+  }
+
+  void Evaluate() {
+    interlude_ = Instruction::kEvaluation;
+    Run(EvaluationSchedule(layout_, stage_, config_.interludes.evaluation_batches));
+    phase_ = Phase::kCompute;
+    ReadLoss();
+    interlude_ = Instruction::kInStep;
+  }
+
+  // The parameters and the optimizer's two moments go to the host, which then writes them.
+  void SaveCheckpoint() {
+    interlude_ = Instruction::kCheckpoint;
+    only_rank_ = config_.interludes.checkpoint_by_rank_0 ? 0 : -1;
+    for (int tensor = 0; tensor < 3 * layout_.layers * layout_.chunks; ++tensor) {
+      Copy(Instruction::kToHost, layout_.layer_bytes);
+    }
+    const int64_t passes = layout_.layers * layout_.chunks * (layout_.microbatches + layout_.pp);
+    Add({.kind = Instruction::kHostWait, .pause_ns = 10 * layout_.layer_ns * passes});
+    only_rank_ = -1;
+    if (config_.interludes.barrier_after_checkpoint) Barrier();
+    interlude_ = Instruction::kInStep;
+  }
+
+  // A prompt has its own length. Each pass ends with the choice of a token, which the host reads.
+  void Serve() {
+    const bool prefill = IsPrefill(config_, step_);
+    Add({.kind = Instruction::kBeginStep});
+    phase_ = Phase::kForward;
+    tokens_ = prefill ? Random({config_.seed, static_cast<uint64_t>(step_)}).Pick({1.0, 1.5, 2.0, 3.0}) : 0.125;
+    Copy(Instruction::kToDevice, static_cast<uint64_t>(tokens_ * kTokenBytes));
+    if (!prefill) graph_ = program_.size();
+    Layers(/*gathers=*/false, [&] {
+      Block(/*attention=*/true);
+      Block(/*attention=*/false);
+    });
+    graph_ = -1;
+    Kernels(Instruction::kElementwise, 2, kSmallKernelNs);
+    LogOnOneRank();
+    Copy(Instruction::kToHost, 8);
   }
 
   const Config& config_;
@@ -369,14 +527,28 @@ class ProgramBuilder {
   std::vector<Instruction> program_;
   int step_ = -1;
   int microbatch_ = -1;
+  int chunk_ = 0;
+  int only_rank_ = -1;
+  int graph_ = -1;
+  double tokens_ = 1;  // Against those of a training microbatch.
+  Instruction::Gradients half_ = Instruction::kAll;
+  Instruction::Interlude interlude_ = Instruction::kInStep;
   Phase phase_ = Phase::kCompute;
   std::array<int, 1 + kRoleCount> last_on_stream_{};
   std::vector<int> awaited_;    // By the compute stream, since its last instruction.
   std::vector<int> gradients_;  // Reductions that the optimizer has yet to wait for.
+  std::vector<int> sends_;
+  std::map<std::tuple<bool, int, int>, int> received_;  // By whether forward, the chunk and the microbatch.
 };
 
 }  // namespace
 
 std::vector<Instruction> BuildProgram(const Config& config, int stage) { return ProgramBuilder(config, stage).Build(); }
+
+bool IsPrefill(const Config& config, int step) {
+  int first = 0;
+  for (Random random({config.seed, 4}); first < step;) first += 5 + random.Below(8);
+  return first == step;
+}
 
 }  // namespace ndtrace::sim

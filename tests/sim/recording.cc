@@ -23,7 +23,7 @@ constexpr size_t kRowsPerMessage = 16'384;
 
 // By Instruction::Flavour.
 constexpr size_t kNamesPerFlavour = 4;
-constexpr std::array<std::array<std::string_view, kNamesPerFlavour>, 8> kComputeNames = {{
+constexpr std::array<std::array<std::string_view, kNamesPerFlavour>, 9> kComputeNames = {{
     {"gemm_bf16_tn_128x256", "rotary_embedding_kernel", "flash_fwd_kernel", "bias_dropout_add_kernel"},
     {"gemm_bf16_tn_256x128", "silu_kernel", "gemm_bf16_tn_128x256", "bias_dropout_add_kernel"},
     {"gemm_bf16_nn_128x256", "rotary_embedding_grad_kernel", "flash_bwd_kernel", "dropout_grad_kernel"},
@@ -33,17 +33,21 @@ constexpr std::array<std::array<std::string_view, kNamesPerFlavour>, 8> kCompute
     {"multi_tensor_apply_kernel<L2Norm>", "reduce_kernel", "reduce_kernel", "reduce_kernel"},
     {"multi_tensor_apply_kernel<Adam>", "multi_tensor_apply_kernel<Adam>", "multi_tensor_apply_kernel<Adam>",
      "multi_tensor_apply_kernel<Adam>"},
+    {"embedding_bag_kernel", "embedding_bag_kernel", "embedding_bag_kernel", "embedding_bag_kernel"},
 }};
+// By Instruction::Copy.
+constexpr std::array<std::string_view, 3> kCopyNames = {"Memcpy", "Memcpy DtoH (Device -> Pageable)",
+                                                        "Memcpy HtoD (Pageable -> Device)"};
 // By pb::Function, up to the first that is not a collective.
-constexpr std::array<std::string_view, 6> kNcclNames = {
-    "ncclDevKernel_SendRecv",          "ncclDevKernel_AllReduce_Sum_bf16_RING_LL",
-    "ncclDevKernel_AllGather_RING_LL", "ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL",
-    "ncclDevKernel_Broadcast_RING_LL", "Memcpy"};
+constexpr std::array<std::string_view, 5> kNcclNames = {
+    "ncclDevKernel_SendRecv", "ncclDevKernel_AllReduce_Sum_bf16_RING_LL", "ncclDevKernel_AllGather_RING_LL",
+    "ncclDevKernel_ReduceScatter_Sum_bf16_RING_LL", "ncclDevKernel_Broadcast_RING_LL"};
 
 struct NameTable {
   std::vector<std::string> names = {""};
   std::vector<uint32_t> compute;
   std::vector<uint32_t> nccl;
+  std::vector<uint32_t> copies;
 
   NameTable() {
     const auto intern = [&](std::string_view name) -> uint32_t {
@@ -52,10 +56,11 @@ struct NameTable {
     };
     for (const auto& flavour : kComputeNames) std::ranges::transform(flavour, std::back_inserter(compute), intern);
     std::ranges::transform(kNcclNames, std::back_inserter(nccl), intern);
+    std::ranges::transform(kCopyNames, std::back_inserter(copies), intern);
   }
 
   uint32_t Of(const Instruction& instruction, int kernel) const {
-    if (instruction.kind == Instruction::kCopy) return nccl.back();
+    if (instruction.kind == Instruction::kCopy) return copies[instruction.copy];
     if (!instruction.communicates()) return compute[instruction.flavour * kNamesPerFlavour + kernel % kNamesPerFlavour];
     return nccl[instruction.function == pb::FUNCTION_ALL_TO_ALL ? 0 : instruction.function];
   }
@@ -85,16 +90,22 @@ void RecordWork(const Job& job, int rank, Recording& recording) {
   const std::span<const Instruction> program = job.program(rank);
   const NameTable& names = Names();
   const uint32_t device = DeviceOf(job, rank);
-  int64_t order = 1;
+  int64_t order = 1, graph_order = 0;
   for (size_t i = 0; i < program.size(); order += program[i++].kernels) {
     const Instruction& instruction = program[i];
+    if (!job.Runs(rank, instruction)) continue;
+    if (instruction.graph == i) graph_order = order;
     const auto add = [&](const Kernel& kernel) {
       if (!job.Recorded(kernel.launch_ns)) return;
       const bool copies = instruction.kind == Instruction::kCopy;
+      // A graph's kernels share its launch. The custom collective's name follows the table's.
+      const bool replayed = instruction.graph >= 0;
+      const uint64_t node = replayed ? order + kernel.index - graph_order + 1 : 0;
+      const uint32_t name = job.IsCustom(instruction) ? names.names.size() : names.Of(instruction, kernel.index);
       recording.work.push_back({job.OnClock(rank, kernel.start_ns), job.OnClock(rank, kernel.end_ns),
-                                job.OnClock(rank, kernel.launch_ns), order + kernel.index,
-                                copies ? instruction.bytes : kernel.blocks, 0, names.Of(instruction, kernel.index),
-                                device, kFirstStream + instruction.stream, ThreadOf(instruction),
+                                job.OnClock(rank, kernel.launch_ns), replayed ? graph_order : order + kernel.index,
+                                copies ? instruction.bytes : kernel.blocks, node, name, device,
+                                kFirstStream + instruction.stream, ThreadOf(instruction),
                                 static_cast<uint8_t>(copies ? pb::ACTIVITY_COPY : pb::ACTIVITY_KERNEL), false});
     };
     const Timing& timing = job.timings(rank)[i];
@@ -135,6 +146,8 @@ void RecordRanges(const Job& job, int rank, Recording& recording) {
   }
 }
 
+bool HasOwnLaunch(const Work& work) { return work.graph_node <= 1; }
+
 Recording Record(const Job& job, int rank) {
   Recording recording{.meta = DefinitionsOf(job, rank)};
   recording.meta.set_begin_ns(job.OnClock(rank, job.record_from_ns()));
@@ -150,7 +163,8 @@ Recording Record(const Job& job, int rank) {
       ledger.call_sites.push_back({operation.time_ns, operation.group, barrier});
     }
   }
-  recording.counts[pb::RECORD_ACTIVITY] = recording.counts[pb::RECORD_LAUNCH] = recording.work.size();
+  recording.counts[pb::RECORD_ACTIVITY] = recording.work.size();
+  recording.counts[pb::RECORD_LAUNCH] = std::ranges::count_if(recording.work, HasOwnLaunch);
   recording.counts[pb::RECORD_OPERATION] = ledger.operations.size() + ledger.call_sites.size();
   recording.counts[pb::RECORD_RANGE] = recording.range_events.size();
   for (size_t kind = 0; kind < recording.counts.size(); ++kind) {
@@ -180,8 +194,8 @@ absl::Status WriteSegments(const Recording& recording, const std::filesystem::pa
     for (size_t i = first; i < std::min(first + kRowsPerMessage, recording.work.size()); ++i) {
       const Work& work = recording.work[i];
       activities.push_back({work.start_ns, work.end_ns - work.start_ns, work.kind, work.name, work.device, work.stream,
-                            work.correlation(), work.size});
-      launches.push_back({work.launch_ns, work.thread, work.correlation()});
+                            work.correlation(), work.size, work.graph_node});
+      if (HasOwnLaunch(work)) launches.push_back({work.launch_ns, work.thread, work.correlation()});
     }
     records.Clear();
     EncodeRows(launches, *records.mutable_launches());
@@ -268,6 +282,7 @@ pb::Meta DefinitionsOf(const Job& job, int rank) {
     }
   }
   meta.mutable_names()->Assign(Names().names.begin(), Names().names.end());
+  if (!job.config().custom_collective.empty()) meta.add_names(job.config().custom_collective);
   pb::Device& device = *meta.add_devices();
   device.set_ordinal(DeviceOf(job, rank));
   device.set_uuid(absl::StrFormat("GPU-00000000-0000-0000-0000-%012x", rank));
@@ -292,29 +307,34 @@ pb::Meta DefinitionsOf(const Job& job, int rank) {
 
 std::vector<HostOperation> OperationsOf(const Job& job, int rank) {
   std::vector<HostOperation> operations;
-  absl::flat_hash_map<std::tuple<Role, pb::Function, int>, uint64_t> sequences;
+  absl::flat_hash_map<std::tuple<Role, pb::Function, int, bool>, uint64_t> sequences;
   const std::span<const Instruction> program = job.program(rank);
   uint32_t correlation = 1;
   for (size_t i = 0; i < program.size() && job.config().plugin; correlation += program[i++].kernels) {
     const Instruction& instruction = program[i];
-    if (!instruction.communicates()) continue;
+    if (!instruction.communicates() || job.IsCustom(instruction)) continue;
     const Communicator& communicator = *job.communicator(rank, instruction.role);
     const auto add = [&](pb::Function function, int peer, uint64_t bytes) {
       const auto plan = static_cast<uint32_t>(i + 1);
       const uint8_t ring = IsPointToPoint(function) ? 0 : 1;
+      // The graph was captured before the recording, and NCCL reports each operation just before it is replayed.
+      const bool replayed = instruction.graph >= 0;
+      const Timing& timing = job.timings(rank)[i];
       operations.push_back(
-          {{.time_ns = job.OnClock(rank, job.timings(rank)[i].launch_ns + 1),
+          {{.time_ns = job.OnClock(rank, replayed ? timing.start_ns - kMicrosecond : timing.launch_ns + 1),
             .communicator = 1U + instruction.role,
             .function = static_cast<uint8_t>(function),
-            .flags = static_cast<uint8_t>(instruction.autograd ? pb::OPERATION_AUTOGRAD : pb::OPERATION_PLAIN),
-            .sequence = sequences[{instruction.role, function, peer}]++,
+            .flags = static_cast<uint8_t>(replayed               ? pb::OPERATION_REPLAYED
+                                          : instruction.autograd ? pb::OPERATION_AUTOGRAD
+                                                                 : pb::OPERATION_PLAIN),
+            .sequence = sequences[{instruction.role, function, peer, replayed}]++,
             .bytes = bytes,
             .element_bytes = instruction.element_bytes,
             .peer = peer,
             .algorithm = ring,
             .protocol = static_cast<uint8_t>(ring * (bytes < 65'536 ? 1 : 3)),
             .thread = ThreadOf(instruction),
-            .correlation = correlation,
+            .correlation = replayed ? 0 : correlation,
             .plan = plan,
             .group = plan},
            i});

@@ -1,6 +1,9 @@
 #include "tests/sim/schedule.h"
 
 #include <algorithm>
+#include <deque>
+#include <set>
+#include <tuple>
 
 namespace ndtrace::sim {
 namespace {
@@ -72,10 +75,156 @@ std::vector<Action> InterleavedSchedule(const Layout& layout, int stage) {
   return actions;
 }
 
+// One stage's passes. Each kind of pass of each chunk takes the microbatches in order.
+class PassOrder {
+ public:
+  explicit PassOrder(const Layout& layout) : layout_(layout), forwards_(layout.chunks), backwards_(layout.chunks) {}
+
+  void Forward(int chunk) { Add({Action::kForward, forwards_[chunk]++, chunk}); }
+  void Backward(int chunk) { Add({Action::kBackward, backwards_[chunk]++, chunk}); }
+  void Inputs(int chunk) {
+    deferred_.push_back({Action::kWeightGradients, backwards_[chunk], chunk});
+    Add({Action::kInputGradients, backwards_[chunk]++, chunk});
+  }
+  // The oldest half that was put off: of that chunk, or of any.
+  void Weights(int chunk = -1) {
+    const auto oldest = std::ranges::find_if(deferred_, [&](const Action& a) { return chunk < 0 || a.chunk == chunk; });
+    if (oldest == deferred_.end()) return;
+    Add(*oldest);
+    deferred_.erase(oldest);
+  }
+  int forwards(int chunk) const { return forwards_[chunk]; }
+
+  std::vector<Action> Finish() && {
+    while (!deferred_.empty()) Weights();
+    return std::move(actions_);
+  }
+
+ private:
+  void Add(const Action& action) {
+    if (action.microbatch < layout_.microbatches) actions_.push_back(action);
+  }
+
+  const Layout& layout_;
+  std::vector<int> forwards_;
+  std::vector<int> backwards_;
+  std::deque<Action> deferred_;
+  std::vector<Action> actions_;
+};
+
+// Interleaved 1F1B with half the filling, in which stage s puts the weights' halves off by s passes.
+std::vector<Action> ZeroBubblePasses(const Layout& layout, int stage) {
+  const int total = layout.microbatches * layout.chunks;
+  const int filling = std::min((layout.chunks - 1) * layout.pp + layout.pp - 1 - stage, total);
+  const auto turn = [&](int k) { return k / layout.pp % layout.chunks; };
+  PassOrder order(layout);
+  for (int k = 0; k < total + filling; ++k) {
+    if (k < total) order.Forward(turn(k));
+    if (k >= filling) order.Inputs(layout.chunks - 1 - turn(k - filling));
+    if (k >= filling + stage) order.Weights();
+  }
+  return std::move(order).Finish();
+}
+
+std::vector<Action> ZbvPasses(const Layout& layout, int stage) {
+  const int to_turn = layout.pp - stage, total = std::max(2 * layout.pp - 1, layout.microbatches);
+  PassOrder order(layout);
+  const auto both_halves = [&](int chunk) { order.Inputs(chunk), order.Weights(chunk); };
+  for (int i = 0; i < 2 * to_turn - 1; ++i) order.Forward(0);
+  for (int i = 0; i < stage; ++i) order.Forward(1), order.Forward(0);
+  for (int i = 0; i < to_turn; ++i) order.Forward(1), both_halves(1);
+  while (order.forwards(1) < total) {
+    if (order.forwards(0) < total) order.Forward(0);
+    both_halves(0), order.Forward(1), both_halves(1);
+  }
+  for (int i = 0; i < stage; ++i) order.Inputs(0), order.Inputs(1);
+  for (int i = 0; i < to_turn; ++i) both_halves(0);
+  for (int i = 0; i < stage; ++i) order.Weights(1);
+  return std::move(order).Finish();
+}
+
+// Passes that DualPipeV may overlap run one after the other, as they do by default in PyTorch.
+std::vector<Action> DualPipeVPasses(const Layout& layout, int stage) {
+  const int later = layout.pp - stage - 1, own = stage + 1;
+  PassOrder order(layout);
+  for (int i = 0; i < 2 * later; ++i) order.Forward(0);
+  for (int i = 0; i < own; ++i) order.Forward(0), order.Forward(1);
+  for (int i = 0; i < later; ++i) order.Inputs(1), order.Weights(), order.Forward(1);
+  for (int i = 0; i < layout.microbatches - 2 * layout.pp + own; ++i) {
+    order.Forward(0), order.Backward(1), order.Forward(1), order.Backward(0);
+  }
+  for (int i = 0; i < later; ++i) order.Backward(1), order.Forward(1), order.Backward(0);
+  // The second half of these are split.
+  for (int i = 0; i < 2 * own; ++i) i < own ? order.Backward(1 - i % 2) : order.Inputs(1 - i % 2);
+  for (int i = 0; i < later; ++i) order.Weights(), order.Inputs(0);
+  return std::move(order).Finish();
+}
+
+// The stage and chunk at a place in the model.
+std::pair<int, int> ChunkAt(const Layout& layout, int place) {
+  const int chunk = place / layout.pp, along = place % layout.pp;
+  return {layout.v_shaped() && chunk == 1 ? layout.pp - 1 - along : along, chunk};
+}
+
+// As PyTorch does, it goes round the stages and takes each one's next pass once its input exists. The pass's send and
+// the peer's receive are added at that moment, so all stages issue their transfers in one order.
+std::vector<Action> WithTransfers(const Layout& layout, int stage, const auto& passes_of) {
+  std::vector<std::deque<Action>> passes;
+  for (int each = 0; each < layout.pp; ++each) {
+    const std::vector<Action> own = passes_of(each);
+    passes.emplace_back(own.begin(), own.end());
+  }
+  const int places = layout.pp * layout.chunks;
+  std::set<std::tuple<bool, int, int>> done;  // Whether forward, the place and the microbatch.
+  std::vector<Action> actions;
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int each = 0; each < layout.pp; ++each) {
+      if (passes[each].empty()) continue;
+      const Action pass = passes[each].front();
+      const bool forward = pass.kind == Action::kForward, transfers = pass.kind != Action::kWeightGradients;
+      const int place = PlaceOfChunk(layout, each, pass.chunk), ahead = forward ? 1 : -1;
+      const auto exists = [&](int other) { return transfers && other >= 0 && other < places; };
+      if (exists(place - ahead) && !done.contains({forward, place - ahead, pass.microbatch})) continue;
+      passes[each].pop_front();
+      moved = true;
+      done.insert({forward, place, pass.microbatch});
+      if (each == stage) actions.push_back(pass);
+      if (!exists(place + ahead)) continue;
+      const auto [peer, peer_chunk] = ChunkAt(layout, place + ahead);
+      if (each == stage && peer != stage) {
+        const int part = forward ? Action::kSendForward : Action::kSendBackward;
+        actions.push_back({Action::kSend, pass.microbatch, pass.chunk, part, peer - each});
+      } else if (peer == stage && each != stage) {
+        const int part = forward ? Action::kRecvForward : Action::kRecvBackward;
+        actions.push_back({Action::kRecv, pass.microbatch, peer_chunk, part, each - peer});
+      }
+    }
+  }
+  return actions;
+}
+
 }  // namespace
 
 std::vector<Action> ScheduleOf(const Layout& layout, int stage) {
-  return layout.schedule == Schedule::kInterleaved ? InterleavedSchedule(layout, stage) : PlainSchedule(layout, stage);
+  if (!layout.splits_backward()) {
+    return layout.chunks > 1 ? InterleavedSchedule(layout, stage) : PlainSchedule(layout, stage);
+  }
+  const auto passes = layout.schedule == Schedule::kZbv         ? ZbvPasses
+                      : layout.schedule == Schedule::kDualPipeV ? DualPipeVPasses
+                                                                : ZeroBubblePasses;
+  return WithTransfers(layout, stage, [&](int each) { return passes(layout, each); });
+}
+
+std::vector<Action> EvaluationSchedule(const Layout& layout, int stage, int microbatches) {
+  std::vector<Action> passes;
+  for (int microbatch = 0; microbatch < microbatches; ++microbatch) {
+    for (int chunk = 0; chunk < layout.chunks; ++chunk) passes.push_back({Action::kForward, microbatch, chunk});
+  }
+  return WithTransfers(layout, stage, [&](int) { return passes; });
+}
+
+int PlaceOfChunk(const Layout& layout, int stage, int chunk) {
+  return chunk * layout.pp + (layout.v_shaped() && chunk == 1 ? layout.pp - 1 - stage : stage);
 }
 
 }  // namespace ndtrace::sim

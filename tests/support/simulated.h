@@ -48,10 +48,11 @@ struct Simulated {
   }
 };
 
-inline absl::StatusOr<Simulated> Simulate(const sim::Config& config, const TimelineOptions& options = {}) {
+inline absl::StatusOr<Simulated> Simulate(const sim::Config& config, const TimelineOptions& options = {},
+                                          sim::Detail detail = sim::Detail::kDigests) {
   auto folder = std::make_unique<TempFolder>();
   NDT_ASSIGN_OR_RETURN(sim::Job job, sim::Job::Run(config));
-  NDT_RETURN_IF_ERROR(sim::WriteCapture(job, folder->path()));
+  NDT_RETURN_IF_ERROR(sim::WriteCapture(job, folder->path(), detail));
   NDT_ASSIGN_OR_RETURN(Timeline timeline, Timeline::Open(folder->path(), options));
   return Simulated{std::move(folder), std::move(job), std::move(timeline)};
 }
