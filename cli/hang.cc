@@ -61,7 +61,8 @@ absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnap
   return WriteSnapshot(folder, snapshot);
 }
 
-absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json, const std::filesystem::path& capture) {
+absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json,
+                       const std::filesystem::path& capture) {
   NDT_ASSIGN_OR_RETURN(Hang hang, AnalyseHang(snapshot, CommunicationNamesFor(snapshot, capture)));
   int64_t taken_ns = 0;
   for (const pb::HostSnapshot& host : snapshot.hosts()) taken_ns = std::max(taken_ns, host.wall_ns());

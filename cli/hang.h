@@ -18,6 +18,7 @@ absl::Status RunHang(const HangOptions& options);
 absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnapshot& snapshot);
 
 // `folder`, if not empty, is named as the place where the snapshot is.
-absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json, const std::filesystem::path& capture);
+absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json,
+                       const std::filesystem::path& capture);
 
 }  // namespace ndtrace

@@ -402,7 +402,8 @@ class HangDiagnosis {
     if (!job_.missing_ranks.empty()) {
       ReportMissingRanks(others);
     } else if (others.empty()) {
-      AddCandidates(waiting, "none_finished", absl::StrCat("All ranks are communicating, and ", kernel, " does not end"));
+      AddCandidates(waiting, "none_finished",
+                    absl::StrCat("All ranks are communicating, and ", kernel, " does not end"));
     } else if (others.size() == 1 && GpuOf(others[0]) == Gpu::IDLE) {
       AddRoot(others[0], "never_entered",
               absl::StrCat("never entered ", kernel, ", which is running on ", Name(waiting), ", and its GPU is idle"),

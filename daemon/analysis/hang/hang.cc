@@ -85,7 +85,8 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
     all_busy &= process.device().state() == pb::GpuSnapshot::BUSY;
     halted |= process.state() != pb::ProcessSnapshot::RUNNING;
     communicates |= !process.ledger().channels().empty() || process.ledger().graphs() ||
-                    process.device().state() == pb::GpuSnapshot::STUCK || process.device().state() == pb::GpuSnapshot::COMMUNICATING;
+                    process.device().state() == pb::GpuSnapshot::STUCK ||
+                    process.device().state() == pb::GpuSnapshot::COMMUNICATING;
   }
   const int64_t pause_ns = std::max(kLeastHangNs, 2 * step_ns);
   hang.threshold_ns = halted ? kLeastHangNs : pause_ns;

@@ -64,6 +64,7 @@ struct Hang {
 };
 
 // Fails if the snapshot is malformed.
-absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const CommunicationNames& names = CommunicationNames::FromEnvironment());
+absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot,
+                                 const CommunicationNames& names = CommunicationNames::FromEnvironment());
 
 }  // namespace ndtrace

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "daemon/import/numbering.h"
+#include "daemon/import/peers.h"
 #include "daemon/import/read_trace.h"
 
 namespace ndtrace {
@@ -61,6 +62,7 @@ class KinetoText {
   }
   RankTrace Parse() const {
     RankTrace rank = ParseTrace(Json(), "trace.json").value().ranks.at(0);
+    ResolvePeers(std::array<RankCalls*, 1>{&rank});
     rank.process.set_instance(rank_ + 1);
     return rank;
   }
@@ -199,6 +201,67 @@ TEST(Kineto, ADamagedTraceIsReadOrRefused) {
     }
   }
   EXPECT_GT(read, 100);
+}
+
+TEST(Kineto, LeavesOutAndCountsAKernelWithAWildTime) {
+  constexpr int64_t kFirst = 100'000'000, kHour = 3'600'000'000;
+  for (const int at : {0, 20, 39}) {
+    const int64_t time = kFirst + 100'000 * at;
+    for (const auto& [start, duration] :
+         {std::pair<int64_t, int64_t>{0, 5}, {-7, 5}, {time - 60'000'000, 5}, {time + kHour, 5}, {time, kHour}}) {
+      KinetoText text(1);
+      for (int i = 0; i < 40; ++i) {
+        const std::string id = absl::StrCat(R"("correlation": )", i + 1);
+        text.Call("allreduce", kFirst + 100'000 * i - 2);
+        text.Event("cuda_runtime", "cudaLaunchKernel", kFirst + 100'000 * i, 1, id);
+        text.Event("kernel", kAllReduceKernel, i == at ? start : kFirst + 100'000 * i, i == at ? duration : 5, id);
+      }
+      const RankTrace rank = text.Parse();
+      SCOPED_TRACE(absl::StrCat("kernel ", at, ": ", start, " + ", duration));
+      EXPECT_EQ(rank.lost_activities, 1);
+      EXPECT_EQ(rank.activities.size(), 39);
+      ASSERT_EQ(rank.calls.size(), 40);
+      EXPECT_FALSE(rank.calls[at].has_kernel());
+    }
+  }
+}
+
+TEST(Kineto, KeepsWorkThatALongPauseSetsApart) {
+  KinetoText text(1);
+  text.Kernel("before_compiling", 10);
+  for (int i = 0; i < 40; ++i) text.Kernel("gemm", 600'000'000 + 100 * i);
+  EXPECT_EQ(text.Parse().lost_activities, 0);
+}
+
+// A chain of sends along `members`, of which only the `traced` have a trace. Gives the first one's peer, and the notes.
+std::pair<int, std::string> ResolveChain(const std::vector<int>& members, const std::vector<int>& traced, bool global) {
+  std::vector<GlobalRank> group;
+  for (const int member : members) group.push_back(GlobalRank{member});
+  std::vector<RankCalls> ranks(traced.size());
+  std::vector<RankCalls*> pointers;
+  for (const int place : traced) {
+    RankCalls& rank = *pointers.emplace_back(&ranks[pointers.size()]);
+    rank.process.set_rank(members[place]);
+    const uint32_t id = AddCommunicator(rank, "g", "", group);
+    for (const auto& [function, peer] : {std::pair{pb::FUNCTION_SEND, place + 1}, {pb::FUNCTION_RECV, place - 1}}) {
+      if (peer < 0 || peer == members.size()) continue;
+      rank.calls.push_back({.operation = {.communicator = id, .function = static_cast<uint8_t>(function), .peer = -1},
+                            .stated_peer = global ? members[peer] : peer});
+    }
+  }
+  const std::string notes = absl::StrJoin(ResolvePeers(pointers), "\n");
+  return {ranks[0].calls[0].operation.peer, notes};
+}
+
+TEST(Peers, AreReadAsAllTracesTogetherShow) {
+  for (const bool global : {true, false}) {
+    EXPECT_THAT(ResolveChain({0, 4}, {0, 1}, global), testing::Pair(1, ""));
+    EXPECT_THAT(ResolveChain({1, 2, 3, 4}, {0, 1, 2, 3}, global), testing::Pair(1, ""));
+    // Every number is a member either way, and only the pairs tell.
+    EXPECT_THAT(ResolveChain({0, 2, 1, 3}, {0, 1, 2, 3}, global), testing::Pair(1, ""));
+    EXPECT_THAT(ResolveChain({0, 1, 2}, {0}, global), testing::Pair(1, ""));
+  }
+  EXPECT_THAT(ResolveChain({1, 2, 3, 4}, {0}, true), testing::Pair(1, HasSubstr("could be global ranks or")));
 }
 
 TEST(Numbering, UsesStatedNumbers) {
