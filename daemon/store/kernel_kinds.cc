@@ -17,8 +17,8 @@ using Texts = std::span<const std::string_view>;
 
 // These count wherever they stand in a name.
 constexpr std::string_view kCommunicationTexts[] = {
-    "ncclKernel", "ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel",  "deep_ep",
-    "dpsk::ep::", "4dpsk2ep",      "nvshmem",          "cross_device_reduce"};
+    "ncclKernel", "ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "deep_ep::",          "deep_ep_",
+    "7deep_ep",   "dpsk::ep::",    "4dpsk2ep",         "nvshmem",           "cross_device_reduce"};
 
 // The next two lists count only as whole words, in any case and with or without underscores.
 // Libraries and mechanisms, in a function's name or namespace.
