@@ -25,6 +25,14 @@ bool SameSize(const CommunicationCall& a, const CommunicationCall& b) {
   return a.operation.bytes == b.operation.bytes || a.operation.function == pb::FUNCTION_ALL_TO_ALL;
 }
 
+// A root need not wait for the others.
+bool IsRooted(int function) { return function == pb::FUNCTION_BROADCAST || function == pb::FUNCTION_REDUCE; }
+
+// The shift at which the two lists end with the same operation.
+int64_t ShiftOfEnds(const CallList& reference, const CallList& calls) {
+  return std::ssize(reference) - std::ssize(calls);
+}
+
 enum class Fit { kNone, kWithOffset, kOnOneClock };
 
 // Whether calls[i] can be one operation with reference[i + shift]: the sizes agree, and some offset between the two
@@ -38,10 +46,7 @@ Fit FitAt(const CallList& reference, const CallList& calls, int64_t shift) {
     const CommunicationCall& b = *calls[i];
     const int function = a.operation.function;
     if (!SameSize(a, b) || (function != b.operation.function && !IsPointToPoint(function))) return Fit::kNone;
-    // A root need not wait for the others.
-    if (!a.has_kernel() || !b.has_kernel() || function == pb::FUNCTION_BROADCAST || function == pb::FUNCTION_REDUCE) {
-      continue;
-    }
+    if (!a.has_kernel() || !b.has_kernel() || IsRooted(function)) continue;
     if (first_ns == 0) first_ns = a.start_ns;
     const int64_t slack_ns = kTimingSlackNs + std::abs(a.end_ns - first_ns) / kNsPerDriftNs;
     least_ns = std::max(least_ns, a.start_ns - b.end_ns - slack_ns);
@@ -55,6 +60,10 @@ Fit FitAt(const CallList& reference, const CallList& calls, int64_t shift) {
 std::optional<int64_t> FindShift(const CallList& reference, const CallList& calls, Fit required) {
   const Fit unshifted = FitAt(reference, calls, 0);
   if (unshifted == Fit::kOnOneClock) return 0;
+  // The ranks stop profiling after the same step, so this shift is believed on however few calls.
+  if (const int64_t shift = ShiftOfEnds(reference, calls); FitAt(reference, calls, shift) == Fit::kOnOneClock) {
+    return shift;
+  }
   const int64_t overlap = std::max<int64_t>(kFewestPairs, std::min(reference.size(), calls.size()) / 2);
   std::map<Fit, std::vector<int64_t>> shifts;
   if (std::min(std::ssize(reference), std::ssize(calls)) >= overlap) {
@@ -69,6 +78,21 @@ std::optional<int64_t> FindShift(const CallList& reference, const CallList& call
     if (!shifts[fit].empty()) break;
   }
   return std::nullopt;
+}
+
+// For calls that need not overlap: rooted collectives, and sends that a buffer takes. Whether they can be paired from
+// their ends, in that the sizes agree and no receive ends before its send starts. Unless `ends_agree` is known of the
+// traces, some pair must also overlap.
+bool PairFromEnds(const CallList& reference, const CallList& calls, bool ends_agree) {
+  for (auto a = reference.rbegin(), b = calls.rbegin(); a != reference.rend() && b != calls.rend(); ++a, ++b) {
+    if (!SameSize(**a, **b)) return false;
+    if (!(*a)->has_kernel() || !(*b)->has_kernel() || IsRooted((*a)->operation.function)) continue;
+    const bool a_sends = (*a)->operation.function == pb::FUNCTION_SEND;
+    const CommunicationCall &send = a_sends ? **a : **b, &receive = a_sends ? **b : **a;
+    if (receive.end_ns + kTimingSlackNs < send.start_ns) return false;
+    ends_agree |= receive.start_ns <= send.end_ns;
+  }
+  return ends_agree;
 }
 
 // An old trace names no process groups. The calls may all be on the one that holds every rank.
@@ -154,10 +178,10 @@ void NumberFrom(const std::vector<CallList>& lists, const std::vector<int64_t>& 
   }
 }
 
-// Whether the calls are sends and receives, the communicator's hash, the function, the sender and the receiver.
+// Whether the calls need not overlap in time, the communicator's hash, the function, the sender and the receiver.
 using SeriesKey = std::tuple<bool, uint64_t, int, int, int>;
 
-// Collectives come first.
+// Calls that must overlap come first. Sends and receives have the function 0.
 std::map<SeriesKey, std::vector<CallList>> SplitIntoSeries(std::span<RankCalls* const> ranks) {
   std::map<SeriesKey, std::vector<CallList>> series;
   for (RankCalls* rank : ranks) {
@@ -169,7 +193,7 @@ std::map<SeriesKey, std::vector<CallList>> SplitIntoSeries(std::span<RankCalls* 
     for (auto& [key, calls] : own) {
       const auto [id, function, peer] = key;
       const pb::Communicator& communicator = rank->communicators[id - 1];
-      SeriesKey shared(false, communicator.hash(), function, 0, 0);
+      SeriesKey shared(IsRooted(function), communicator.hash(), function, 0, 0);
       if (function == pb::FUNCTION_SEND) shared = {true, communicator.hash(), 0, communicator.rank(), peer};
       if (function == pb::FUNCTION_RECV) shared = {true, communicator.hash(), 0, peer, communicator.rank()};
       series[shared].push_back(std::move(calls));
@@ -184,23 +208,30 @@ std::vector<std::string> NumberCalls(std::span<RankCalls* const> ranks) {
   std::vector<std::string> notes;
   GroupUngroupedCalls(ranks, notes);
   bool starts_differ = false;
+  uint64_t ending_alike = 0, ending_apart = 0;  // Of the lists whose timing shows where they lie.
   uint64_t lined_up = 0;
   uint64_t unpaired = 0;
   for (const auto& [key, lists] : SplitIntoSeries(ranks)) {
     if (NumberAsStated(lists)) {
       for (const CallList& calls : lists) {
         starts_differ = starts_differ || calls[0]->operation.sequence != lists[0][0]->operation.sequence;
+        ++(calls.back()->operation.sequence == lists[0].back()->operation.sequence ? ending_alike : ending_apart);
       }
       continue;
     }
-    const bool transfers = std::get<0>(key);
+    const bool loose = std::get<0>(key), transfers = IsPointToPoint(lists[0][0]->operation.function);
     std::vector<int64_t> shifts(lists.size());
     for (size_t i = 1; i < lists.size(); ++i) {
       // A buffered send may end before its receive starts, so timing is consulted only if counts or starts differ, and
       // then the clocks have to agree. No later check could tell a receive from the one a step before.
       if (transfers && !starts_differ && lists[i].size() == lists[0].size()) continue;
-      const std::optional<int64_t> shift =
-          FindShift(lists[0], lists[i], transfers ? Fit::kOnOneClock : Fit::kWithOffset);
+      std::optional<int64_t> shift = FindShift(lists[0], lists[i], transfers ? Fit::kOnOneClock : Fit::kWithOffset);
+      const int64_t of_ends = ShiftOfEnds(lists[0], lists[i]);
+      if (!loose) {
+        ++(shift == of_ends ? ending_alike : ending_apart);
+      } else if ((!transfers || !shift) && ending_apart == 0 && PairFromEnds(lists[0], lists[i], ending_alike > 0)) {
+        shift = of_ends;
+      }
       shifts[i] = shift.value_or(transfers ? lists[0].size() : 0);
       if (!shift && transfers) unpaired += lists[0].size() + lists[i].size();
       if (shift.value_or(0) == 0) continue;

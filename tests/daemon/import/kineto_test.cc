@@ -303,11 +303,34 @@ TEST(Numbering, LinesUpTracesThatBeginApart) {
     SCOPED_TRACE(seed);
     EXPECT_EQ(b.calls[0].operation.sequence, a.calls[2 * late].operation.sequence);
     EXPECT_EQ(b.calls[0].operation.flags, pb::OPERATION_LOCAL_SEQUENCE);
-    if (offset == 0 || (late == 0 && seed % 3 == 0)) {
+    if (offset == 0 || seed % 3 == 0) {
       EXPECT_EQ(b.calls[1].operation.sequence, a.calls[2 * late + 1].operation.sequence);
     } else {
       EXPECT_GT(b.calls[1].operation.sequence, a.calls.back().operation.sequence);
       EXPECT_THAT(notes, HasSubstr("not paired"));
+    }
+  }
+}
+
+TEST(Numbering, LinesUpAFewCallsByTheEndsOfTheTraces) {
+  // In each of three steps: a broadcast, a send that ends before its receive starts, and an all-reduce.
+  const auto steps_from = [](int rank, int first) {
+    KinetoText text(rank);
+    for (int64_t time = 1000 * (first + 1); time <= 3000; time += 1000) {
+      text.Collective("broadcast", time, 8, 8, R"(, "Rank": 0)");
+      const int64_t transfer = time + (rank == 1 ? 100 : 300);
+      text.Call(rank == 1 ? "send" : "recv", transfer, 8, 8, rank == 1 ? R"(, "Dst Rank": 3)" : R"(, "Src Rank": 1)");
+      text.Kernel(kSendRecvKernel, transfer + 10);
+      text.Collective("allreduce", time + 500);
+    }
+    return text.Parse();
+  };
+  for (const auto& [first_of_a, first_of_b] : {std::pair{0, 1}, {2, 0}, {1, 2}}) {
+    RankTrace a = steps_from(1, first_of_a), b = steps_from(3, first_of_b);
+    EXPECT_THAT(Number(a, b), testing::Not(HasSubstr("not paired")));
+    for (int back = 1; back <= 3; ++back) {
+      EXPECT_EQ(a.calls.end()[-back].operation.sequence, b.calls.end()[-back].operation.sequence)
+          << first_of_a << " and " << first_of_b << ", call " << back << " from the end";
     }
   }
 }
