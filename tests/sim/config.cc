@@ -183,7 +183,7 @@ Config RandomJobWith(Traffic traffic, uint64_t seed, int max_ranks) {
     case Traffic::kPlain:
       break;
     case Traffic::kEvaluations:
-      config.interludes = {.evaluation_period = random.Pick({4, 5}), .evaluation_batches = random.Pick({1, 3, 8})};
+      config.interludes = {.evaluation_period = random.Pick({4, 5}), .evaluation_batches = random.Pick({1, 2, 4})};
       break;
     case Traffic::kCheckpoints:
       config.interludes = {.checkpoint_period = random.Pick({4, 5, 7}),

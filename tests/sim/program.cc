@@ -481,7 +481,9 @@ class ProgramBuilder {
 
   void Evaluate() {
     interlude_ = Instruction::kEvaluation;
-    Run(EvaluationSchedule(layout_, stage_, config_.interludes.evaluation_batches));
+    // A pipeline splits each batch as it does in training.
+    const int microbatches = config_.interludes.evaluation_batches * (layout_.pp > 1 ? layout_.microbatches : 1);
+    Run(EvaluationSchedule(layout_, stage_, microbatches));
     phase_ = Phase::kCompute;
     ReadLoss();
     interlude_ = Instruction::kInStep;

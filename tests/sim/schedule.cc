@@ -82,6 +82,11 @@ class PassOrder {
 
   void Forward(int chunk) { Add({Action::kForward, forwards_[chunk]++, chunk}); }
   void Backward(int chunk) { Add({Action::kBackward, backwards_[chunk]++, chunk}); }
+  void ForwardAndBackward(int forward_chunk) {
+    Forward(forward_chunk);
+    actions_.back().paired = true;
+    Backward(1 - forward_chunk);
+  }
   void Inputs(int chunk) {
     deferred_.push_back({Action::kWeightGradients, backwards_[chunk], chunk});
     Add({Action::kInputGradients, backwards_[chunk]++, chunk});
@@ -151,9 +156,14 @@ std::vector<Action> DualPipeVPasses(const Layout& layout, int stage) {
   for (int i = 0; i < own; ++i) order.Forward(0), order.Forward(1);
   for (int i = 0; i < later; ++i) order.Inputs(1), order.Weights(), order.Forward(1);
   for (int i = 0; i < layout.microbatches - 2 * layout.pp + own; ++i) {
-    order.Forward(0), order.Backward(1), order.Forward(1), order.Backward(0);
+    if (i == 0 && later == 0) {
+      order.Forward(0), order.Backward(1);
+    } else {
+      order.ForwardAndBackward(0);
+    }
+    order.ForwardAndBackward(1);
   }
-  for (int i = 0; i < later; ++i) order.Backward(1), order.Forward(1), order.Backward(0);
+  for (int i = 0; i < later; ++i) order.Backward(1), order.ForwardAndBackward(1);
   // The second half of these are split.
   for (int i = 0; i < 2 * own; ++i) i < own ? order.Backward(1 - i % 2) : order.Inputs(1 - i % 2);
   for (int i = 0; i < later; ++i) order.Weights(), order.Inputs(0);
@@ -176,28 +186,39 @@ std::vector<Action> WithTransfers(const Layout& layout, int stage, const auto& p
   }
   const int places = layout.pp * layout.chunks;
   std::set<std::tuple<bool, int, int>> done;  // Whether forward, the place and the microbatch.
+  // The place from which a pass takes its input, or to which it gives its result; -1 if there is none.
+  const auto neighbour = [&](int owner, const Action& pass, int direction) {
+    const int place =
+        PlaceOfChunk(layout, owner, pass.chunk) + (pass.kind == Action::kForward ? direction : -direction);
+    return pass.kind != Action::kWeightGradients && place < places ? place : -1;
+  };
   std::vector<Action> actions;
+  const auto transfer = [&](int owner, const Action& pass) {
+    const bool forward = pass.kind == Action::kForward;
+    done.insert({forward, PlaceOfChunk(layout, owner, pass.chunk), pass.microbatch});
+    if (neighbour(owner, pass, 1) < 0) return;
+    const auto [peer, peer_chunk] = ChunkAt(layout, neighbour(owner, pass, 1));
+    if (owner == stage && peer != stage) {
+      const int part = forward ? Action::kSendForward : Action::kSendBackward;
+      actions.push_back({Action::kSend, pass.microbatch, pass.chunk, part, peer - owner});
+    } else if (peer == stage && owner != stage) {
+      const int part = forward ? Action::kRecvForward : Action::kRecvBackward;
+      actions.push_back({Action::kRecv, pass.microbatch, peer_chunk, part, owner - peer});
+    }
+  };
   for (bool moved = true; std::exchange(moved, false);) {
     for (int each = 0; each < layout.pp; ++each) {
       if (passes[each].empty()) continue;
-      const Action pass = passes[each].front();
-      const bool forward = pass.kind == Action::kForward, transfers = pass.kind != Action::kWeightGradients;
-      const int place = PlaceOfChunk(layout, each, pass.chunk), ahead = forward ? 1 : -1;
-      const auto exists = [&](int other) { return transfers && other >= 0 && other < places; };
-      if (exists(place - ahead) && !done.contains({forward, place - ahead, pass.microbatch})) continue;
-      passes[each].pop_front();
+      const std::vector<Action> next(passes[each].begin(), passes[each].begin() + 1 + passes[each].front().paired);
+      const auto has_input = [&](const Action& pass) {
+        const int source = neighbour(each, pass, -1);
+        return source < 0 || done.contains({pass.kind == Action::kForward, source, pass.microbatch});
+      };
+      if (!std::ranges::all_of(next, has_input)) continue;
+      passes[each].erase(passes[each].begin(), passes[each].begin() + next.size());
       moved = true;
-      done.insert({forward, place, pass.microbatch});
-      if (each == stage) actions.push_back(pass);
-      if (!exists(place + ahead)) continue;
-      const auto [peer, peer_chunk] = ChunkAt(layout, place + ahead);
-      if (each == stage && peer != stage) {
-        const int part = forward ? Action::kSendForward : Action::kSendBackward;
-        actions.push_back({Action::kSend, pass.microbatch, pass.chunk, part, peer - each});
-      } else if (peer == stage && each != stage) {
-        const int part = forward ? Action::kRecvForward : Action::kRecvBackward;
-        actions.push_back({Action::kRecv, pass.microbatch, peer_chunk, part, each - peer});
-      }
+      if (each == stage) actions.insert(actions.end(), next.begin(), next.end());
+      for (const Action& pass : next) transfer(each, pass);
     }
   }
   return actions;

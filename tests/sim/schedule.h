@@ -23,8 +23,9 @@ struct Action {
   Kind kind;
   int microbatch = -1;
   int chunk = 0;
-  int parts = 0;  // Of an exchange, a send or a receive; never 0.
-  int steps = 0;  // From this stage to the peer of a send or receive.
+  int parts = 0;        // Of an exchange, a send or a receive; never 0.
+  int steps = 0;        // From this stage to the peer of a send or receive.
+  bool paired = false;  // With the next pass: both inputs come before the two, and both results are sent after them.
 };
 
 std::vector<Action> ScheduleOf(const Layout& layout, int stage);
