@@ -36,14 +36,23 @@ constexpr std::string_view kJobVariables[] = {"SLURM_JOB_ID",        "PBS_JOBID"
                                               "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid",
                                               "RAY_JOB_ID"};
 constexpr std::string_view kKeptPrefixes[] = {"NCCL_", "TORCH_NCCL_"};
-constexpr std::string_view kKeptVariables[] = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_MAX_CONNECTIONS",
-                                               "CUDA_DEVICE_ORDER",    "CUDA_LAUNCH_BLOCKING",
-                                               "CUDA_MODULE_LOADING",  "PYTORCH_CUDA_ALLOC_CONF",
-                                               "OMP_NUM_THREADS",      "LOCAL_RANK",
-                                               "LOCAL_WORLD_SIZE",     "MASTER_ADDR",
-                                               "MASTER_PORT",          "SLURM_JOB_ID",
-                                               "SLURM_STEP_ID",        "SLURM_JOB_NODELIST",
-                                               "TORCHELASTIC_RUN_ID",  "NDTRACE_POD"};
+constexpr std::string_view kKeptVariables[] = {"CUDA_VISIBLE_DEVICES",
+                                               "CUDA_DEVICE_MAX_CONNECTIONS",
+                                               "CUDA_DEVICE_ORDER",
+                                               "CUDA_LAUNCH_BLOCKING",
+                                               "CUDA_MODULE_LOADING",
+                                               "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+                                               "PYTORCH_CUDA_ALLOC_CONF",
+                                               "OMP_NUM_THREADS",
+                                               "LOCAL_RANK",
+                                               "LOCAL_WORLD_SIZE",
+                                               "MASTER_ADDR",
+                                               "MASTER_PORT",
+                                               "SLURM_JOB_ID",
+                                               "SLURM_STEP_ID",
+                                               "SLURM_JOB_NODELIST",
+                                               "TORCHELASTIC_RUN_ID",
+                                               "NDTRACE_POD"};
 
 bool IsKept(std::string_view name) {
   const auto mentions = [&](std::string_view word) { return name.find(word) != std::string_view::npos; };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -19,6 +20,7 @@ Amounts CostsOf(const Report& report) {
           {"exposed transfer", time.all_transfer()},
           {"waiting for peers", time.all_wait()},
           {"pipeline bubble", time.bubble},
+          {"exposed copies", time.copy},
           {"idle, host late", time.idle_host},
           {"idle, stream waited", time.idle_stream}};
 }
@@ -67,13 +69,79 @@ std::map<std::string, std::string> SettingsOf(const Timeline& timeline) {
   return settings;
 }
 
+// A capture with no steps counts as one long step.
+std::vector<double> DurationsOf(const Analysed& capture, const StepTimes& times) {
+  std::vector<double> durations_ns;
+  for (const int step : times.steps) durations_ns.push_back(capture.timeline.steps[step].duration_ns);
+  if (durations_ns.empty()) durations_ns.push_back(capture.report.duration_ns);
+  std::ranges::sort(durations_ns);
+  return durations_ns;
+}
+
+double MeanOf(std::span<const double> values) {
+  return Share(std::reduce(values.begin(), values.end()), values.size());
+}
+
+double StandardDeviation(std::span<const double> values) {
+  const double mean = MeanOf(values);
+  double squares = 0;
+  for (const double value : values) squares += (value - mean) * (value - mean);
+  return std::sqrt(Share(squares, static_cast<double>(values.size()) - 1));
+}
+
+Diff::Times CompareTimes(const Analysed& before, const StepTimes& old_times, const Analysed& after,
+                         const StepTimes& new_times) {
+  const std::vector<double> old_ns = DurationsOf(before, old_times), new_ns = DurationsOf(after, new_times);
+  const auto p99_ns = [](const StepTimes& times, std::span<const double> ns) {
+    return times.steps.empty() ? ns.back() : times.p99_ns;
+  };
+  Diff::Times times{.kind = old_times.kind,
+                    .median = {"median", Median(old_ns), Median(new_ns)},
+                    .mean = {"mean", MeanOf(old_ns), MeanOf(new_ns)},
+                    .p99 = {"p99", p99_ns(old_times, old_ns), p99_ns(new_times, new_ns)}};
+  const auto noise_ns = [&](double old_deviation_ns, double new_deviation_ns) {
+    const double error_ns =
+        std::hypot(old_deviation_ns / std::sqrt(old_ns.size()), new_deviation_ns / std::sqrt(new_ns.size()));
+    return std::max(kThresholds.change_standard_errors * error_ns, kThresholds.step_change * times.median.before_ns);
+  };
+  constexpr double kNormalDeviations = 1.48;  // A normal distribution's standard deviation over its median deviation.
+  const double old_spread_ns = kNormalDeviations * old_times.deviation_ns,
+               new_spread_ns = kNormalDeviations * new_times.deviation_ns;
+  // Runs drift as their steps do, so however many steps there are, distributions that overlap show no change.
+  const double median_noise_ns = std::max(noise_ns(old_spread_ns, new_spread_ns), old_spread_ns + new_spread_ns);
+  // Long steps that only the slower capture has are the change, so they must not count as its variation.
+  const double deviation_ns = StandardDeviation(times.mean.growth_ns() > 0 ? old_ns : new_ns);
+  const double mean_noise_ns = std::max(median_noise_ns, noise_ns(deviation_ns, deviation_ns));
+  const double median_ns = std::abs(times.median.growth_ns()), mean_ns = std::abs(times.mean.growth_ns());
+  if (median_ns > median_noise_ns && (mean_ns <= mean_noise_ns || median_ns >= kThresholds.most_of_excess * mean_ns)) {
+    times.outcome = Diff::Times::kShifted;
+  } else if (mean_ns > mean_noise_ns) {
+    const auto without_longest = [](std::span<const double> ns) {
+      return MeanOf(ns.first(std::max<size_t>(ns.size() - 1, 1)));
+    };
+    const double rest_ns = std::abs(without_longest(new_ns) - without_longest(old_ns));
+    times.outcome = rest_ns > std::min(mean_noise_ns, mean_ns / 3) ? Diff::Times::kTail : Diff::Times::kOneStep;
+  }
+  return times;
+}
+
+std::vector<Finding> FindingsOnlyIn(const Report& report, const Report& other) {
+  std::vector<Finding> findings;
+  std::ranges::copy_if(report.findings, std::back_inserter(findings), [&](const Finding& own) {
+    const auto same = [&](const Finding& each) {
+      return each.kind == own.kind && each.ranks.global == own.ranks.global;
+    };
+    return std::ranges::none_of(other.findings, same);
+  });
+  return findings;
+}
+
 }  // namespace
 
 Diff Compare(const Analysed& before, const Analysed& after) {
-  const auto step_ns = [](const Analysed& capture) {
-    return capture.timeline.steps.empty() ? capture.report.duration_ns : capture.report.median_step_ns;
-  };
-  Diff diff{.step = {"step", step_ns(before), step_ns(after)},
+  Diff diff{.step = CompareTimes(before, before.report.steady, after, after.report.steady),
+            .findings_gone = FindingsOnlyIn(before.report, after.report),
+            .findings_new = FindingsOnlyIn(after.report, before.report),
             .overlap_before = before.report.overlap_ratio,
             .overlap_after = after.report.overlap_ratio,
             .costs = ChangesBetween(CostsOf(before.report), CostsOf(after.report)),
@@ -90,9 +158,12 @@ Diff Compare(const Analysed& before, const Analysed& after) {
   diff.warnings_after = after.timeline.warnings;
   if (before.timeline.steps.empty()) diff.unit = Diff::kRecording;
   if (before.timeline.steps.empty() != after.timeline.steps.empty()) diff.unit = Diff::kMismatched;
-  const double change_ns = std::abs(diff.step.growth_ns());
-  diff.step_change = Share(change_ns, diff.step.before_ns);
-  diff.within_noise = change_ns <= before.report.step_deviation_ns + after.report.step_deviation_ns;
+  const std::vector<StepTimes>&old_kinds = before.report.step_kinds, &new_kinds = after.report.step_kinds;
+  for (const StepTimes& times : old_kinds) {
+    const auto same = std::ranges::find(new_kinds, times.kind, &StepTimes::kind);
+    if (same != new_kinds.end() && old_kinds.size() + new_kinds.size() > 2)
+      diff.kinds.push_back(CompareTimes(before, times, after, *same));
+  }
   diff.overlap_changed = std::abs(diff.overlap_after - diff.overlap_before) >= kThresholds.overlap_change;
   return diff;
 }

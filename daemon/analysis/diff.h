@@ -15,6 +15,20 @@ struct Diff {
     double after_ns = 0;
 
     double growth_ns() const { return after_ns - before_ns; }
+    double growth_share() const { return Share(growth_ns(), before_ns); }
+  };
+  // The durations of one kind of step or, with no steps, of the recording.
+  struct Times {
+    enum Outcome : uint8_t {
+      kWithinNoise,  // The steps' own variation could explain any change.
+      kShifted,      // The median changed.
+      kTail,         // The mean changed far more, through several long steps.
+      kOneStep,      // It changed through one alone.
+    };
+
+    StepKind kind = StepKind::kTrain;
+    Change median, mean, p99;
+    Outcome outcome = kWithinNoise;
   };
   struct Setting {
     std::string name;
@@ -25,9 +39,10 @@ struct Diff {
   enum Unit : uint8_t { kStep, kRecording, kMismatched };  // The last means that only one capture has steps.
 
   Unit unit = kStep;
-  Change step;
-  double step_change = 0;     // The size of the change as a share of the earlier step.
-  bool within_noise = false;  // The steps' own variation could explain it.
+  Times step;                // Over all kinds of step.
+  std::vector<Times> kinds;  // Those that both captures have, if either has several.
+  // Findings that only one capture has. Those of one kind on the same ranks count as the same.
+  std::vector<Finding> findings_gone, findings_new;
   bool overlap_changed = false;
   double overlap_before = 0;
   double overlap_after = 0;

@@ -33,6 +33,7 @@ void SumUpRanks(const Timeline& timeline, Report& report) {
     report.duration_ns += weight * rank.duration_ns;
     report.launch_delay_ns += weight * rank.launch_delay_ns;
     report.time.Add(rank.time, weight);
+    report.reductions.Add(rank.reductions, weight);
     for (size_t part = 0; part < rank.parts.size(); ++part) report.parts[part].Add(rank.parts[part], weight);
     for (int phase = 0; phase < kPhaseCount; ++phase) {
       report.phase_ns[phase] += weight * rank.phase_ns[phase];
@@ -52,9 +53,9 @@ void SumUpRanks(const Timeline& timeline, Report& report) {
   }
   report.overlap_ratio = Share(hidden_ns, communication_ns);
   report.bubble_share = Share(report.time.bubble, report.duration_ns);
-  const int filling = timeline.mesh.size(kPp) - 1;
-  if (timeline.microbatches > 0)
-    report.theoretical_bubble = Share(filling, timeline.microbatches * timeline.chunks + filling);
+  report.theoretical_bubble = timeline.TheoreticalBubble().value_or(0);
+  const auto counts_copies = [](const Rank& rank) { return rank.head().method() >= kFirstMethodWithCopies; };
+  report.copies_known = timeline.capabilities.every_kernel && std::ranges::all_of(timeline.ranks, counts_copies);
 }
 
 void SumUpKernels(const Timeline& timeline, Report& report) {
@@ -127,39 +128,147 @@ void SumUpLinks(const Timeline& timeline, Report& report) {
   });
 }
 
-void ExplainOutlier(const Timeline& timeline, const Report& report, int step, StepReport& outlier) {
+// Sets what grew most in the step on any one rank. `usual` has each rank's mean over the ordinary steps.
+void ExplainOutlier(const Timeline& timeline, std::span<const Breakdown> usual, int step, Report& report) {
+  StepReport& outlier = report.steps[step];
   double most_ns = 0;
   for (int index = 0; index < report.ranks.size(); ++index) {
     if (!report.ranks[index].steps[step].present) continue;
-    const Breakdown &now = report.ranks[index].steps[step].time, &mean = report.ranks[index].time;
+    const Breakdown &now = report.ranks[index].steps[step].time, &mean = usual[index];
     const std::pair<std::string_view, double> growths[] = {{"compute", now.compute - mean.compute},
                                                            {"host", now.idle_host - mean.idle_host},
-                                                           {"transfer", now.all_transfer() - mean.all_transfer()}};
+                                                           {"transfer", now.all_transfer() - mean.all_transfer()},
+                                                           {"copy", now.copy - mean.copy}};
     for (const auto& [cause, ns] : growths) {
       if (ns > most_ns) most_ns = ns, outlier.cause = cause, outlier.rank = GlobalRank{timeline.ranks[index].rank};
     }
   }
 }
 
-void SumUpSteps(const Timeline& timeline, Report& report) {
-  report.steady_steps = SteadySteps(timeline);
-  report.warm_up_steps = timeline.steps.size() - report.steady_steps.size();
+void MarkOutliers(const Timeline& timeline, const StepTimes& times, Report& report) {
+  const double limit_ns = std::max(kThresholds.outlier_step_ratio * times.median_ns,
+                                   times.median_ns + kThresholds.outlier_step_deviations * times.deviation_ns);
+  std::vector<int> ordinary;
+  for (const int step : times.steps) {
+    report.steps[step].median_ns = times.median_ns;
+    // A prefill takes as long as its prompts are.
+    report.steps[step].outlier = times.kind != StepKind::kPrefill && timeline.steps[step].duration_ns > limit_ns;
+    if (!report.steps[step].outlier) ordinary.push_back(step);
+  }
+  if (ordinary.size() == times.steps.size()) return;
+  std::vector<Breakdown> usual(report.ranks.size());
+  for (size_t index = 0; index < usual.size(); ++index) {
+    for (const int step : ordinary) usual[index].Add(report.ranks[index].steps[step].time, Share(1, ordinary.size()));
+  }
+  for (const int step : times.steps) {
+    if (report.steps[step].outlier) ExplainOutlier(timeline, usual, step, report);
+  }
+}
+
+StepTimes TimesOf(const Timeline& timeline, std::vector<int> steps) {
+  if (steps.empty()) return {};
   std::vector<int64_t> durations_ns, deviations_ns;
-  for (const int step : report.steady_steps) durations_ns.push_back(timeline.steps[step].duration_ns);
-  report.median_step_ns = Median(durations_ns);
-  for (const int64_t ns : durations_ns) deviations_ns.push_back(std::abs(ns - report.median_step_ns));
-  report.step_deviation_ns = Median(deviations_ns);
-  const double limit_ns =
-      std::max(kThresholds.outlier_step_ratio * report.median_step_ns,
-               report.median_step_ns + kThresholds.outlier_step_deviations * report.step_deviation_ns);
+  for (const int step : steps) durations_ns.push_back(timeline.steps[step].duration_ns);
+  std::ranges::sort(durations_ns);
+  const int64_t median_ns = Median(durations_ns);
+  for (const int64_t ns : durations_ns) deviations_ns.push_back(std::abs(ns - median_ns));
+  return {
+      .kind = timeline.steps[steps.front()].kind,
+      .steps = std::move(steps),
+      .median_ns = median_ns,
+      .mean_ns = std::reduce(durations_ns.begin(), durations_ns.end(), 0.0) / static_cast<double>(durations_ns.size()),
+      .p99_ns = durations_ns[durations_ns.size() - 1 - durations_ns.size() / 100],
+      .deviation_ns = static_cast<double>(Median(deviations_ns))};
+}
+
+void SumUpSteps(const Timeline& timeline, Report& report) {
+  report.steady = TimesOf(timeline, SteadySteps(timeline));
+  report.warm_up_steps = std::ranges::count(timeline.steps, true, &JobStep::warm_up);
+  report.steps_overlapping_interludes = timeline.steps.size() - report.steady.steps.size() - report.warm_up_steps;
   for (int step = 0; step < timeline.steps.size(); ++step) {
     StepReport& own = report.steps.emplace_back();
     const auto present = [&](const RankProfile& rank) { return rank.steps[step].present; };
     const double weight = Share(1, std::ranges::count_if(report.ranks, present));
     for (const RankProfile& rank : report.ranks) own.time.Add(rank.steps[step].time, weight);
-    own.outlier = !timeline.steps[step].warm_up && timeline.steps[step].duration_ns > limit_ns;
-    if (own.outlier) ExplainOutlier(timeline, report, step, own);
   }
+  std::map<StepKind, std::vector<int>> by_kind;
+  for (const int step : report.steady.steps) by_kind[timeline.steps[step].kind].push_back(step);
+  for (auto& [kind, steps] : by_kind) report.step_kinds.push_back(TimesOf(timeline, std::move(steps)));
+  std::ranges::sort(report.step_kinds, std::greater(), &StepTimes::total_ns);
+  for (const StepTimes& times : report.step_kinds) MarkOutliers(timeline, times, report);
+}
+
+void SumUpInterludes(const Timeline& timeline, Report& report) {
+  double whole_ns = 0;
+  for (const JobStep& step : timeline.steps) whole_ns += step.warm_up ? 0 : step.duration_ns;
+  std::map<InterludeKind, InterludeTotal> by_kind;
+  for (const Interlude& interlude : timeline.interludes) {
+    InterludeTotal& total = by_kind.try_emplace(interlude.kind, InterludeTotal{interlude.kind}).first->second;
+    ++total.count;
+    total.total_ns += interlude.end_ns - interlude.start_ns;
+    whole_ns += interlude.end_ns - interlude.start_ns;
+  }
+  for (auto& [kind, total] : by_kind) {
+    total.share = Share(total.total_ns, whole_ns);
+    report.interludes.push_back(total);
+  }
+}
+
+void AddWarnings(std::vector<Warning> more, std::vector<Warning>& warnings) {
+  for (Warning& warning : more) {
+    if (std::ranges::count(warnings, warning.kind, &Warning::kind) == 0) warnings.push_back(std::move(warning));
+  }
+}
+
+// A fault that was already found in other steps stays one finding.
+void AddFinding(Finding finding, std::vector<Finding>& findings) {
+  const auto same = std::ranges::find_if(
+      findings, [&](const Finding& other) { return other.kind == finding.kind && other.ranks == finding.ranks; });
+  if (same == findings.end()) return findings.push_back(std::move(finding));
+  std::vector<int> steps;
+  std::ranges::set_union(same->steps, finding.steps, std::back_inserter(steps));
+  if (steps.size() < same->steps.size() + finding.steps.size() || steps.empty() || !finding.without_fault) return;
+  same->without_fault = [first = same->without_fault, other = std::move(finding)](const GpuTask& task) {
+    return std::ranges::binary_search(other.steps, task.step) ? other.without_fault(task) : first(task);
+  };
+  same->steps = std::move(steps);
+}
+
+// Only like steps are compared, so the detectors run once for each kind of step that matters.
+void RunDetectors(const Timeline& timeline, std::span<const Detector> detectors, Report& report) {
+  const auto run = [&](const StepTimes& times) {
+    for (const Detector detect : detectors) {
+      Detections found = detect(
+          {timeline, report.ranks, report.links, times.steps, times.mean_ns, static_cast<double>(times.median_ns)});
+      for (Finding& finding : found.findings) AddFinding(std::move(finding), report.findings);
+      AddWarnings(std::move(found.warnings), report.warnings);
+      AddWarnings(std::move(found.not_checked), report.not_checked);
+    }
+  };
+  if (report.step_kinds.empty()) run({});
+  for (const StepTimes& times : report.step_kinds) {
+    if (times.total_ns() >= kThresholds.min_explained_share * report.steady.total_ns()) run(times);
+  }
+  for (Finding& finding : report.findings) {
+    // The first step of a recording lacks whatever delayed its first kernel.
+    const size_t absent = report.steady.steps.size() - finding.steps.size();
+    const bool but_first =
+        absent == 1 && !finding.steps.empty() && report.steady.steps.front() == 0 && finding.steps.front() != 0;
+    if (absent == 0 || but_first) finding.steps.clear();
+  }
+}
+
+// Varying batches are the job's own nature, and must not push a rank's fault out of the verdict.
+void SortFindings(std::vector<Finding>& findings) {
+  std::stable_sort(findings.begin(), findings.end(),
+                   [](const Finding& a, const Finding& b) { return a.saving > b.saving; });
+  const auto varying = std::ranges::find_if(findings, [](const Finding& finding) {
+    return finding.kind == "data_imbalance" && finding.ranks.global.empty();
+  });
+  const auto blames = std::find_if(varying, findings.end(), [](const Finding& finding) {
+    return finding.kind.starts_with("slow_") && !finding.ranks.global.empty();
+  });
+  if (blames != findings.end()) std::rotate(varying, blames, blames + 1);
 }
 
 // Runs the detectors, and replays the steps for the what-if and for each finding's saving.
@@ -167,11 +276,7 @@ void AddFindings(const Timeline& timeline, std::span<const Detector> detectors, 
                  ReplayWindow window, Report& report) {
   const std::shared_future<WhatIf> estimate =
       std::async(std::launch::async, [&] { return EstimateWhatIf(timeline, replay, window); });
-  for (const Detector detect : detectors) {
-    Detections found = detect({timeline, report.ranks, report.links, report.steady_steps, report.duration_ns});
-    std::ranges::move(found.findings, std::back_inserter(report.findings));
-    std::ranges::move(found.warnings, std::back_inserter(report.warnings));
-  }
+  RunDetectors(timeline, detectors, report);
   for (Finding& finding : report.findings) {
     if (!finding.without_fault) continue;
     const std::vector<double> steps_ns = replay.Run([&](uint32_t index, const Task& task) {
@@ -181,15 +286,9 @@ void AddFindings(const Timeline& timeline, std::span<const Detector> detectors, 
     const WhatIf& what_if = estimate.get();
     if (what_if.steps == 0) continue;
     finding.saving = std::max(1 - MeanStepNs(timeline, steps_ns) / what_if.replayed_ns, 0.0);
-    if (finding.in_transfers || timeline.matched_operations == 0) continue;
-    finding.critical_path_share = 0;
-    for (size_t index = 0; index < timeline.ranks.size(); ++index) {
-      if (finding.ranks.contains(timeline.ranks[index])) *finding.critical_path_share += what_if.critical_shares[index];
-    }
   }
   report.what_if = estimate.get();
-  std::stable_sort(report.findings.begin(), report.findings.end(),
-                   [](const Finding& a, const Finding& b) { return a.saving > b.saving; });
+  SortFindings(report.findings);
 }
 
 std::vector<size_t> RanksBySuspicion(const Timeline& timeline, std::span<const Finding> findings) {
@@ -224,6 +323,7 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detecto
   SumUpKernels(timeline, report);
   SumUpRanges(report);
   SumUpSteps(timeline, report);
+  SumUpInterludes(timeline, report);
   SumUpLinks(timeline, report);
   AddFindings(timeline, detectors, Replay(std::move(tasks), window.count), window, report);
   report.ranks_by_suspicion = RanksBySuspicion(timeline, report.findings);

@@ -2,7 +2,7 @@
 
 // All that is concluded from a timeline. Text, JSON and the page render this and the timeline, and compute nothing.
 //
-// Unless said otherwise, times are for one GPU in one step: means over the ranks and the steps after warm-up. In a
+// Unless said otherwise, times are for one GPU in one step: means over the ranks and the steady steps. In a
 // capture with no steps they are for the whole recording.
 
 #include <array>
@@ -21,9 +21,30 @@ namespace ndtrace {
 struct StepReport {
   Breakdown time;
   bool outlier = false;
-  // For an outlier, what grew most on any one rank: "compute", "host" or "transfer", and that rank.
+  // For an outlier, what grew most on any one rank: "compute", "host", "transfer" or "copy", and that rank.
   std::string_view cause;
   GlobalRank rank = kNoRank;
+  int64_t median_ns = 0;  // Of the steps of its kind.
+};
+
+// The durations of some steady steps.
+struct StepTimes {
+  StepKind kind = StepKind::kTrain;
+  std::vector<int> steps;  // In Timeline::steps.
+  int64_t median_ns = 0;
+  double mean_ns = 0;
+  int64_t p99_ns = 0;       // By nearest rank, so of fewer than 100 steps it is the longest.
+  double deviation_ns = 0;  // The median distance of a step from the median step.
+
+  double total_ns() const { return mean_ns * static_cast<double>(steps.size()); }
+};
+
+// The interludes of one kind.
+struct InterludeTotal {
+  InterludeKind kind;
+  size_t count = 0;
+  double total_ns = 0;
+  double share = 0;  // Of the time from the first step after warm-up to the end of the last step or interlude.
 };
 
 struct StageReport {
@@ -56,23 +77,27 @@ struct LinkClass {
 
 struct Report {
   Verdict verdict;
-  std::vector<Finding> findings;  // The most costly comes first.
+  std::vector<Finding> findings;  // The most costly comes first, but varying batches follow any fault of a rank.
   std::vector<Warning> warnings;
+  std::vector<Warning> not_checked;
   WhatIf what_if;
 
-  std::vector<int> steady_steps;  // The steps after warm-up.
+  StepTimes steady;                   // Of all kinds.
+  std::vector<StepTimes> step_kinds;  // The kind that takes the most time comes first.
   size_t warm_up_steps = 0;
-  int64_t median_step_ns = 0;
-  double step_deviation_ns = 0;  // The median distance of a step from the median step.
+  size_t steps_overlapping_interludes = 0;  // Not counting warm-up.
+  std::vector<InterludeTotal> interludes;
   double duration_ns = 0;
   Breakdown time;
   PartBreakdowns parts;
   std::array<double, kPhaseCount> phase_ns{};
   std::array<double, kPhaseCount> phase_exposed_ns{};
+  ExposedReductions reductions;
+  bool copies_known = false;  // Otherwise the breakdowns have no time and no bytes for them.
   double overlap_ratio = 0;
   double launch_delay_ns = 0;  // For the mean kernel.
   double bubble_share = 0;
-  double theoretical_bubble = 0;  // The same share if the stages were even and transfers took no time.
+  double theoretical_bubble = 0;  // The schedule's own, with even stages and transfers that take no time; or 0.
 
   std::vector<RankProfile> ranks;
   std::vector<size_t> ranks_by_suspicion;  // Positions of the ranks that a finding names, then by compute time.

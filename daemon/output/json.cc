@@ -13,7 +13,9 @@ namespace {
 constexpr int kTopKernels = 10;
 constexpr size_t kJobKernels = 50;
 constexpr std::array kRecordKinds = {"activity", "launch", "operation", "range", "api_call"};
-constexpr std::array kCostKinds = {"compute", "exposed_communication", "pipeline_bubble", "launch_bound"};
+constexpr std::array kCostKinds = {"compute", "exposed_communication", "pipeline_bubble", "launch_bound",
+                                   "idle",    "exposed_copies"};
+constexpr std::array kReductionReasons = {"launched_last", "outlast_backward", "not_beside_compute"};
 
 // An object with a key for each axis that is shown; null on an unknown one.
 Json MeshAxes(const Mesh& mesh, auto value) {
@@ -32,13 +34,21 @@ Json Texts(const std::vector<std::string>& texts) {
 
 int64_t Ns(double ns) { return std::llround(ns); }
 Json RankOrNull(GlobalRank rank) { return rank == kNoRank ? Json() : Json(rank); }
+Json NameOrNull(std::string_view name) { return name.empty() ? Json() : Json(name); }
 std::string PhaseKey(int phase) { return std::string(PhaseName(static_cast<Phase>(phase))); }
 
-Json TimeJson(const Breakdown& time, bool by_axis = false) {
-  Json object = {{"compute_ns", Ns(time.compute)},     {"transfer_ns", Ns(time.all_transfer())},
-                 {"wait_ns", Ns(time.all_wait())},     {"bubble_ns", Ns(time.bubble)},
-                 {"idle_host_ns", Ns(time.idle_host)}, {"idle_stream_ns", Ns(time.idle_stream)},
-                 {"hidden_ns", Ns(time.all_hidden())}};
+Json TimeJson(const Report& report, const Breakdown& time, bool by_axis = false) {
+  const auto of_copies = [&](double amount) { return report.copies_known ? Json(std::llround(amount)) : Json(); };
+  Json object = {{"compute_ns", Ns(time.compute)},
+                 {"transfer_ns", Ns(time.all_transfer())},
+                 {"wait_ns", Ns(time.all_wait())},
+                 {"bubble_ns", Ns(time.bubble)},
+                 {"idle_host_ns", Ns(time.idle_host)},
+                 {"idle_stream_ns", Ns(time.idle_stream)},
+                 {"hidden_ns", Ns(time.all_hidden())},
+                 {"copy_ns", of_copies(time.copy)},
+                 {"to_host_bytes", of_copies(time.to_host_bytes)},
+                 {"to_device_bytes", of_copies(time.to_device_bytes)}};
   for (int axis = 0; by_axis && axis <= kAxisCount; ++axis) {
     object["axes"][std::string(AxisName(static_cast<Axis>(axis)))] = {{"transfer_ns", Ns(time.transfer[axis])},
                                                                       {"wait_ns", Ns(time.wait[axis])},
@@ -49,13 +59,16 @@ Json TimeJson(const Breakdown& time, bool by_axis = false) {
 
 Json BreakdownJson(const Report& report) {
   Json object = {{"duration_ns", Ns(report.duration_ns)},
-                 {"time", TimeJson(report.time, /*by_axis=*/true)},
+                 {"time", TimeJson(report, report.time, /*by_axis=*/true)},
                  {"overlap_ratio", report.overlap_ratio},
                  {"launch_delay_ns", Ns(report.launch_delay_ns)},
                  {"bubble", {{"measured", report.bubble_share}, {"theoretical", report.theoretical_bubble}}},
                  {"phases", Json::object()}};
+  Json& reductions = object["gradient_reductions"] = {{"count", report.reductions.count}};
+  for (size_t reason = 0; reason < kReductionReasons.size(); ++reason)
+    reductions["exposed_ns"][kReductionReasons[reason]] = Ns(report.reductions.ns[reason]);
   for (size_t part = 0; part < report.parts.size(); ++part) {
-    object["parts"][kPartNames[part]] = TimeJson(report.parts[part], /*by_axis=*/true);
+    object["parts"][kPartNames[part]] = TimeJson(report, report.parts[part], /*by_axis=*/true);
   }
   for (int phase = 0; phase < kPhaseCount; ++phase) {
     if (report.phase_ns[phase] == 0) continue;
@@ -70,8 +83,9 @@ Json BreakdownJson(const Report& report) {
     for (const auto& both : stage.microbatches) {
       microbatches.push_back({{"forward", pass_json(both[0])}, {"backward", pass_json(both[1])}});
     }
-    object["stages"].push_back(
-        {{"ranks", stage.ranks}, {"time", TimeJson(stage.time, /*by_axis=*/true)}, {"microbatches", microbatches}});
+    object["stages"].push_back({{"ranks", stage.ranks},
+                                {"time", TimeJson(report, stage.time, /*by_axis=*/true)},
+                                {"microbatches", microbatches}});
   }
   return object;
 }
@@ -81,13 +95,27 @@ Json StepsJson(const Timeline& timeline, const Report& report) {
   for (size_t step = 0; step < report.steps.size(); ++step) {
     const StepReport& own = report.steps[step];
     list.push_back({{"duration_ns", timeline.steps[step].duration_ns},
+                    {"kind", StepKindName(timeline.steps[step].kind)},
                     {"warm_up", timeline.steps[step].warm_up},
-                    {"time", TimeJson(own.time)}});
+                    {"overlaps_interlude", timeline.steps[step].overlaps_interlude},
+                    {"time", TimeJson(report, own.time)}});
     if (!own.outlier) continue;
     outliers.push_back({{"step", step}, {"cause", own.cause}, {"rank", RankOrNull(own.rank)}});
   }
+  Json kinds = Json::object();
+  for (const StepTimes& times : report.step_kinds) {
+    kinds[std::string(StepKindName(times.kind))] = {{"count", times.steps.size()},
+                                                    {"median_ns", times.median_ns},
+                                                    {"mean_ns", Ns(times.mean_ns)},
+                                                    {"p99_ns", times.p99_ns}};
+  }
+  const auto known = [&](int64_t ns) { return report.steady.steps.empty() ? Json() : Json(ns); };
   return {{"count", timeline.steps.size()},
-          {"median_ns", report.median_step_ns},
+          {"median_ns", report.steady.median_ns},
+          {"mean_ns", known(Ns(report.steady.mean_ns))},
+          {"p99_ns", known(report.steady.p99_ns)},
+          {"kinds", kinds},
+          {"schedule", NameOrNull(timeline.schedule.name())},
           {"warm_up", report.warm_up_steps},
           {"microbatches", timeline.microbatches},
           {"source", timeline.step_source},
@@ -142,7 +170,25 @@ Json ChangesJson(const std::vector<Diff::Change>& changes) {
   return list;
 }
 
-Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& report) {
+Json DiffTimesJson(const Diff::Times& times) {
+  Json object = {{"before_ns", Ns(times.median.before_ns)},
+                 {"after_ns", Ns(times.median.after_ns)},
+                 {"within_noise", times.outcome == Diff::Times::kWithinNoise}};
+  for (const Diff::Change& change : {times.median, times.mean, times.p99})
+    object[change.name] = {{"before_ns", Ns(change.before_ns)}, {"after_ns", Ns(change.after_ns)}};
+  return object;
+}
+
+Json DiffFindingsJson(const std::vector<Finding>& findings) {
+  Json list = Json::array();
+  for (const Finding& finding : findings)
+    list.push_back({{"kind", finding.kind}, {"ranks", finding.ranks.global}, {"saving", finding.saving}});
+  return list;
+}
+
+Json RankJson(const Timeline& timeline, const Report& report, size_t index) {
+  const Rank& rank = timeline.ranks[index];
+  const RankProfile& profile = report.ranks[index];
   const pb::DigestHead& head = rank.head();
   Json kernels = Json::array(), records, losses = Json::object(), phases = Json::object();
   for (const pb::KernelTotal& total : head.kernel_totals()) {
@@ -161,7 +207,7 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
     }
   }
   for (int phase = 0; phase < kPhaseCount; ++phase) {
-    const PhaseTotal& total = report.phases[phase];
+    const PhaseTotal& total = profile.phases[phase];
     if (total.count == 0) continue;
     phases[PhaseKey(phase)] = {{"count", total.count},
                                {"total_ns", total.total_ns},
@@ -179,17 +225,17 @@ Json RankJson(const Timeline& timeline, const Rank& rank, const RankProfile& rep
           {"memsets", head.memsets()},
           {"unfinished", head.unfinished()},
           {"unattributed_kernels", head.unattributed()},
-          {"span_ns", report.span_ns},
+          {"span_ns", profile.span_ns},
           {"idle_ns", head.idle_ns()},
           {"compute_ns", head.compute_ns()},
           {"communication_ns", head.communication_ns()},
-          {"overlap_ratio", report.overlap_ratio},
+          {"overlap_ratio", profile.overlap_ratio},
           {"clock",
            {{"offset_ns", timeline.ClockOf(rank).middle_offset_ns},
             {"bound_ns", timeline.ClockOf(rank).bound_ns ? Json(*timeline.ClockOf(rank).bound_ns) : Json()},
             {"source", timeline.ClockOf(rank).source}}},
-          {"step", TimeJson(report.time)},
-          {"launch_delay_ns", Ns(report.launch_delay_ns)},
+          {"step", TimeJson(report, profile.time)},
+          {"launch_delay_ns", Ns(profile.launch_delay_ns)},
           {"phases", phases},
           {"top_kernels", kernels},
           {"complete", rank.complete},
@@ -218,7 +264,10 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
                                     {"ranks", finding.ranks.global},
                                     {"summary", Printable(FindingSummary(timeline, finding))},
                                     {"saving", finding.saving},
-                                    {"evidence", Texts(EvidenceLines(report, finding))}});
+                                    {"evidence", Texts(EvidenceLines(report, finding))},
+                                    {"steps", finding.steps.empty() ? Json() : Json(finding.steps)},
+                                    {"cause", NameOrNull(finding.cause)},
+                                    {"next", NextAction(finding)}});
   }
   const Verdict::Cost& cost = report.verdict.largest_cost;
   document["largest_cost"] = {{"kind", kCostKinds[cost.kind]}, {"share", cost.share}};
@@ -227,6 +276,12 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
                       {"order", timeline.mesh.ToString()},
                       {"evidence", Texts(timeline.mesh.evidence)}};
   document["steps"] = StepsJson(timeline, report);
+  document["interludes"] = Json::array();
+  for (const Interlude& interlude : timeline.interludes) {
+    document["interludes"].push_back({{"kind", InterludeKindName(interlude.kind)},
+                                      {"after_step", interlude.after_step},
+                                      {"duration_ns", interlude.end_ns - interlude.start_ns}});
+  }
   document["breakdown"] = BreakdownJson(report);
   document["what_if"] = WhatIfJson(report.what_if);
   document["top_kernels"] = document["ranges"] = Json::array();
@@ -242,10 +297,11 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
                          {"missing_hosts", Texts(timeline.capture.missing_hosts)},
                          {"matched_operations", timeline.matched_operations},
                          {"impossible_operations", timeline.impossible_operations},
-                         {"warnings", Texts(WarningSentences(timeline, report))}};
+                         {"warnings", Texts(WarningSentences(timeline, report))},
+                         {"not_checked", Texts(NotCheckedSentences(report))}};
   Json& ranks = document["ranks"] = Json::array();
   for (size_t index = 0; index < timeline.ranks.size(); ++index) {
-    ranks.push_back(RankJson(timeline, timeline.ranks[index], report.ranks[index]));
+    ranks.push_back(RankJson(timeline, report, index));
   }
   return document;
 }
@@ -260,14 +316,19 @@ std::string RenderJson(const Diff& diff) {
     settings.push_back(
         {{"name", Printable(each.name)}, {"before", Printable(each.before)}, {"after", Printable(each.after)}});
   }
-  const Json document = {{"summary", DiffSummary(diff)},
-                         {"step", {{"before_ns", Ns(diff.step.before_ns)}, {"after_ns", Ns(diff.step.after_ns)}}},
-                         {"overlap_ratio", {{"before", diff.overlap_before}, {"after", diff.overlap_after}}},
-                         {"settings", settings},
-                         {"costs", ChangesJson(diff.costs)},
-                         {"phases", ChangesJson(diff.phases)},
-                         {"kernels", ChangesJson(diff.kernels)},
-                         {"warnings", Texts(WarningSentences(diff))}};
+  Json kinds = Json::object();
+  for (const Diff::Times& times : diff.kinds) kinds[std::string(StepKindName(times.kind))] = DiffTimesJson(times);
+  const Json document = {
+      {"summary", DiffSummary(diff)},
+      {"step", DiffTimesJson(diff.step)},
+      {"step_kinds", kinds},
+      {"findings", {{"new", DiffFindingsJson(diff.findings_new)}, {"gone", DiffFindingsJson(diff.findings_gone)}}},
+      {"overlap_ratio", {{"before", diff.overlap_before}, {"after", diff.overlap_after}}},
+      {"settings", settings},
+      {"costs", ChangesJson(diff.costs)},
+      {"phases", ChangesJson(diff.phases)},
+      {"kernels", ChangesJson(diff.kernels)},
+      {"warnings", Texts(WarningSentences(diff))}};
   return document.dump(2) + "\n";
 }
 

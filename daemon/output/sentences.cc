@@ -27,6 +27,10 @@ std::string Sentence(std::string clause) {
   return clause + ".";
 }
 
+std::string FromTo(const Diff::Change& change) {
+  return FormatDuration(change.before_ns) + " to " + FormatDuration(change.after_ns);
+}
+
 // "2.9x" or, below 1.5, "12%".
 std::string Excess(double ratio) { return ratio < 1.5 ? FormatShare(ratio - 1) : absl::StrFormat("%.1fx", ratio); }
 
@@ -52,7 +56,43 @@ std::string Amount(Measurement::Unit unit, double value) {
   return unit == Measurement::kShare ? FormatShare(value) : absl::StrCat(value);
 }
 
-// The finding without its saving.
+// "steps 3,8,13", cut short if they are many.
+std::string StepNumbers(const std::vector<int>& steps) {
+  constexpr size_t kLongestList = 40;
+  std::string list = FormatNumberList(steps);
+  if (list.size() > kLongestList)
+    list = absl::StrCat(list.substr(0, list.rfind(',', kLongestList)), ",... (", steps.size(), " in all)");
+  return (steps.size() == 1 ? "step " : "steps ") + list;
+}
+
+// " in steps 3,8,13" or " from step 12 on"; nothing for a finding that shows in all steps.
+std::string When(const Timeline& timeline, const Finding& finding) {
+  if (finding.steps.empty()) return "";
+  const std::vector<int> steady = SteadySteps(timeline);
+  const StepKind kind = timeline.steps[finding.steps.front()].kind;
+  std::vector<int> of_kind;
+  std::ranges::copy_if(steady, std::back_inserter(of_kind),
+                       [&](int step) { return timeline.steps[step].kind == kind; });
+  if (finding.steps == of_kind) return absl::StrCat(" in ", std::string(StepKindName(kind)), " steps");
+  const bool to_the_end = std::ranges::equal(std::ranges::lower_bound(steady, finding.steps.front()), steady.end(),
+                                             finding.steps.begin(), finding.steps.end());
+  return to_the_end ? absl::StrCat(" from step ", finding.steps.front(), " on") : " in " + StepNumbers(finding.steps);
+}
+
+// For a fault that moves from rank to rank. Empty if it has no wording.
+std::string WanderingClause(const Finding& finding) {
+  const Measurement& first = finding.evidence.front();
+  if (finding.kind == "slow_host")
+    return "hosts pause in turn: one or another launches work " + FormatDuration(first.value - *first.peers) + " late";
+  if (finding.kind == "slow_gpu")
+    return "GPUs slow down in turn: one or another computes " + Excess(first.ratio()) + " slower";
+  if (finding.kind != "data_imbalance") return "";
+  return absl::StrCat(
+      finding.cause == "expert_routing" ? "experts get unequal numbers of tokens" : "batches differ in cost",
+      ": one rank or another computes ", Excess(first.ratio()), " longer than its peers");
+}
+
+// The finding without its steps and its saving.
 std::string FaultClause(const Timeline& timeline, const Finding& finding) {
   const std::string_view kind = finding.kind;
   const std::string ranks = NumbersAndPlace(timeline, finding.ranks);
@@ -61,18 +101,21 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
   const std::string on_ranks = count == 0 ? "" : " on " + ranks;
   if (kind == "lost_overlap") return "communication does not run beside compute" + on_ranks;
   if (finding.evidence.empty() || !finding.evidence.front().peers) return Words(kind) + on_ranks;
+  if (count == 0) return WanderingClause(finding).empty() ? Words(kind) : WanderingClause(finding);
 
   const Measurement& first = finding.evidence.front();
   const std::string excess = Excess(first.ratio());
   if (kind == "slow_gpu") {
     if (first.name == "stage_time")
       return ranks + " computes " + excess + " slower than other stages with as much work";
+    if (first.name == "own_compute_time") return ranks + " computes " + excess + " slower than it otherwise does";
     return absl::StrCat(ranks, one ? " computes " : " compute up to ", excess, " slower than ", one ? "its " : "their ",
                         timeline.mesh.size(kPp) > 1 ? "stage" : "peers");
   }
   if (kind == "data_imbalance") {
-    if (count == 0) return "replicas get unequal work: in each step another one computes " + excess + " longer";
-    return absl::StrCat(ranks, one ? " gets " : " get ", excess, " more work than other replicas");
+    if (finding.cause == "expert_routing")
+      return absl::StrCat("the experts on ", ranks, " get more tokens, which take ", excess, " longer");
+    return absl::StrCat(ranks, one ? " gets " : " get ", excess, " more work than ", one ? "its" : "their", " peers");
   }
   if (kind == "stage_imbalance") {
     const int stage = timeline.mesh.Coordinate(finding.ranks.global.front(), kPp);
@@ -80,12 +123,13 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
                         excess, " longer than the usual stage, on ", Numbers(finding.ranks));
   }
   if (kind == "slow_host") {
-    return absl::StrCat("the host of ", ranks, " launches work ", FormatDuration(first.value - *first.peers),
-                        " a step later than its peers");
+    return absl::StrCat(one ? "the host of " : "the hosts of ", ranks, one ? " launches work " : " launch work up to ",
+                        FormatDuration(first.value - *first.peers), finding.steps.empty() ? " a step" : "",
+                        " later than ", one ? "its" : "their", " peers");
   }
   if (kind == "slow_link") {
     return absl::StrCat("transfers ", one ? "to and from " : "among ", ranks, " take ",
-                        Excess(*first.peers / first.value), " longer than their like");
+                        Excess(*first.peers / first.value), " longer than on comparable links");
   }
   return Words(kind) + on_ranks;
 }
@@ -97,22 +141,28 @@ std::string MeasurementLine(const Report& report, const Finding& finding, const 
                : "it launches " + FormatShare(measured.ratio()) + " of their thread blocks";
   }
   static const Wordings& wordings = *new Wordings{
-      {"compute_time", "its kernels take $value against $peers on its peers$steps"},
+      {"compute_time", "$its kernels take $value against $peers on its peers$steps"},
+      {"same_work_time", "$its kernels take $value, where its peers would take $peers for as many thread blocks$steps"},
+      {"own_compute_time", "$its kernels take $value against $peers at its usual pace$steps"},
       {"stage_time", "its kernels take $value against $peers on $stage$steps"},
-      {"slowest_replica_time", "the slowest replica takes $value against $peers on the usual one$steps"},
-      {"launch_wait", "its GPU has nothing to run for $value against $peers on its peers$steps"},
-      {"best_bandwidth", "$operation reaches $value at best, against $peers on its like"},
+      {"launch_wait", "$its GPU has nothing to run for $value against $peers on its peers$steps"},
+      {"new_shape_pauses",
+       "hosts also stand still for $value a step within passes of a size that is new to them, as when a library "
+       "compiles or tunes kernels for each shape"},
+      {"best_bandwidth", "$operation reaches $value at best, against $peers on comparable links"},
       {"exposed_reductions",
        "gradient reductions have their own stream, yet backward kernels that were already launched wait for them"},
-      {"serialised_ranks",
-       "TORCH_NCCL_ENABLE_TIMING=1 with CUDA_DEVICE_MAX_CONNECTIONS=1 makes streams take turns; unset one"}};
+      {"serialised_ranks", "TORCH_NCCL_ENABLE_TIMING=1 with CUDA_DEVICE_MAX_CONNECTIONS=1 makes streams take turns"}};
   const auto& operation = measured.operation;
   const std::string general = absl::StrCat(Words(measured.name), operation ? " in $operation" : "", " is $value",
                                            measured.peers ? " against $peers on its peers" : "", "$steps");
-  const std::string steps = absl::StrCat(", in ", measured.steps, " of ", Plural(report.steady_steps.size(), "step"));
+  const std::string steps =
+      absl::StrCat(", in ", measured.steps, " of ", Plural(report.steady.steps.size(), "step"),
+                   measured.ranks.global.empty() ? "" : "; it is one of " + Numbers(measured.ranks));
   return absl::StrReplaceAll(
       WordingOr(wordings, measured.name, general),
-      {{"$value", Amount(measured.unit, measured.value) + (measured.steps > 0 ? " a step" : "")},
+      {{"$its", finding.ranks.global.empty() ? "the slowest rank's" : "its"},
+       {"$value", Amount(measured.unit, measured.value) + (measured.steps > 0 ? " a step" : "")},
        {"$peers", Amount(measured.unit, measured.peers.value_or(0))},
        {"$steps", measured.steps > 0 ? steps : ""},
        {"$stage", finding.kind == "stage_imbalance" ? "the usual stage" : "its peers"},
@@ -121,17 +171,49 @@ std::string MeasurementLine(const Report& report, const Finding& finding, const 
                                 : ""}});
 }
 
-// What the user should look at, or nothing.
-std::string Advice(const Finding& finding) {
-  if (finding.kind == "slow_host") return "look at its CPU: data loading, garbage collection, logging or a busy core";
-  if (finding.kind == "slow_link" && finding.ranks.global.size() > 1) {
-    return "which of these ranks has the slow link cannot be told";
-  }
-  if (finding.kind == "lost_overlap" &&
-      std::ranges::count(finding.evidence, "serialised_ranks", &Measurement::name) == 0) {
-    return "look for timing events under CUDA_DEVICE_MAX_CONNECTIONS=1, or an early wait() on a collective";
-  }
-  return "";
+// What a detector could not check: in a few words, and in a sentence.
+std::pair<std::string, std::string> NotChecked(const Warning& gap) {
+  static const auto& wordings = *new std::map<std::string_view, std::pair<std::string, std::string>>{
+      {"no_peers",
+       {"GPUs that have no peer",
+        "The GPUs of $ranks were not checked against peers: no other rank does the same work, so a slow GPU there is "
+        "hard to tell from a long stage."}},
+      {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},
+      {"no_timed_links", {"links", "Links were not checked: no large operation could be timed on all its ranks."}},
+      {"one_communicator", {"links", "Links were not checked: there is only one communicator with large transfers."}},
+      {"no_comparable_links",
+       {"links", "Links were not checked: no two sets of ranks make transfers of the same kind and size."}},
+      {"unsteady_links",
+       {"some links", "Some links among $ranks were not checked: their transfer times vary too much to be compared."}},
+      {"overlap_setting_unknown",
+       {"overlap",
+        "Overlap was not checked: backward work waits for each gradient reduction, and the capture does not say "
+        "whether the job is set to overlap them."}}};
+  auto [subject, sentence] = wordings.contains(gap.kind)
+                                 ? wordings.at(gap.kind)
+                                 : std::pair(Words(gap.kind), Sentence("not checked: " + Words(gap.kind)));
+  return {subject, absl::StrReplaceAll(sentence, {{"$ranks", Numbers(gap.ranks)}})};
+}
+
+std::string NotCheckedClause(const Report& report) {
+  std::vector<std::string> subjects;
+  for (const Warning& gap : report.not_checked) subjects.push_back(NotChecked(gap).first);
+  return subjects.empty() ? "" : " (not checked: " + absl::StrJoin(subjects, ", ") + ")";
+}
+
+std::string LongStepsClause(const Timeline& timeline, const Report& report) {
+  const std::vector<int>& steps = report.verdict.long_steps;
+  const StepReport& longest = report.steps[steps.front()];
+  std::string clause =
+      absl::StrCat("step ", steps.front(), " took ", FormatDuration(timeline.steps[steps.front()].duration_ns),
+                   " against a median of ", FormatDuration(longest.median_ns));
+  const Wordings causes = {{"host", "waiting for the host"}, {"transfer", "transfers"}, {"copy", "copies"}};
+  if (longest.rank != kNoRank)
+    absl::StrAppend(&clause, ", and what grew most is ", WordingOr(causes, longest.cause, Words(longest.cause)),
+                    " on rank ", longest.rank);
+  if (steps.size() == 1) return clause;
+  return absl::StrCat(clause, "; ", StepNumbers({steps.begin() + 1, steps.end()}), steps.size() == 2 ? " is" : " are",
+                      " long too");
 }
 
 std::string OutcomeSentence(const Timeline& timeline, const Report& report) {
@@ -139,13 +221,17 @@ std::string OutcomeSentence(const Timeline& timeline, const Report& report) {
     case Verdict::kFault:
       return Sentence(FindingSummary(timeline, report.findings.front()));
     case Verdict::kNoStraggler:
-      return "No rank holds the others up.";
+      return "No rank holds the others up" + NotCheckedClause(report) + ".";
+    case Verdict::kLongSteps:
+      return "No rank is slow repeatedly" + NotCheckedClause(report) + ", but " + LongStepsClause(timeline, report) +
+             ".";
     case Verdict::kSingleRankJob:
       return "This job has one rank, so there is none to compare it with.";
     case Verdict::kOneRankCaptured:
       return "Inconclusive: the capture holds one rank, and none to compare it with.";
     case Verdict::kTooFewSteps:
-      return absl::StrCat("Inconclusive: with ", Plural(report.steady_steps.size(), "whole step"),
+      return absl::StrCat("Inconclusive: with ",
+                          Plural(report.step_kinds.empty() ? 0 : report.step_kinds.front().steps.size(), "whole step"),
                           " after warm-up, no rank can be shown to be slow. Record more steps.");
     case Verdict::kIncompleteRanks:
       return "Inconclusive: no rank that was recorded in full holds the others up, but not all were.";
@@ -157,56 +243,161 @@ std::string OutcomeSentence(const Timeline& timeline, const Report& report) {
   return "Inconclusive: no GPU work was recorded.";
 }
 
-}  // namespace
+constexpr std::array kCostWords = {"compute",
+                                   "exposed communication",
+                                   "the pipeline's bubble",
+                                   "waiting for the host to launch work",
+                                   "idle time in which no launch is known to be late",
+                                   "copies with no kernel beside them"};
 
-std::vector<std::string> VerdictSentences(const Timeline& timeline, const Report& report) {
-  constexpr std::array kCosts = {"compute", "communication that no compute hides", "the pipeline's bubble",
-                                 "waiting for the host to launch work"};
+std::string LargestCostSentence(const Timeline& timeline, const Report& report) {
   const Verdict& verdict = report.verdict;
-  std::vector<std::string> sentences = {OutcomeSentence(timeline, report)};
-  if (verdict.outcome == Verdict::kNoGpuWork) return sentences;
   const auto [kind, share] = verdict.largest_cost;
-  std::string cost = absl::StrCat("The largest cost is ", kCosts[kind], ": ", FormatShare(share),
-                                  timeline.steps.empty() ? " of the recording" : " of the step");
+  std::string cost = absl::StrCat("The largest cost is ", kCostWords[kind], ": ", FormatShare(share),
+                                  timeline.steps.empty() ? " of the recording" : " of the step",
+                                  verdict.outliers_aside ? ", outlier steps aside" : "");
   if (kind == Verdict::Cost::kPipelineBubble && report.theoretical_bubble > 0) {
     cost += "; with even stages and these microbatches it would be " + FormatShare(report.theoretical_bubble);
-  } else if (kind == Verdict::Cost::kExposedCommunication) {
+  } else if (kind == Verdict::Cost::kExposedCommunication && !verdict.outliers_aside) {
     absl::StrAppend(&cost, ", above all ", std::string(PhaseName(verdict.most_exposed_phase)), "; ",
                     FormatShare(verdict.wait_share), " of that is waiting for peers");
   }
-  sentences.push_back(cost + ".");
+  return cost + ".";
+}
+
+std::string ReductionsSentence(const Report& report) {
+  constexpr std::array kReasons = {
+      "are launched only at the end of the backward pass, as with buckets that are too large or with overlap turned "
+      "off",
+      "outlast the backward pass that is left to hide them",
+      "are launched before the backward pass ends, yet do not run beside its kernels"};
+  const ExposedReductions& reductions = report.reductions;
+  const ExposedReductions::Reason reason = reductions.main_reason();
+  return absl::StrCat("Exposed transfers of gradients take ", FormatShare(report.verdict.reductions_share),
+                      " of the step, in ", Plural(std::llround(reductions.count), "reduction"), "; ",
+                      FormatShare(reductions.ns[reason] / reductions.total_ns()), " of that is in those that ",
+                      kReasons[reason], ".");
+}
+
+std::string FindingName(const Finding& finding) {
+  return std::string(finding.kind) + (finding.ranks.global.empty() ? "" : " on " + Numbers(finding.ranks));
+}
+
+std::string TimesSentence(const std::string& what, const Diff::Times& times) {
+  const auto change = [](const Diff::Change& each) {
+    return absl::StrCat(FromTo(each), ", ", FormatShare(std::abs(each.growth_share())),
+                        each.growth_ns() > 0 ? " longer" : " shorter");
+  };
+  if (times.outcome == Diff::Times::kShifted) return "The " + what + " went from " + change(times.median) + ".";
+  if (times.outcome == Diff::Times::kWithinNoise)
+    return "The " + what + " went from " + FromTo(times.median) + ", which is within the steps' own variation.";
+  return absl::StrCat("The mean ", what, " went from ", change(times.mean), ", through ",
+                      times.outcome == Diff::Times::kTail ? "long steps" : "one long step", ": the median went from ",
+                      FromTo(times.median), ", and p99 from ", FromTo(times.p99), ".");
+}
+
+}  // namespace
+
+std::vector<std::string> VerdictSentences(const Timeline& timeline, const Report& report) {
+  const Verdict& verdict = report.verdict;
+  std::vector<std::string> sentences = {OutcomeSentence(timeline, report)};
+  if (verdict.outcome == Verdict::kNoGpuWork) return sentences;
+  sentences.push_back(LargestCostSentence(timeline, report));
+  if (verdict.outcome != Verdict::kLongSteps && !verdict.long_steps.empty())
+    sentences.push_back(Sentence(LongStepsClause(timeline, report)));
+  if (verdict.cpu_optimizer_share > 0) {
+    sentences.push_back("The optimizer runs on the CPU, and the GPU waits for it for " +
+                        FormatShare(verdict.cpu_optimizer_share) + " of the step.");
+  }
+  if (verdict.copies_share > 0 || verdict.cpu_optimizer_share > 0) sentences.push_back(CopiesSentence(report));
+  if (verdict.reductions_share > 0) sentences.push_back(ReductionsSentence(report));
   if (const auto& backward = verdict.long_backward) {
     sentences.push_back(absl::StrFormat("Backward takes %.1f times as long as forward; %s of it is %s.",
                                         verdict.backward_over_forward, FormatShare(backward->share),
-                                        kCosts[backward->kind]));
+                                        kCostWords[backward->kind]));
   }
   return sentences;
 }
 
+std::string CopiesSentence(const Report& report) {
+  return absl::StrCat("Copies move ", FormatBytes(report.time.to_host_bytes), " to the host and ",
+                      FormatBytes(report.time.to_device_bytes), " to the GPU", report.steps.empty() ? "" : " in a step",
+                      " on each rank, and are exposed for ", FormatDuration(report.time.copy), ".");
+}
+
 std::string FindingSummary(const Timeline& timeline, const Finding& finding) {
-  const std::string saving = "; fixing it saves " + FormatShare(finding.saving) + " of each step";
-  return FaultClause(timeline, finding) + (finding.saving >= kThresholds.min_stated_saving ? saving : "");
+  const std::string saving = "; fixing it saves " + FormatShare(finding.saving) + " of the mean step";
+  return FaultClause(timeline, finding) + When(timeline, finding) +
+         (finding.saving >= kThresholds.min_stated_saving ? saving : "");
 }
 
 std::vector<std::string> EvidenceLines(const Report& report, const Finding& finding) {
   std::vector<std::string> lines;
   for (const Measurement& measured : finding.evidence) lines.push_back(MeasurementLine(report, finding, measured));
-  if (const std::string advice = Advice(finding); !advice.empty()) lines.push_back(advice);
-  if (const std::optional<double> share = finding.critical_path_share) {
-    lines.push_back("followed from rank to rank, the waits lead here for " + FormatShare(*share) + " of the step");
-  }
+  const Wordings causes = {
+      {"shared_gpu", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE gives it fewer multiprocessors than its peers have"},
+      {"other_gpu_model", "its GPU is another model than its peers'"},
+      {"data_dependent_kernels",
+       "the extra time is in kernels that depend on their data, such as lookups or attention; its other kernels are as "
+       "fast as its peers'"}};
+  if (causes.contains(finding.cause)) lines.push_back(causes.at(finding.cause));
   return lines;
 }
 
+std::string NextAction(const Finding& finding) {
+  const Wordings by_cause = {
+      {"shared_gpu", "Give all ranks the same CUDA_MPS_ACTIVE_THREAD_PERCENTAGE."},
+      {"other_gpu_model", "Run the job on GPUs of one model, or give this one less work."},
+      {"expert_routing",
+       "Look at the router's balance: its auxiliary loss, its capacity factor, and where the busiest experts are "
+       "placed."},
+      {"data_dependent_kernels", "Look at how embedding tables or packed sequences are shared out among the ranks."},
+      {"timing_events", "Unset TORCH_NCCL_ENABLE_TIMING or CUDA_DEVICE_MAX_CONNECTIONS."}};
+  const Wordings for_no_rank = {
+      {"slow_host",
+       "Look for what each process does now and then, such as garbage collection, and make all ranks do it in the same "
+       "step."},
+      {"slow_gpu",
+       "Look for power or thermal throttling on all these GPUs, or for samples whose cost differs at the same size."},
+      {"data_imbalance",
+       "Pack sequences or group them by length, so that all ranks get batches of one cost and of few shapes."}};
+  const Wordings by_kind = {
+      {"slow_host", finding.steps.empty()
+                        ? "Look at its CPU: data loading, logging or a busy core."
+                        : "Look at what its process does in those steps: data loading, garbage collection or logging."},
+      {"slow_gpu",
+       "Look at its GPU's clocks, temperature and other processes with nvidia-smi, and replace the node if it stays "
+       "slow."},
+      {"data_imbalance", "Look at how samples are shared out among the ranks."},
+      {"stage_imbalance", "Move layers from this stage to the others."},
+      {"slow_link",
+       finding.ranks.global.size() > 1
+           ? "Test these ranks' links in pairs with nccl-tests, since the capture does not show which is slow."
+           : "Look at its NIC, cable and switch port, and test it with nccl-tests."},
+      {"lost_overlap",
+       "Look for timing events under CUDA_DEVICE_MAX_CONNECTIONS=1, or an early wait() on a collective."}};
+  const std::string general = WordingOr(by_kind, finding.kind, "Look at these ranks in the exported timeline.");
+  return WordingOr(by_cause, finding.cause,
+                   finding.ranks.global.empty() ? WordingOr(for_no_rank, finding.kind, general) : general);
+}
+
+std::vector<std::string> InterludeSentences(const Report& report) {
+  constexpr std::array kNouns = {"evaluation", "checkpoint", "other interlude"};
+  std::vector<std::string> sentences;
+  for (const InterludeTotal& total : report.interludes) {
+    sentences.push_back(absl::StrCat(Plural(total.count, kNouns[static_cast<int>(total.kind)]), " between steps took ",
+                                     FormatDuration(total.total_ns), ", ", FormatShare(total.share),
+                                     " of the time after warm-up."));
+  }
+  if (const size_t count = report.steps_overlapping_interludes; count > 0) {
+    sentences.push_back(Plural(count, "step") + " began while other ranks were still in an interlude, and " +
+                        (count == 1 ? "is" : "are") + " left out.");
+  }
+  return sentences;
+}
+
 std::vector<std::string> WarningSentences(const Timeline& timeline, const Report& report) {
-  const Wordings wordings = {
-      {"incomplete_ranks", "Lost records or steps leave $ranks unjudged."},
-      {"no_peers", "No other rank does the work of $ranks, so a slow GPU there is hard to tell from a long stage."},
-      {"erratic_links",
-       "Transfers among $ranks are erratic: often far slower than their like, but not steadily so. No link is blamed."},
-      {"no_comparable_links", "No communicator has a like to be compared with, so a slow link would not show."},
-      {"overlap_setting_unknown",
-       "Backward work waits for each gradient reduction. Whether the job is set to overlap them cannot be told."}};
+  const Wordings wordings = {{"incomplete_ranks", "Lost records or steps leave $ranks unchecked."}};
   std::vector<std::string> sentences = timeline.warnings;
   for (const Warning& warning : report.warnings) {
     const std::string general = Sentence(Words(warning.kind) + (warning.ranks.global.empty() ? "" : " on $ranks"));
@@ -216,26 +407,30 @@ std::vector<std::string> WarningSentences(const Timeline& timeline, const Report
   return sentences;
 }
 
+std::vector<std::string> NotCheckedSentences(const Report& report) {
+  std::vector<std::string> sentences;
+  for (const Warning& gap : report.not_checked) sentences.push_back(NotChecked(gap).second);
+  return sentences;
+}
+
 std::string DiffSummary(const Diff& diff) {
   if (diff.unit == Diff::kMismatched) {
     return "Inconclusive: only one capture has steps, so a step is set against a whole recording.";
   }
-  const auto from_to = [](const Diff::Change& change) {
-    return FormatDuration(change.before_ns) + " to " + FormatDuration(change.after_ns);
-  };
-  std::string summary =
-      (diff.unit == Diff::kStep ? "The step went from " : "The recording went from ") + from_to(diff.step);
-  if (diff.within_noise) {
-    summary += ", which is within the steps' own variation.";
-  } else {
-    absl::StrAppend(&summary, ", ", FormatShare(diff.step_change), diff.step.growth_ns() > 0 ? " longer" : " shorter",
-                    ". The largest change is in ", diff.costs.front().name, ": ", from_to(diff.costs.front()), ".");
-  }
+  std::vector<std::string> sentences;
+  for (const Diff::Times& times : diff.kinds)
+    sentences.push_back(TimesSentence(std::string(StepKindName(times.kind)) + " step", times));
+  if (sentences.empty()) sentences.push_back(TimesSentence(diff.unit == Diff::kStep ? "step" : "recording", diff.step));
+  if (diff.step.outcome != Diff::Times::kWithinNoise)
+    sentences.push_back("The largest change is in " + diff.costs.front().name + ": " + FromTo(diff.costs.front()) +
+                        ".");
   if (diff.overlap_changed) {
-    absl::StrAppend(&summary, " Overlap ", diff.overlap_after < diff.overlap_before ? "fell" : "rose", " from ",
-                    FormatShare(diff.overlap_before), " to ", FormatShare(diff.overlap_after), ".");
+    sentences.push_back(absl::StrCat("Overlap ", diff.overlap_after < diff.overlap_before ? "fell" : "rose", " from ",
+                                     FormatShare(diff.overlap_before), " to ", FormatShare(diff.overlap_after), "."));
   }
-  return summary;
+  for (const Finding& finding : diff.findings_new) sentences.push_back("New finding: " + FindingName(finding) + ".");
+  for (const Finding& finding : diff.findings_gone) sentences.push_back("Gone: " + FindingName(finding) + ".");
+  return absl::StrJoin(sentences, " ");
 }
 
 std::vector<std::string> WarningSentences(const Diff& diff) {

@@ -16,9 +16,17 @@ std::vector<std::string> VerdictSentences(const Timeline& timeline, const Report
 
 std::string FindingSummary(const Timeline& timeline, const Finding& finding);
 std::vector<std::string> EvidenceLines(const Report& report, const Finding& finding);
+// What the user should do about it.
+std::string NextAction(const Finding& finding);
+
+std::string CopiesSentence(const Report& report);
+// One for each kind of interlude, and one for the steps that are left out because of them.
+std::vector<std::string> InterludeSentences(const Report& report);
 
 // The timeline's warnings, then the detectors'.
 std::vector<std::string> WarningSentences(const Timeline& timeline, const Report& report);
+
+std::vector<std::string> NotCheckedSentences(const Report& report);
 
 std::string DiffSummary(const Diff& diff);
 std::vector<std::string> WarningSentences(const Diff& diff);

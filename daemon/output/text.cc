@@ -23,15 +23,41 @@ std::string Bullet(std::string_view indent, const std::string& text) {
 
 std::vector<std::string> WithCosts(std::vector<std::string> cells, const Breakdown& time) {
   for (const double ns :
-       {time.compute, time.all_transfer(), time.all_wait(), time.bubble, time.idle_host, time.idle_stream}) {
+       {time.compute, time.all_transfer(), time.all_wait(), time.bubble, time.copy, time.idle_host, time.idle_stream}) {
     cells.push_back(Time(ns));
   }
   return cells;
 }
 
 TextTable CostTable(std::vector<std::string> headings) {
-  headings.insert(headings.end(), {"compute", "transfer", "wait", "bubble", "host late", "stream idle"});
+  headings.insert(headings.end(), {"compute", "transfer", "wait", "bubble", "copy", "host late", "stream idle"});
   return TextTable(std::move(headings));
+}
+
+std::string Section(const std::string& title, const std::vector<std::string>& lines) {
+  std::string text = lines.empty() ? "" : "\n" + title + "\n";
+  for (const std::string& line : lines) text += Bullet("  ", line);
+  return text;
+}
+
+std::string StepTimesText(const StepTimes& times) {
+  return absl::StrCat("median ", Time(times.median_ns), ", mean ", Time(times.mean_ns), ", p99 ", Time(times.p99_ns));
+}
+
+std::string StepsOverview(const Timeline& timeline, const Report& report) {
+  if (timeline.steps.empty()) return "No whole steps were found, so times are for the whole recording\n";
+  const bool by_kind = report.step_kinds.size() > 1;
+  std::string text = absl::StrCat(Plural(timeline.steps.size(), "step"), " (by ", timeline.step_source, ")");
+  if (!by_kind) text += ", " + StepTimesText(report.steady);
+  if (timeline.microbatches > 1) absl::StrAppend(&text, ", ", timeline.microbatches, " microbatches each");
+  if (!timeline.schedule.name().empty()) absl::StrAppend(&text, ", schedule ", std::string(timeline.schedule.name()));
+  if (report.warm_up_steps > 0) text += "; " + Plural(report.warm_up_steps, "warm-up step") + " left out below";
+  text += "\n";
+  for (const StepTimes& times : by_kind ? std::span(report.step_kinds) : std::span<const StepTimes>())
+    text += Bullet("  ", Plural(times.steps.size(), std::string(StepKindName(times.kind)) + " step") + ": " +
+                             StepTimesText(times));
+  for (const std::string& sentence : InterludeSentences(report)) text += Bullet("  ", sentence);
+  return text;
 }
 
 std::string Opening(const Timeline& timeline, const Report& report) {
@@ -41,19 +67,13 @@ std::string Opening(const Timeline& timeline, const Report& report) {
   for (const Finding& finding : report.findings) {
     text += Bullet("  ", std::string(finding.kind) + ": " + FindingSummary(timeline, finding));
     for (const std::string& line : EvidenceLines(report, finding)) text += Bullet("    - ", line);
+    text += Bullet("    Next: ", NextAction(finding));
   }
-  const std::vector<std::string> warnings = WarningSentences(timeline, report);
-  if (!warnings.empty()) text += "\nWarnings\n";
-  for (const std::string& line : warnings) text += Bullet("  ", line);
+  text += Section("Warnings", WarningSentences(timeline, report)) + Section("Not checked", NotCheckedSentences(report));
   absl::StrAppend(&text, "\nMesh ", timeline.mesh.ToString(), " (", timeline.mesh.source, "), ",
                   Plural(timeline.ranks.size(), "rank"), "\n");
   for (const std::string& line : timeline.mesh.evidence) text += Bullet("  ", line);
-  if (timeline.steps.empty()) return text + "No whole steps were found, so times are for the whole recording\n";
-  absl::StrAppend(&text, Plural(timeline.steps.size(), "step"), " (by ", timeline.step_source, "), median ",
-                  FormatDuration(report.median_step_ns));
-  if (timeline.microbatches > 1) absl::StrAppend(&text, ", ", timeline.microbatches, " microbatches each");
-  if (report.warm_up_steps > 0) text += "; " + Plural(report.warm_up_steps, "warm-up step") + " left out below";
-  return text + "\n";
+  return text + StepsOverview(timeline, report);
 }
 
 std::string Costs(const Timeline& timeline, const Report& report) {
@@ -71,6 +91,8 @@ std::string Costs(const Timeline& timeline, const Report& report) {
     absl::StrAppend(&text, "  The bubble is ", FormatShare(report.bubble_share), " of the step; in theory ",
                     FormatShare(report.theoretical_bubble), ".\n");
   }
+  if (report.time.to_host_bytes + report.time.to_device_bytes >= kThresholds.min_offloaded_bytes)
+    text += Bullet("  ", CopiesSentence(report));
   if (report.launch_delay_ns > 0) {
     absl::StrAppend(&text, "  The mean kernel starts ", Time(report.launch_delay_ns), " after its launch.\n");
   }
@@ -108,8 +130,13 @@ std::string Steps(const Timeline& timeline, const Report& report) {
   TextTable table = CostTable({"step", "duration"}), outliers({"step", "duration", "<what grew most"});
   for (size_t step = 0; step < report.steps.size(); ++step) {
     const StepReport& own = report.steps[step];
-    const std::string number = absl::StrCat(timeline.steps[step].warm_up ? "warm-up " : "", step);
-    const std::string duration = Time(timeline.steps[step].duration_ns);
+    const JobStep& job_step = timeline.steps[step];
+    const std::string kind = report.step_kinds.size() > 1 ? std::string(StepKindName(job_step.kind)) + " " : "";
+    const std::string number = absl::StrCat(job_step.warm_up    ? "warm-up "
+                                            : job_step.steady() ? kind
+                                                                : "left out ",
+                                            step);
+    const std::string duration = Time(job_step.duration_ns);
     if (table.rows() < kTextRows) table.Add(WithCosts({number, duration}, own.time));
     if (!own.outlier || outliers.rows() == kTextRows) continue;
     outliers.Add(
@@ -126,17 +153,21 @@ std::string Steps(const Timeline& timeline, const Report& report) {
          passes.Render(report.stages.size() > 1 ? "Microbatches on stage 0" : "Microbatches");
 }
 
-std::string WhatIfTable(const Timeline& timeline, const WhatIf& what_if) {
+// With a finding, ranks and stages are left out: its saving already says what they cost.
+std::string WhatIfTable(const Timeline& timeline, const Report& report) {
+  const WhatIf& what_if = report.what_if;
   if (what_if.steps == 0 || timeline.ranks.size() == 1) return "";
-  TextTable table({"<if only this stayed as it is", "slowdown", "share"});
+  TextTable table({"<cause", "slowdown caused by this alone", "share"});
   const auto add = [&](const auto& parts, auto name) {
     for (size_t i = 0; i < std::min<size_t>(parts.size(), 3); ++i) {
       if (i == 0 || parts[i].share >= 0.05)
         table.Add({name(parts[i].which), Factor(parts[i].slowdown), FormatShare(parts[i].share)});
     }
   };
-  add(what_if.workers, [](GlobalRank rank) { return absl::StrCat("rank ", rank); });
-  add(what_if.stages, [](int stage) { return absl::StrCat("stage ", stage); });
+  if (report.findings.empty()) {
+    add(what_if.workers, [](GlobalRank rank) { return absl::StrCat("rank ", rank); });
+    add(what_if.stages, [](int stage) { return absl::StrCat("stage ", stage); });
+  }
   add(what_if.operations, [](Phase phase) { return std::string(PhaseName(phase)); });
   return table.Render(absl::StrCat("With even work and usual transfers a step would take ", Time(what_if.ideal_ns),
                                    ": the slowdown is ", Factor(what_if.slowdown), " (replay error ",
@@ -163,7 +194,8 @@ std::string Ranks(const Timeline& timeline, const Report& report) {
     table.Add({absl::StrCat(rank.rank), timeline.mesh.Describe(rank.rank), rank.host, pod(index),
                seen(absl::StrCat(head.kernels())), seen(Time(report.ranks[index].span_ns)), seen(Time(head.idle_ns())),
                seen(Time(head.compute_ns())), seen(FormatShare(report.ranks[index].overlap_ratio)),
-               timeline.ClockOf(rank).bound_ns ? Time(*timeline.ClockOf(rank).bound_ns) : "unknown", losses.empty() ? "0" : losses});
+               timeline.ClockOf(rank).bound_ns ? Time(*timeline.ClockOf(rank).bound_ns) : "unknown",
+               losses.empty() ? "0" : losses});
   }
   return table.Render(shown.size() < timeline.ranks.size()
                           ? absl::StrCat("The ", shown.size(), " most suspect ranks, over the whole recording")
@@ -198,12 +230,21 @@ std::string Changes(const std::string& title, const std::vector<Diff::Change>& c
 
 std::string RenderText(const Timeline& timeline, const Report& report) {
   return Opening(timeline, report) + Costs(timeline, report) + Communication(timeline, report) +
-         Steps(timeline, report) + WhatIfTable(timeline, report.what_if) + Ranks(timeline, report) + Kernels(report);
+         Steps(timeline, report) + WhatIfTable(timeline, report) + Ranks(timeline, report) + Kernels(report);
 }
 
 std::string RenderText(const Diff& diff) {
   std::string text = Bullet("", DiffSummary(diff));
   for (const std::string& warning : WarningSentences(diff)) text += Bullet("  ", warning);
+  TextTable times({"<", "before", "after", "change"});
+  for (const Diff::Times& each : diff.kinds.empty() ? std::span(&diff.step, 1) : std::span(diff.kinds)) {
+    const std::string kind = diff.kinds.empty() ? "" : std::string(StepKindName(each.kind)) + " ";
+    for (const Diff::Change& change : {each.median, each.mean, each.p99}) {
+      times.Add({kind + change.name, Time(change.before_ns), Time(change.after_ns),
+                 absl::StrFormat("%+.1f%%", 100 * change.growth_share())});
+    }
+  }
+  if (diff.unit == Diff::kStep) text += times.Render("Steps");
   TextTable settings({"<", "<before", "<after"});
   const auto shown = [](const std::string& value) { return value.empty() ? "(not set)" : value; };
   for (const Diff::Setting& each : diff.settings) settings.Add({each.name, shown(each.before), shown(each.after)});

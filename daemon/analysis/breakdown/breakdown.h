@@ -19,22 +19,25 @@ struct ExposedTime {
 };
 ExposedTime DivideExposedTime(const Timeline& timeline, size_t index, const Span& span, const SpanLabel& label);
 
-// Where a GPU's time goes, in nanoseconds. Apart from `hidden`, the fields count each instant once.
+// Where a GPU's time goes, in nanoseconds. Apart from `hidden`, the times count each instant once.
 struct Breakdown {
   double compute = 0;
   // These two are exposed communication. A kernel that could not be matched counts as transfer.
   ByAxis transfer{};
   ByAxis wait{};
-  double bubble = 0;       // Waiting for another pipeline stage, which is not counted in `wait`.
-  double idle_host = 0;    // The host had not launched the next work.
-  double idle_stream = 0;  // It had, but the stream waited; or the launch is unknown.
-  ByAxis hidden{};         // Communication that compute overlaps.
+  double bubble = 0;         // Waiting for another pipeline stage, which is not counted in `wait`.
+  double idle_host = 0;      // The host had not launched the next work.
+  double idle_stream = 0;    // It had, but the stream waited; or the launch is unknown.
+  double copy = 0;           // Copies and memsets with no kernel beside them.
+  ByAxis hidden{};           // Communication that compute overlaps.
+  double to_host_bytes = 0;  // These two count all copies, whether exposed or not.
+  double to_device_bytes = 0;
 
   double all_transfer() const { return Sum(transfer); }
   double all_wait() const { return Sum(wait); }
   double all_hidden() const { return Sum(hidden); }
   double exposed() const { return all_transfer() + all_wait(); }
-  double total() const { return compute + exposed() + bubble + idle_host + idle_stream; }
+  double total() const { return compute + exposed() + bubble + copy + idle_host + idle_stream; }
 
   void Add(const Breakdown& other, double weight = 1);
   void AddSpan(const Span& span, Axis axis, ExposedTime exposed);

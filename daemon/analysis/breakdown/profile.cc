@@ -46,12 +46,63 @@ void SampleLink(const Timeline& timeline, size_t index, const RankTimeline& rank
   samples.bus_bytes += bandwidth->bus * seconds;
 }
 
+bool IsGradientReduction(Phase phase) { return phase == Phase::kGradsAllReduce || phase == Phase::kGradsReduceScatter; }
+
+// How long the GPU did nothing but wait for a peer in this span, whatever the two clocks' errors were.
+double CertainWaitNs(const Timeline& timeline, size_t own, const RankTimeline& rank, size_t span) {
+  const SpanLabel& label = rank.labels[span];
+  if (label.wait_ns == 0 || label.waited_for < 0) return 0;
+  double wait_ns = DivideExposedTime(timeline, own, rank.digest.spans[span], label).waited_ns;
+  for (const size_t index : {own, static_cast<size_t>(label.waited_for)})
+    wait_ns -= static_cast<double>(timeline.clocks[index].bound_ns.value_or(kMaxDuration));
+  return std::max(wait_ns, 0.0);
+}
+
+// For the reductions among spans `first` to `end`, which hold no forward work.
+ExposedReductions ExplainReductions(const Timeline& timeline, size_t own, const RankTimeline& rank, uint32_t first,
+                                    uint32_t end) {
+  const std::vector<Span>& spans = rank.digest.spans;
+  const auto is_backward = [&](uint32_t index) { return rank.labels[index].phase == Phase::kBackward; };
+  double left_ns = 0;  // Backward work that was launched after the span at hand.
+  int64_t backward_end_ns = -kMaxTime;
+  for (uint32_t index = first; index < end; ++index) {
+    if (!is_backward(index) || spans[index].kernels == 0) continue;
+    left_ns += spans[index].busy_ns;
+    backward_end_ns = std::max(backward_end_ns, spans[index].end_ns());
+  }
+  ExposedReductions reductions;
+  if (left_ns == 0) return reductions;
+  auto& [last_ns, outlast_ns, beside_ns] = reductions.ns;
+  const double negligible_ns = kThresholds.negligible_backward_share * left_ns;
+  double hidden_ns = 0, could_hide_ns = 0, early_ns = 0;
+  for (uint32_t index = first; index < end; ++index) {
+    const Span& span = spans[index];
+    if (is_backward(index)) left_ns -= span.busy_ns;
+    if (!IsGradientReduction(rank.labels[index].phase)) continue;
+    reductions.count += 1;
+    const double exposed_ns = span.exposed_ns - DivideExposedTime(timeline, own, span, rank.labels[index]).waited_ns;
+    if (left_ns <= negligible_ns) {
+      last_ns += exposed_ns;
+      continue;
+    }
+    const double after_ns = std::clamp<double>(span.end_ns() - backward_end_ns, 0, std::max(exposed_ns, 0.0));
+    outlast_ns += after_ns, beside_ns += exposed_ns - after_ns;
+    hidden_ns += span.hidden_ns, early_ns += span.duration_ns, could_hide_ns = std::max(could_hide_ns, left_ns);
+  }
+  if (hidden_ns < kThresholds.no_overlap_share * std::min(could_hide_ns, early_ns)) {
+    beside_ns += std::exchange(outlast_ns, 0);  // They began only when the backward pass had ended.
+  } else if (outlast_ns > negligible_ns) {
+    outlast_ns += std::exchange(last_ns, 0);  // The last ones were queued, so an earlier launch would not help them.
+  }
+  return reductions;
+}
+
 // Whether this is a gradient reduction with more of its backward pass launched on another stream. That work does not
 // need the reduced gradients, so the two could overlap.
 bool CouldOverlap(const RankTimeline& rank, size_t index) {
   const std::vector<Span>& spans = rank.digest.spans;
   const SpanLabel& label = rank.labels[index];
-  if (label.phase != Phase::kGradsAllReduce && label.phase != Phase::kGradsReduceScatter) return false;
+  if (!IsGradientReduction(label.phase)) return false;
   size_t next = index + 1;
   while (next < spans.size() && (spans[next].communicates() || spans[next].kernels == 0)) ++next;
   return next < spans.size() && label.during == Phase::kBackward && rank.labels[next].phase == Phase::kBackward &&
@@ -90,6 +141,55 @@ std::vector<int> SteadySteps(const Timeline& timeline) {
     if (timeline.steps[step].steady()) steps.push_back(step);
   }
   return steps;
+}
+
+RankProfiler::RankProfiler(const Timeline& timeline, size_t index) : timeline_(timeline), index_(index) {
+  profile_.steps.resize(timeline.steps.size());
+  std::vector<int64_t> durations_ns;
+  for (const int step : SteadySteps(timeline)) durations_ns.push_back(timeline.steps[step].duration_ns);
+  ordinary_gap_ns_ = kThresholds.ordinary_gap_share * Median(std::move(durations_ns));
+}
+
+void RankProfiler::AddHostDelays(const RankTimeline& rank, const RankStep& step) {
+  StepProfile& own = profile_.steps[step.step];
+  const std::vector<Span>& spans = rank.digest.spans;
+  const bool pauses_end_spans = timeline_.ranks[index_].head().method() >= kFirstMethodWithCopies;
+  std::vector<double> gaps_ns;  // By span of the step: how long the GPU waited for its first launch.
+  double unspent_ns = 0;        // The host's delay since the last matched operation.
+  int64_t busy_until_ns = step.start_ns;
+  for (uint32_t index = step.first_span; index < step.end_span; ++index) {
+    const Span& span = spans[index];
+    const int64_t before_ns = std::max<int64_t>(span.start_ns - busy_until_ns, 0);
+    gaps_ns.push_back(pauses_end_spans ? std::min(before_ns, span.idle_host_ns) : span.idle_host_ns);
+    busy_until_ns = std::max(busy_until_ns, span.end_ns());
+    own.paused_ns += std::max(gaps_ns.back() - ordinary_gap_ns_, 0.0);
+    unspent_ns += span.idle_host_ns;
+    if (!rank.labels[index].matched) continue;
+    own.late_ns += std::max(std::exchange(unspent_ns, 0) - CertainWaitNs(timeline_, index_, rank, index), 0.0);
+  }
+  own.late_ns += unspent_ns;
+
+  auto pass = std::ranges::lower_bound(rank.passes, step.first_span, {}, &Pass::first_span);
+  for (; pass != rank.passes.end() && pass->end_span <= step.end_span; ++pass) {
+    const auto blocks_of = [&](uint32_t index) { return spans[index].communicates() ? 0 : spans[index].blocks; };
+    uint64_t blocks = 0, done = 0;
+    for (uint32_t index = pass->first_span; index < pass->end_span; ++index) blocks += blocks_of(index);
+    if (!pass_blocks_.insert(blocks).second) continue;
+    for (uint32_t index = pass->first_span; index < pass->end_span; done += blocks_of(index++)) {
+      const double gap_ns = gaps_ns[index - step.first_span];
+      if (gap_ns > ordinary_gap_ns_ && done > kThresholds.begun_pass_share * blocks) own.new_shape_ns += gap_ns;
+    }
+  }
+}
+
+// Reductions belong to the backward work before them, up to the next forward work.
+void RankProfiler::AddReductions(const RankTimeline& rank, const RankStep& step) {
+  uint32_t first = step.first_span;
+  for (uint32_t index = first; index <= step.end_span; ++index) {
+    if (index < step.end_span && rank.labels[index].phase != Phase::kForward) continue;
+    if (index > first) profile_.reductions.Add(ExplainReductions(timeline_, index_, rank, first, index), 1);
+    first = index + 1;
+  }
 }
 
 void RankProfiler::AddRanges(const RankTimeline& rank) {
@@ -159,6 +259,9 @@ void RankProfiler::Add(const RankTimeline& rank) {
     const int64_t duration_ns =
         timeline_.capabilities.continuous_time ? step.end_ns - step.start_ns : timeline_.steps[step.step].duration_ns;
     profile_.steps[step.step] = {true, static_cast<double>(duration_ns)};
+    if (!timeline_.capabilities.every_kernel) continue;
+    AddHostDelays(rank, step);
+    if (timeline_.steps[step.step].steady()) AddReductions(rank, step);
   }
   for (size_t span = 0; span < rank.labels.size(); ++span) AddSpan(rank, span);
   AddPasses(timeline_, rank, profile_);
@@ -172,6 +275,7 @@ RankProfile RankProfiler::Finish() && {
   for (Breakdown& part : profile_.parts) part.Add(std::exchange(part, {}), weight);
   for (double& ns : profile_.phase_ns) ns *= weight;
   for (double& ns : profile_.phase_exposed_ns) ns *= weight;
+  profile_.reductions.Add(std::exchange(profile_.reductions, {}), weight);
   profile_.overlappable_ns *= weight;
   profile_.overlappable_hidden_ns *= weight;
   profile_.launch_delay_ns = Share(profile_.launch_delay_ns, kernels_);

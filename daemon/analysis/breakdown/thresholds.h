@@ -7,18 +7,48 @@ namespace ndtrace {
 // Every limit by which the analysis tells a fault from ordinary variation.
 struct Thresholds {
   // A rank against its peers.
-  size_t min_steps = 2;             // One step cannot show that a difference lasts.
-  double persistent_share = 0.75;   // A fault shows in most steps, while jitter favours each rank in about half.
-  double most_of_excess = 0.5;      // A step shows an excess, or thread blocks explain it, if they have half of it.
+  size_t min_steps = 2;  // One step cannot show that a difference lasts.
+  // Every host pauses at times, so among more ranks than each of these, a delay must show in one more step.
+  size_t large_job_sizes[2] = {64, 1024};
   double min_share_of_step = 0.01;  // A smaller loss is not worth a user's time.
-  double slow_gpu_ratio = 1.06;     // Healthy GPUs of one model differ by a few percent.
+  double most_of_excess = 0.5;      // Thread blocks or a whole replica explain an excess if they show half of it.
+  double similar_kernels = 0.1;     // With no mesh, a rank that logs or checks more still does its peers' work,
+  double same_kernels = 0.01;       // and batches of other sizes change a few kernels.
+
+  // A lasting excess. Jitter is the deviation that two thirds of all ranks' steps stay within.
+  double jitter_quantile = 0.68;
+  double standard_errors = 3;          // Beyond those that the worst of so many ranks reaches by chance.
+  size_t min_stretch_steps = 4;        // An excess that begins or ends in the recording must last this long,
+  double stretch_standard_errors = 2;  // and needs these more, since there are many stretches to choose from.
+  double absent_jitters = 4;           // A step is without the excess if it lies this far below it.
+
+  // An excess in single steps.
+  double spike_jitters = 6;           // Jitter has longer tails than a normal distribution.
+  double min_share_in_spikes = 0.02;  // Of all steps' time. Every rank has a bad step now and then.
+  double spikes_over_others = 4;      // A rank is named if it has this many times the others' spikes.
+  size_t min_wandering_steps = 3;     // With fewer, spikes on several ranks may be unrelated,
+  double min_wandering_share = 0.05;  // and with less cost they are the jitter of a busy machine.
+
+  double slow_gpu_ratio = 1.06;     // Healthy GPUs of one model differ by a few percent,
+  double slow_step_ratio = 1.1;     // and by more in a single step.
   double long_stage_ratio = 1.07;   // Stages always differ: the first has no input gradient, and the last has the loss.
   double same_blocks_share = 0.01;  // Below this, a difference in thread blocks would be printed as 100%.
+  double varying_blocks_share = 0.02;  // With this jitter in thread blocks, batches or routing differ in each step.
+  double packed_batch_jitter = 0.1;    // No GPU's speed varies so. Packed sequences do, with the same thread blocks.
+  double confined_share = 0.75;        // An excess is confined to some kernels if they hold this much of it.
+  double general_share = 0.3;          // A slow GPU shows at least this much of its slowdown in most kernels.
 
-  double slow_host_ratio = 1.5;              // Where hosts set the pace, their ordinary differences show as idle time.
-  double slow_host_share_of_compute = 0.03;  // The peers' idle time may be near zero, which makes any ratio large.
-  // Every host pauses at times, so among more ranks than each of these, a pause must show in one more step.
-  size_t slow_host_job_sizes[2] = {64, 1024};
+  double slow_host_ratio = 1.5;  // Where hosts set the pace, their ordinary differences show as idle time.
+  double slow_host_share_of_step[2] = {0.02, 0.05};  // The rank that logs is always a little late. Between these,
+  double slow_host_share_of_compute = 0.08;          // the limit is this share of the time that the GPU computes.
+  // Of hosts that all barely keep up, the slowest for the moment gets all the idle time, in many short gaps. Such idle
+  // time must exceed what the usual rank reaches in its bad steps.
+  double bad_step_quantile = 0.9;
+  double ordinary_gap_share = 0.03;     // Of a step. Python's own work between two launches takes up to this long.
+  double min_pause_share = 0.1;         // Of a step. A shorter pause in single steps is jitter,
+  double min_drag_share = 0.5;          // and so is less than this in many short gaps.
+  double min_wandering_pause_ns = 1e7;  // The scheduler takes any thread off its core for a few milliseconds.
+  double begun_pass_share = 0.001;      // Of its thread blocks. A gap before that may be a wait for the batch.
 
   int min_link_samples = 3;          // Fewer have no median that one delay could not move.
   double min_link_bytes = 64 << 10;  // A smaller operation's time is latency, and says little about the link.
@@ -27,20 +57,26 @@ struct Thresholds {
   // The median time over the best. A link that lacks bandwidth takes about as long each time. Delays that come and go
   // have other causes, such as NCCL's proxy threads sharing a core.
   double steady_link_ratio = 1.3;
-  double erratic_link_ratio = 5;       // Such delays deserve a warning only when they dwarf the transfer.
   double healthy_link_quantile = 0.9;  // A slow link must be slower than the healthy ones, their outliers aside,
   size_t min_links_for_quantile = 10;  // and fewer links than this have no tenth to set aside.
 
-  int max_reduction_over_compute = 20;  // Shorter compute after a gradient reduction is only its bookkeeping.
-  double no_overlap_share = 0.02;       // Kernels that run in turn still overlap a little at their edges.
-  double some_overlap_share = 0.3;      // This much shows that the job is set up to overlap its reductions.
-  double whole_job_share = 0.5;         // Stages differ in what they can overlap, so half the ranks stand for all.
+  int max_reduction_over_compute = 20;      // Shorter compute after a gradient reduction is only its bookkeeping.
+  double no_overlap_share = 0.02;           // Kernels that run in turn still overlap a little at their edges.
+  double some_overlap_share = 0.3;          // This much shows that the job is set up to overlap its reductions.
+  double whole_job_share = 0.5;             // Stages differ in what they can overlap, so half the ranks stand for all.
+  double negligible_backward_share = 0.05;  // Of a backward pass. Such a rest, often the embedding's, hides nothing.
 
-  double outlier_step_ratio = 1.15;    // In a very steady job, a step that barely stands out is of no interest,
-  double outlier_step_deviations = 5;  // and in a noisy one it must exceed this many median deviations.
-  double long_backward_ratio = 4;      // Backward normally takes two to three times as long as forward.
-  double min_stated_saving = 0.005;    // A smaller saving is within the replay's error.
-  double overlap_change = 0.05;        // Overlap moves by a few points between runs of one job.
+  double min_explained_share = 0.05;  // The verdict explains copies, reductions and a CPU optimizer from this cost on.
+  double min_offloaded_bytes = 1 << 20;  // Less than this in a step is losses and token ids, not an optimizer's state.
+  double outliers_share = 0.02;          // An all-clear mentions outlier steps that cost this much,
+  double long_outlier_ratio = 2;         // or that take this many times the median.
+  double outlier_step_ratio = 1.15;      // In a very steady job, a step that barely stands out is of no interest,
+  double outlier_step_deviations = 5;    // and in a noisy one it must exceed this many median deviations.
+  double long_backward_ratio = 4;        // Backward normally takes two to three times as long as forward.
+  double min_stated_saving = 0.005;      // A smaller saving is within the replay's error.
+  double step_change = 0.01;             // Runs of one job differ by this much, however steady their steps are.
+  double change_standard_errors = 4;     // Steps are not independent, so the usual 2 or 3 would be too few.
+  double overlap_change = 0.05;          // Overlap moves by a few points between runs of one job.
 };
 
 inline constexpr Thresholds kThresholds;

@@ -11,12 +11,14 @@ namespace ndtrace {
 
 struct DetectorInput {
   bool has_enough_steps() const { return steps.size() >= kThresholds.min_steps; }
+  double total_ns() const { return step_ns * static_cast<double>(steps.size()); }
 
   const Timeline& timeline;
   std::span<const RankProfile> profiles;  // In the order of Timeline::ranks.
   std::span<const Link> links;
-  std::span<const int> steps;  // The steps after warm-up.
-  double step_ns;              // Their mean duration.
+  std::span<const int> steps;  // Steady steps, all of one kind.
+  double step_ns;              // Their mean duration,
+  double median_step_ns;       // and the median.
 };
 
 // A detector looks for one kind of fault, and knows nothing of what the others found.

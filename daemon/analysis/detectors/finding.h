@@ -23,6 +23,7 @@ struct RankSet {
     for (const int index : indices) global.push_back(GlobalRank{timeline.ranks[index].rank});
   }
 
+  bool operator==(const RankSet&) const = default;
   bool contains(const Rank& rank) const { return std::ranges::binary_search(global, GlobalRank{rank.rank}); }
 
   std::vector<int> indices;        // Positions in Timeline::ranks, ascending.
@@ -40,6 +41,8 @@ struct Measurement {
   double value = 0;
   std::optional<double> peers;
   int steps = 0;  // If not 0, the values are for one step, and the difference shows in this many steps.
+
+  RankSet ranks;  // Where it was seen, if that is not on the finding's ranks.
 
   // A measurement of one kind of operation says which.
   struct Operation {
@@ -68,14 +71,13 @@ struct Finding {
   std::string_view kind;
   RankSet ranks;                      // Empty if the fault is the whole job's, or moves from rank to rank.
   std::vector<Measurement> evidence;  // The most telling comes first.
+  std::vector<int> steps;             // Those of Timeline::steps that it shows in. Empty stands for all.
+  std::string_view cause;             // Empty unless the capture shows it.
 
   // The share of a step that fixing the fault saves. A detector sets either `saving` or `without_fault`, which says how
   // each task would change. The steps are then replayed with that change to find the saving.
   double saving = 0;
   std::function<TimeFactors(const GpuTask&)> without_fault;
-  // The fault is in transfers, for which the critical path blames no single rank.
-  bool in_transfers = false;
-  std::optional<double> critical_path_share;  // How much of the replay's critical path runs on `ranks`.
 };
 
 // Something that a detector could not judge.
@@ -86,7 +88,8 @@ struct Warning {
 
 struct Detections {
   std::vector<Finding> findings;
-  std::vector<Warning> warnings;
+  std::vector<Warning> warnings;     // The user should act on these.
+  std::vector<Warning> not_checked;  // What this job or capture cannot show.
 };
 
 }  // namespace ndtrace

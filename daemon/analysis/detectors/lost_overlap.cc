@@ -39,12 +39,13 @@ Detections DetectLostOverlap(const DetectorInput& input) {
   }
   if (affected.empty()) return {};
   const double whole_job = kThresholds.whole_job_share * ranks.size();
-  if (!any_one_queue && overlapping_ranks < whole_job) return {.warnings = {{"overlap_setting_unknown"}}};
+  if (!any_one_queue && overlapping_ranks < whole_job) return {.not_checked = {{"overlap_setting_unknown"}}};
 
   Finding finding{.kind = "lost_overlap", .saving = lost_shares / static_cast<double>(affected.size())};
   if (affected.size() < whole_job) finding.ranks = {input.timeline, affected};
   if (finding.saving > 0) finding.evidence.push_back({"exposed_reductions", Measurement::kShare, finding.saving});
   if (serialised_ranks > 0) finding.evidence.push_back({"serialised_ranks", Measurement::kCount, serialised_ranks});
+  if (serialised_ranks > 0) finding.cause = "timing_events";
   return {{finding}};
 }
 

@@ -3,6 +3,45 @@
 #include "base/statistics.h"
 
 namespace ndtrace {
+namespace {
+
+// Joins ranks whose counts of kernels differ by a few to the ranks that they most likely work like. Groups of similar
+// size stay apart, since they may be the stages of an unknown pipeline.
+std::map<int, std::vector<int>> JoinSimilarGroups(const std::map<int, std::vector<int>>& by_kernels) {
+  std::map<int, std::vector<int>> joined;
+  int last_kernels = 0;
+  for (const auto& [kernels, group] : by_kernels) {
+    const double more = Share(kernels - last_kernels, kernels);
+    const size_t before = joined.empty() ? 0 : joined.rbegin()->second.size();
+    const size_t fewer = std::min(before, group.size()), many = std::max(before, group.size());
+    const bool stray = fewer == 1 || 3 * fewer <= many;
+    const bool joins = before > 0 && more <= (stray ? kThresholds.similar_kernels : kThresholds.same_kernels);
+    std::vector<int>& into = joins ? joined.rbegin()->second : joined[kernels];
+    into.insert(into.end(), group.begin(), group.end());
+    last_kernels = kernels;
+  }
+  return joined;
+}
+
+// The median of `sorted` without one value that equals `own`.
+double MedianOfOthers(const std::vector<double>& sorted, double own) {
+  const auto other = [&](size_t place) { return sorted[place] < own ? sorted[place] : sorted[place + 1]; };
+  return (other((sorted.size() - 2) / 2) + other((sorted.size() - 1) / 2)) / 2;
+}
+
+// For each step, the quantity on these ranks in ascending order.
+std::vector<std::vector<double>> SortedByStep(const DetectorInput& input, std::span<const int> indices,
+                                              StepQuantity quantity) {
+  std::vector<std::vector<double>> sorted;
+  for (const int step : input.steps) {
+    std::vector<double>& values = sorted.emplace_back();
+    for (const int index : indices) values.push_back(quantity(input.profiles[index].steps[step]));
+    std::ranges::sort(values);
+  }
+  return sorted;
+}
+
+}  // namespace
 
 StepSeries SeriesOf(const DetectorInput& input, int index, StepQuantity quantity) {
   StepSeries series;
@@ -12,27 +51,9 @@ StepSeries SeriesOf(const DetectorInput& input, int index, StepQuantity quantity
 
 StepSeries MedianSeriesOf(const DetectorInput& input, std::span<const int> indices, StepQuantity quantity) {
   StepSeries series;
-  for (const int step : input.steps) {
-    std::vector<double> values;
-    for (const int index : indices) values.push_back(quantity(input.profiles[index].steps[step]));
+  for (std::vector<double>& values : SortedByStep(input, indices, quantity))
     series.push_back(Median(std::move(values)));
-  }
   return series;
-}
-
-Measurement CompareSeries(std::string_view name, Measurement::Unit unit, const StepSeries& own,
-                          const StepSeries& peers) {
-  StepSeries differences;
-  for (size_t step = 0; step < own.size(); ++step) differences.push_back(own[step] - peers[step]);
-  const double median = Median(peers), value = median + Median(differences);
-  const int steps = std::ranges::count_if(
-      differences, [&](double each) { return each > 0 && each >= kThresholds.most_of_excess * (value - median); });
-  return {name, unit, value, median, steps};
-}
-
-bool IsSignificant(const DetectorInput& input, const Measurement& time, double ratio) {
-  return time.steps >= kThresholds.persistent_share * input.steps.size() && time.ratio() >= ratio &&
-         time.value - *time.peers >= kThresholds.min_share_of_step * input.step_ns;
 }
 
 PeerGroups GroupPeers(const DetectorInput& input) {
@@ -51,54 +72,30 @@ PeerGroups GroupPeers(const DetectorInput& input) {
     peers.groups[key].push_back(index);
     peers.compared.push_back(index);
   }
+  if (!timeline.mesh.known(kPp)) peers.groups = JoinSimilarGroups(peers.groups);
   return peers;
 }
 
-LongComputeRanks FindLongCompute(const DetectorInput& input, const PeerGroups& peers) {
-  std::vector<ComputeExcess> found;
-  std::map<int, int> normal_ranks;  // By replica.
+Measurement Comparison::Measure(std::string_view name, Measurement::Unit unit, std::span<const int> steps) const {
+  std::vector<double> usual, excesses;
+  for (const int step : steps) usual.push_back(peers[step]), excesses.push_back(excess(step));
+  return {name, unit, Median(usual) + Median(excesses), Median(usual), static_cast<int>(steps.size())};
+}
+
+std::vector<Comparison> CompareWithPeers(const DetectorInput& input, const PeerGroups& peers, StepQuantity quantity) {
+  std::vector<Comparison> comparisons;
+  if (peers.compared.size() < 2) return comparisons;
+  std::vector<std::vector<double>> of_all, of_group;
   for (const auto& [key, group] : peers.groups) {
-    const StepSeries compute = MedianSeriesOf(input, group, ComputeTime);
-    const StepSeries blocks = MedianSeriesOf(input, group, ThreadBlocks);
+    if (group.size() > 1) of_group = SortedByStep(input, group, quantity);
+    if (group.size() == 1 && of_all.empty()) of_all = SortedByStep(input, peers.compared, quantity);
     for (const int index : group) {
-      const Measurement time =
-          CompareSeries("compute_time", Measurement::kNanoseconds, SeriesOf(input, index, ComputeTime), compute);
-      if (IsSignificant(input, time, kThresholds.slow_gpu_ratio)) {
-        const StepSeries own = SeriesOf(input, index, ThreadBlocks);
-        found.push_back({index, time, CompareSeries("thread_blocks", Measurement::kCount, own, blocks)});
-      } else {
-        ++normal_ranks[ReplicaOf(input.timeline, index)];
-      }
+      Comparison& rank = comparisons.emplace_back(Comparison{index, group, SeriesOf(input, index, quantity)});
+      for (size_t step = 0; step < rank.own.size(); ++step)
+        rank.peers.push_back(MedianOfOthers((group.size() > 1 ? of_group : of_all)[step], rank.own[step]));
     }
   }
-  std::ranges::sort(found, std::greater(), [](const ComputeExcess& rank) { return rank.time.ratio(); });
-  LongComputeRanks ranks;
-  for (const ComputeExcess& rank : found) {
-    // The GPUs on every stage of one replica do not fail together, but they do get the same batch.
-    const int replica = ReplicaOf(input.timeline, rank.index);
-    const bool whole_replica = replica >= 0 && input.timeline.mesh.size(kPp) > 1 && normal_ranks[replica] == 0;
-    (rank.has_more_blocks() || whole_replica ? ranks.more_work : ranks.same_work).push_back(rank);
-  }
-  return ranks;
-}
-
-Finding ComputeFinding(const Timeline& timeline, std::string_view kind, std::span<const ComputeExcess> ranks) {
-  std::vector<int> indices;
-  std::vector<double> factors(timeline.ranks.size(), 1);
-  for (const ComputeExcess& rank : ranks) {
-    indices.push_back(rank.index);
-    factors[rank.index] = 1 / rank.time.ratio();
-  }
-  Finding finding{kind, {timeline, indices}, {ranks.front().time}};
-  if (*ranks.front().blocks.peers > 0) finding.evidence.push_back(ranks.front().blocks);
-  finding.without_fault = ScaleCompute(std::move(factors));
-  return finding;
-}
-
-std::function<TimeFactors(const GpuTask&)> ScaleCompute(std::vector<double> factors) {
-  return [factors = std::move(factors)](const GpuTask& task) {
-    return TimeFactors{.gpu = IsComputePhase(task.phase) ? factors[task.index] : 1};
-  };
+  return comparisons;
 }
 
 }  // namespace ndtrace

@@ -1,7 +1,8 @@
 #pragma once
 
 // Compares ranks with their peers, which are the ranks that do the same work. Only a rank's own compute and host are
-// compared, never its waits, so the ranks that wait for a straggler do not stand out.
+// compared, never its waits, so the ranks that wait for a straggler do not stand out. Both are durations on the rank's
+// own clock, so the error between clocks does not enter.
 
 #include <map>
 #include <span>
@@ -21,13 +22,6 @@ inline double ThreadBlocks(const StepProfile& step) { return step.blocks; }
 StepSeries SeriesOf(const DetectorInput& input, int index, StepQuantity quantity);
 StepSeries MedianSeriesOf(const DetectorInput& input, std::span<const int> indices, StepQuantity quantity);
 
-// `peers` is the median of the peers' series, and `value` exceeds it by the median difference.
-Measurement CompareSeries(std::string_view name, Measurement::Unit unit, const StepSeries& own,
-                          const StepSeries& peers);
-
-// Whether a time exceeds the peers' by `ratio`, in most steps, and by enough of a step to matter.
-bool IsSignificant(const DetectorInput& input, const Measurement& time, double ratio);
-
 // All are empty if there are too few steps to compare.
 struct PeerGroups {
   // By pipeline stage or, where the stages are unknown, by the number of kernels in a step.
@@ -37,33 +31,19 @@ struct PeerGroups {
 };
 PeerGroups GroupPeers(const DetectorInput& input);
 
-// The rank's data-parallel coordinate, or -1 if that is unknown.
-inline int ReplicaOf(const Timeline& timeline, int index) {
-  return timeline.mesh.Coordinate(timeline.ranks[index].rank, kDp);
-}
-
-// A rank that computes longer than its peers.
-struct ComputeExcess {
-  // Whether more thread blocks account for most of the extra time.
-  bool has_more_blocks() const {
-    return *blocks.peers > 0 && blocks.ratio() - 1 > kThresholds.most_of_excess * (time.ratio() - 1);
-  }
+// A quantity on one rank, and on the median of its peers.
+struct Comparison {
+  double excess(size_t step) const { return own[step] - peers[step]; }
+  double ratio(size_t step) const { return peers[step] > 0 ? own[step] / peers[step] : 1; }
+  // The medians over some steps, which are positions in the series.
+  Measurement Measure(std::string_view name, Measurement::Unit unit, std::span<const int> steps) const;
 
   int index;
-  Measurement time;
-  Measurement blocks;
+  std::span<const int> group;  // It holds `index` too. A rank that is alone in it is compared with all other ranks.
+  StepSeries own, peers;
 };
 
-// The ranks that compute significantly longer than their peers, the worst first.
-struct LongComputeRanks {
-  std::vector<ComputeExcess> same_work, more_work;
-};
-LongComputeRanks FindLongCompute(const DetectorInput& input, const PeerGroups& peers);
-
-// One finding for all these ranks, since fixing one of them alone may save nothing. The first gives the evidence.
-Finding ComputeFinding(const Timeline& timeline, std::string_view kind, std::span<const ComputeExcess> ranks);
-
-// A Finding::without_fault that multiplies each rank's compute by its factor.
-std::function<TimeFactors(const GpuTask&)> ScaleCompute(std::vector<double> factors);
+// One for each compared rank, group by group, or none if there is only one rank. They point into `peers`.
+std::vector<Comparison> CompareWithPeers(const DetectorInput& input, const PeerGroups& peers, StepQuantity quantity);
 
 }  // namespace ndtrace

@@ -1,36 +1,126 @@
-// Finds ranks whose GPU waits for launches longer than its peers do.
+// Finds ranks whose GPU waits for launches longer than its peers do, while other ranks wait for it.
 
 #include "base/statistics.h"
-#include "daemon/analysis/detectors/peers.h"
+#include "daemon/analysis/detectors/delays.h"
+#include "daemon/analysis/detectors/work.h"
 
 namespace ndtrace {
+namespace {
+
+struct HostTimes {
+  std::vector<Comparison> idle;
+  // By comparison: the excess over the peers in all idle time and in long gaps, as far as it made the rank late.
+  std::vector<StepSeries> late, paused;
+  double jitter = 0, paused_jitter = 0;
+  double bad_step_ns = 0;  // The excess that the usual rank reaches in its bad steps.
+};
+
+HostTimes CompareHosts(const DetectorInput& input, const PeerGroups& peers) {
+  // Pauses for new shapes are a cost of varying batches, and are reported with those.
+  const bool shapes = HostsPauseForNewShapes(input, peers);
+  const StepQuantity all = [](const StepProfile& step) { return step.time.idle_host; };
+  const StepQuantity known = [](const StepProfile& step) {
+    return std::max(step.time.idle_host - step.new_shape_ns, 0.0);
+  };
+  const StepQuantity all_paused = [](const StepProfile& step) { return step.paused_ns; };
+  const StepQuantity known_paused = [](const StepProfile& step) {
+    return std::max(step.paused_ns - step.new_shape_ns, 0.0);
+  };
+  HostTimes hosts{CompareWithPeers(input, peers, shapes ? known : all)};
+  const std::vector<Comparison> paused = CompareWithPeers(input, peers, shapes ? known_paused : all_paused);
+  std::vector<StepSeries> own, own_paused;
+  std::vector<double> bad_steps_ns;
+  for (size_t rank = 0; rank < hosts.idle.size(); ++rank) {
+    hosts.late.emplace_back(), hosts.paused.emplace_back();
+    for (size_t step = 0; step < input.steps.size(); ++step) {
+      const double late_ns = input.profiles[hosts.idle[rank].index].steps[input.steps[step]].late_ns;
+      hosts.late.back().push_back(std::min(hosts.idle[rank].excess(step), late_ns));
+      hosts.paused.back().push_back(std::min(paused[rank].excess(step), late_ns));
+    }
+    own.push_back(hosts.idle[rank].own), own_paused.push_back(paused[rank].own);
+    bad_steps_ns.push_back(Quantile(hosts.idle[rank].own, kThresholds.bad_step_quantile) -
+                           Median(hosts.idle[rank].peers));
+  }
+  // With one peer, a fault shows in both ranks' excess; what all ranks suffer together shows in their own times.
+  hosts.jitter = std::min(Jitter(hosts.late), Jitter(own));
+  hosts.paused_jitter = std::min(Jitter(hosts.paused), Jitter(own_paused));
+  hosts.bad_step_ns = Median(bad_steps_ns);
+  return hosts;
+}
+
+// Has no steps if the rank has no lasting delay.
+Delays LastingHostDelays(const DetectorInput& input, const HostTimes& hosts, size_t rank) {
+  const Comparison& idle = hosts.idle[rank];
+  const double compute_ns = Median(SeriesOf(input, idle.index, ComputeTime));
+  const auto [low, high] = kThresholds.slow_host_share_of_step;
+  const double least_ns = std::clamp(kThresholds.slow_host_share_of_compute * compute_ns, low * input.median_step_ns,
+                                     high * input.median_step_ns);
+  const double above_peers_ns = (kThresholds.slow_host_ratio - 1) * Median(idle.peers);
+  std::vector<int> steps = StepsOfLastingExcess(
+      hosts.late[rank], std::max({least_ns, above_peers_ns, hosts.bad_step_ns}), hosts.jitter, hosts.idle.size());
+  if (steps.empty()) {
+    steps =
+        StepsOfLastingExcess(hosts.paused[rank], high * input.median_step_ns, hosts.paused_jitter, hosts.idle.size());
+  }
+  Delays delays{rank};
+  for (const int step : steps) delays.Add(step, std::max(idle.excess(step), 0.0));
+  return delays.total_ns >= low * input.total_ns() ? delays : Delays{rank};
+}
+
+Delays HostSpikes(const DetectorInput& input, const HostTimes& hosts, size_t rank) {
+  Delays spikes{rank};
+  for (int step = 0; step < input.steps.size(); ++step) {
+    const double late_ns = hosts.late[rank][step];
+    const bool pause = hosts.paused[rank][step] >= kThresholds.most_of_excess * late_ns;
+    // Where most steps have a pause on some rank, the pauses are the jitter.
+    const double jitter_ns =
+        std::min(kThresholds.spike_jitters * hosts.jitter, pause ? hosts.idle[rank].peers[step] : HUGE_VAL);
+    const double share = pause ? kThresholds.min_pause_share : kThresholds.min_drag_share;
+    if (late_ns >= std::max(share * input.median_step_ns, jitter_ns)) spikes.Add(step, hosts.idle[rank].excess(step));
+  }
+  return spikes;
+}
+
+Finding SlowHostFinding(const DetectorInput& input, const HostTimes& hosts, std::span<const Delays> delays,
+                        bool wander) {
+  Finding finding = FindingOfDelays(input, "slow_host", "launch_wait", hosts.idle, delays, wander);
+  finding.without_fault = [remaining = RemainingShares(input, hosts.idle, delays)](const GpuTask& task) {
+    return TimeFactors{.host = remaining(task)};
+  };
+  return finding;
+}
+
+}  // namespace
 
 Detections DetectSlowHost(const DetectorInput& input) {
-  const StepQuantity launch_wait = [](const StepProfile& step) { return step.time.idle_host; };
   const PeerGroups peers = GroupPeers(input);
-  size_t min_steps = kThresholds.min_steps;
-  for (const size_t size : kThresholds.slow_host_job_sizes) min_steps += peers.compared.size() > size;
-  Detections found;
-  for (const auto& [key, group] : peers.groups) {
-    const std::vector<int>& others = group.size() > 1 ? group : peers.compared;
-    const StepSeries median = MedianSeriesOf(input, others, launch_wait);
-    const double min_ns = kThresholds.slow_host_share_of_compute * Median(MedianSeriesOf(input, others, ComputeTime));
-    std::vector<int> late;
-    std::vector<double> factors(input.timeline.ranks.size(), 1);
-    std::optional<Measurement> worst;
-    for (const int index : group) {
-      const Measurement wait =
-          CompareSeries("launch_wait", Measurement::kNanoseconds, SeriesOf(input, index, launch_wait), median);
-      if (!IsSignificant(input, wait, kThresholds.slow_host_ratio)) continue;
-      if (wait.value - *wait.peers < min_ns || wait.steps < min_steps) continue;
-      late.push_back(index);
-      factors[index] = 1 / wait.ratio();
-      if (!worst || wait.value > worst->value) worst = wait;
+  if (peers.compared.size() < 2) return {};
+  const Capabilities& source = input.timeline.capabilities;
+  const auto has_launches = [&](int index) { return input.profiles[index].launch_delay_ns > 0; };
+  if (!source.launches || !source.every_kernel || std::ranges::none_of(peers.compared, has_launches))
+    return {.not_checked = {{"no_launches"}}};
+
+  const HostTimes hosts = CompareHosts(input, peers);
+  std::vector<Delays> named, spikes;
+  for (size_t rank = 0; rank < hosts.idle.size(); ++rank) {
+    Delays lasting = LastingHostDelays(input, hosts, rank), own_spikes = HostSpikes(input, hosts, rank);
+    if (lasting.steps.empty()) {
+      if (!own_spikes.steps.empty()) spikes.push_back(std::move(own_spikes));
+      continue;
     }
-    if (!worst) continue;
-    Finding& finding = found.findings.emplace_back(Finding{"slow_host", {input.timeline, late}, {*worst}});
-    finding.without_fault = [factors](const GpuTask& task) { return TimeFactors{.host = factors[task.index]}; };
+    const std::vector<int> lasting_steps = lasting.steps;
+    for (size_t i = 0; i < own_spikes.steps.size(); ++i) {
+      if (!std::ranges::binary_search(lasting_steps, own_spikes.steps[i]))
+        lasting.Add(own_spikes.steps[i], own_spikes.lost_ns[i]);
+    }
+    named.push_back(std::move(lasting));
   }
+  std::ranges::move(TakeFrequentSpikes(input, spikes, hosts.idle.size()), std::back_inserter(named));
+  std::erase_if(spikes, [](const Delays& rank) { return Median(rank.lost_ns) < kThresholds.min_wandering_pause_ns; });
+
+  Detections found;
+  if (!named.empty()) found.findings.push_back(SlowHostFinding(input, hosts, named, /*wander=*/false));
+  if (SpikesWander(input, spikes)) found.findings.push_back(SlowHostFinding(input, hosts, spikes, /*wander=*/true));
   return found;
 }
 

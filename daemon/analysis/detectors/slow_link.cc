@@ -1,4 +1,4 @@
-// Finds links that are slow even at their best. A link that is only erratic gets a warning, and no blame.
+// Finds links that are slow even at their best. A link whose speed only varies is not blamed.
 
 #include <map>
 #include <set>
@@ -17,7 +17,6 @@ struct ComparedLink {
   bool crosses_hosts;
   double ratio = 1;  // Its best time over the best time of comparable links.
   enum State { kHealthy, kUnclear, kSlow } state = kHealthy;
-  bool erratic = false;
 };
 
 std::vector<int> IndicesOf(const Timeline& timeline, const Link& link) {
@@ -55,8 +54,6 @@ void RateLinks(const Timeline& timeline, std::span<ComparedLink> links) {
         (link.best_ns_per_byte - kThresholds.steady_link_ratio * healthy) * link.bytes > clock_error_ns;
     if (each.ratio >= kThresholds.slow_link_ratio)
       each.state = steady && certain ? ComparedLink::kSlow : ComparedLink::kUnclear;
-    each.erratic =
-        each.state != ComparedLink::kSlow && link.median_ns_per_byte >= kThresholds.erratic_link_ratio * best;
   }
 }
 
@@ -108,7 +105,7 @@ std::vector<int> LikeliestRanks(std::span<const ComparedLink> slow, std::span<co
 }
 
 Finding SlowLinkFinding(const Timeline& timeline, std::vector<ComparedLink> slow, std::span<const ComparedLink> all) {
-  Finding finding{.kind = "slow_link", .ranks = {timeline, LikeliestRanks(slow, all)}, .in_transfers = true};
+  Finding finding{.kind = "slow_link", .ranks = {timeline, LikeliestRanks(slow, all)}};
   std::ranges::sort(slow, std::greater(), &ComparedLink::ratio);
   std::map<std::pair<int, int>, double> factors;  // By group and rank.
   for (const ComparedLink& each : slow) {
@@ -131,21 +128,27 @@ Finding SlowLinkFinding(const Timeline& timeline, std::vector<ComparedLink> slow
 }  // namespace
 
 Detections DetectSlowLink(const DetectorInput& input) {
-  if (!input.has_enough_steps() || input.links.empty()) return {};
+  if (!input.has_enough_steps() || input.timeline.ranks.size() < 2) return {};
+  if (input.links.empty()) return {.not_checked = {{"no_timed_links"}}};
   const std::vector<ComparedLink> compared = CompareLinks(input.timeline, input.links);
-  if (compared.empty()) return {.warnings = {{"no_comparable_links"}}};
+  if (compared.empty()) {
+    const auto in_first = [&](const Link& link) { return link.key.group == input.links.front().key.group; };
+    return {.not_checked = {{std::ranges::all_of(input.links, in_first) ? "one_communicator" : "no_comparable_links"}}};
+  }
   std::set<std::vector<int>> healthy;  // Ranks whose link is healthy at any size are not blamed for another size.
-  std::vector<int> erratic;
   for (const ComparedLink& link : compared) {
     if (link.state == ComparedLink::kHealthy) healthy.insert(link.indices);
-    if (link.erratic) erratic.insert(erratic.end(), link.indices.begin(), link.indices.end());
   }
   std::vector<ComparedLink> slow;
+  std::set<int> unclear;
   for (const ComparedLink& link : compared) {
-    if (link.state == ComparedLink::kSlow && !healthy.contains(link.indices)) slow.push_back(link);
+    if (healthy.contains(link.indices)) continue;
+    if (link.state == ComparedLink::kSlow) slow.push_back(link);
+    if (link.state == ComparedLink::kUnclear) unclear.insert(link.indices.begin(), link.indices.end());
   }
   Detections found;
-  if (!erratic.empty()) found.warnings.push_back({"erratic_links", {input.timeline, erratic}});
+  if (slow.empty() && !unclear.empty())
+    found.not_checked.push_back({"unsteady_links", {input.timeline, {unclear.begin(), unclear.end()}}});
   if (!slow.empty()) found.findings.push_back(SlowLinkFinding(input.timeline, std::move(slow), compared));
   return found;
 }

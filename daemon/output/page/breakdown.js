@@ -107,10 +107,11 @@ function whatIfBlock() {
       `the slowdown is ${whatIf.slowdown.toFixed(2)}×.`,
     ),
     table(
-      ["<if only this stayed as it is", "=", "slowdown", "share"],
+      ["<cause", "=", "slowdown caused by this alone", "share"],
       [
-        ...rows(whatIf.workers, (part) => `rank ${part.rank}`),
-        ...rows(whatIf.stages, (part) => `stage ${part.stage}`),
+        // A finding's saving already says what its ranks cost.
+        ...rows(report.findings.length > 0 ? [] : whatIf.workers, (part) => `rank ${part.rank}`),
+        ...rows(report.findings.length > 0 ? [] : whatIf.stages, (part) => `stage ${part.stage}`),
         ...rows(whatIf.operations, (part) => part.phase),
       ],
     ),
@@ -163,7 +164,8 @@ function breakdownSection() {
     legend(COSTS),
     note(
       `For the mean GPU in ${period === "step" ? "the mean step" : "the recording"}.`,
-      " Transfer and wait count only where no compute hides them.",
+      " Transfer, wait and copy count only their exposed time.",
+      time.copy_ns > 0 && ` Copies move ${bytes(time.to_host_bytes)} to the host and ${bytes(time.to_device_bytes)} to the GPU.`,
       bubble.theoretical > 0 &&
         ` The bubble is ${share(bubble.measured)} of the step; in theory ${share(bubble.theoretical)}.`,
       delay > 0 && ` The mean kernel starts ${duration(delay)} after its launch.`,

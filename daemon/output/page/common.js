@@ -25,7 +25,7 @@ function scaled(value, base, units) {
   const size = Math.abs(value);
   return `${value.toFixed(unit === 0 || size >= 99.95 ? 0 : size >= 9.995 ? 1 : 2)}\u00a0${units[unit]}`;
 }
-const duration = (ns) => (ns === 0 ? "–" : scaled(ns, 1000, ["ns", "µs", "ms", "s"]));
+const duration = (ns) => (ns === null ? "?" : ns === 0 ? "–" : scaled(ns, 1000, ["ns", "µs", "ms", "s"]));
 const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const share = (part) => `${(100 * part).toFixed(part !== 0 && Math.abs(part) < 0.0995 ? 1 : 0)}%`;
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -43,6 +43,7 @@ const COSTS = [
   { key: "transfer_ns", look: "transfer", name: "transfer" },
   { key: "wait_ns", look: "wait", name: "wait" },
   { key: "bubble_ns", look: "bubble", name: "bubble" },
+  { key: "copy_ns", look: "copy", name: "copy" },
   { key: "idle_host_ns", look: "host", name: "host late" },
   { key: "idle_stream_ns", look: "idle", name: "stream idle" },
 ];

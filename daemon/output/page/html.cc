@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "daemon/output/json.h"
 #include "daemon/output/page/scope.h"
+#include "daemon/output/sentences.h"
 
 namespace ndtrace {
 namespace {
@@ -34,6 +35,7 @@ Json BoundedReport(const Timeline& timeline, const Report& report) {
     document["bandwidth"].push_back(std::move(slowest));
   }
 
+  document["interludes"] = InterludeSentences(report);
   auto& steps = document["steps"]["list"].get_ref<Json::array_t&>();
   steps.erase(steps.begin(), steps.end() - std::min(steps.size(), kPageSteps));
   document["ranges"].clear();

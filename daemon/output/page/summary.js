@@ -14,24 +14,33 @@ const alarmIf = (bad, text) => (bad ? element("span.alarm", {}, `! ${text}`) : t
 function verdictSection() {
   const { steps, what_if: whatIf, mesh } = report;
   const [headline, ...rest] = report.verdict;
-  const finding = ({ kind, summary, evidence }) => {
+  const finding = ({ kind, summary, evidence, next }) => {
     const said = headline.toLowerCase().includes(summary.toLowerCase());
     const title = element("h3", {}, element("code", {}, `▲ ${kind}`), said ? "Evidence" : summary);
-    return element("div.finding", {}, title, bullets(evidence));
+    return element("div.finding", {}, title, bullets(evidence), element("p", {}, `Next: ${next}`));
+  };
+  const kinds = Object.entries(steps.kinds);
+  const times = ([kind, own]) => {
+    const name = kinds.length > 1 ? kind : "step";
+    return [
+      [`Median ${name}`, duration(own.median_ns)],
+      [`Mean ${name}`, duration(own.mean_ns)],
+      [`p99 ${name}`, duration(own.p99_ns)],
+    ];
   };
   return [
     element("h1", {}, headline),
     rest.map((sentence) => element("p", {}, sentence)),
     report.findings.map(finding),
     facts([
-      steps.count > 0
-        ? ["Median step", duration(steps.median_ns)]
-        : ["Recording", duration(report.breakdown.duration_ns)],
+      ...kinds.flatMap(times),
+      steps.count === 0 && ["Recording", duration(report.breakdown.duration_ns)],
       whatIf.replayed_steps > 0 && report.ranks.length > 1 && ["With even work", duration(whatIf.ideal_ns)],
       ["Ranks", report.ranks.length.toLocaleString("en")],
       [mesh.source === "unknown" ? "Mesh" : `Mesh, ${mesh.source}`, mesh.order.replace(/,/g, " ") || "unknown"],
       ["Whole steps", steps.count],
       steps.microbatches > 1 && ["Microbatches", steps.microbatches],
+      steps.schedule !== null && ["Schedule", steps.schedule],
     ]),
   ];
 }
@@ -70,7 +79,7 @@ function qualitySection() {
       ["Matched operations", quality.matched_operations.toLocaleString("en")],
       ["Impossible in time", alarmIf(impossible > 0, impossible.toLocaleString("en"))],
     ]),
-    bullets(quality.warnings),
+    bullets([...quality.warnings, ...quality.not_checked]),
     losers.length > 0 &&
       folded(
         `Losses on ${plural(losers.length, "rank")}`,
@@ -91,13 +100,19 @@ function stepsSection() {
   const cause = (outlier) => (outlier.rank === null ? "" : `: ${outlier.cause} grew most, on rank ${outlier.rank}`);
   // A long warm-up would flatten the other steps, so it is cut off.
   const longest = (steps) => Math.max(1, ...steps.map((step) => step.duration_ns));
-  const steady = list.filter((step) => !step.warm_up);
+  const leftOut = (step) => step.warm_up || step.overlaps_interlude;
+  const steady = list.filter((step) => !leftOut(step));
   const top = Math.min(longest(list), 1.5 * longest(steady.length > 0 ? steady : list));
 
   const describe = (index) => {
     const step = list[index],
       outlier = odd.get(first + index);
-    const kind = step.warm_up ? ", warm-up" : outlier ? `, an outlier${cause(outlier)}` : "";
+    const remarks = [
+      ["prefill", "decode"].includes(step.kind) && step.kind,
+      step.warm_up ? "warm-up" : step.overlaps_interlude && "left out, since it overlaps an interlude",
+      outlier && `an outlier${cause(outlier)}`,
+    ];
+    const kind = ["", ...remarks.filter(Boolean)].join(", ");
     const costs = costCells(step.time).map((text, i) => (text === "–" ? "" : ` · ${COSTS[i].name} ${text}`));
     return `Step ${first + index} took ${duration(step.duration_ns)}${kind}${costs.join("")}`;
   };
@@ -111,7 +126,7 @@ function stepsSection() {
     const above = element("span", {}, roomy ? `${mark} ${duration(step.duration_ns)}` : mark);
     const under = element("span.under", {}, index % Math.ceil(list.length / 25) === 0 ? first + index : "");
     const attributes = { title: describe(index), "aria-label": describe(index) };
-    return element(step.warm_up ? "button.warm" : "button", attributes, element("div.column", {}, above, stack), under);
+    return element(leftOut(step) ? "button.warm" : "button", attributes, element("div.column", {}, above, stack), under);
   });
   const chosen = element("p", { "aria-live": "polite" });
   roam(columns, list.length, list.length - 1, (index) => (chosen.textContent = describe(index)));
@@ -124,6 +139,7 @@ function stepsSection() {
     element("div.chart", {}, columns),
     legend(COSTS, element("span", {}, "W warm-up"), element("span", {}, "▲ outlier")),
     chosen,
+    bullets(report.interludes),
     outliers.length > 0 &&
       element("div.scroll", {}, bullets(outliers.map((each) => `Step ${each.step} is an outlier${cause(each)}`))),
     note(

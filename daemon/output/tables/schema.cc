@@ -133,14 +133,16 @@ ColumnList RankColumns() {
 }
 
 ColumnList BreakdownColumns() {
-  return {NDT_INTEGER("compute_kernels", std::llround(row.profile->kernels)),
-          NDT_INTEGER("compute_ns", std::llround(row.profile->time.compute)),
-          NDT_INTEGER("transfer_ns", std::llround(Sum(row.profile->time.transfer))),
-          NDT_INTEGER("wait_ns", std::llround(Sum(row.profile->time.wait))),
-          NDT_INTEGER("bubble_ns", std::llround(row.profile->time.bubble)),
-          NDT_INTEGER("idle_host_ns", std::llround(row.profile->time.idle_host)),
-          NDT_INTEGER("idle_stream_ns", std::llround(row.profile->time.idle_stream)),
-          NDT_INTEGER("hidden_ns", std::llround(Sum(row.profile->time.hidden)))};
+  return {
+      NDT_INTEGER("compute_kernels", std::llround(row.profile->kernels)),
+      NDT_INTEGER("compute_ns", std::llround(row.profile->time.compute)),
+      NDT_INTEGER("transfer_ns", std::llround(Sum(row.profile->time.transfer))),
+      NDT_INTEGER("wait_ns", std::llround(Sum(row.profile->time.wait))),
+      NDT_INTEGER("bubble_ns", std::llround(row.profile->time.bubble)),
+      NDT_INTEGER_IF(row.head().method() >= kFirstMethodWithCopies, "copy_ns", std::llround(row.profile->time.copy)),
+      NDT_INTEGER("idle_host_ns", std::llround(row.profile->time.idle_host)),
+      NDT_INTEGER("idle_stream_ns", std::llround(row.profile->time.idle_stream)),
+      NDT_INTEGER("hidden_ns", std::llround(Sum(row.profile->time.hidden)))};
 }
 
 ColumnList PassColumns() {

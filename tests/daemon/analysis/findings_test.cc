@@ -116,8 +116,9 @@ TEST(Findings, TheVictimsOfAMissingRankAreNotBlamed) {
 
 TEST(Findings, ARankWithNoPeerIsSaidToHaveNone) {
   ASSERT_OK_AND_ASSIGN(const Reported reported, ReportOn({.layout = {.pp = 4, .microbatches = 4}}));
-  EXPECT_THAT(WarningSentences(reported.simulated.timeline, reported.report),
-              Contains(HasSubstr("No other rank does the work of ranks 0-3")));
+  EXPECT_THAT(NotCheckedSentences(reported.report), Contains(HasSubstr("The GPUs of ranks 0-3 were not checked")));
+  EXPECT_THAT(reported.verdict().front(), HasSubstr("(not checked: GPUs that have no peer"));
+  EXPECT_THAT(reported.report.warnings, IsEmpty());
 }
 
 TEST(Breakdown, AccountsForTheWholeStep) {

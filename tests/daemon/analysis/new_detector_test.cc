@@ -23,7 +23,7 @@ Detections DetectHotGpu(const DetectorInput& input) {
   finding.without_fault = [](const GpuTask& task) {
     return TimeFactors{.gpu = task.index == 1 && IsComputePhase(task.phase) ? 0.5 : 1};
   };
-  return {{finding}, {{"no_temperature_sensor", {input.timeline, {2, 3}}}}};
+  return {{finding}, {{"no_temperature_sensor", {input.timeline, {2, 3}}}}, {{"fan_speed"}}};
 }
 
 TEST(ANewDetector, IsReplayedAndReportedInEveryFormat) {
@@ -44,10 +44,11 @@ TEST(ANewDetector, IsReplayedAndReportedInEveryFormat) {
   EXPECT_THAT(summary, AllOf(StartsWith("hot gpu on rank 1 ("), HasSubstr("; fixing it saves ")));
   ASSERT_THAT(evidence,
               ElementsAre(StartsWith("throttled time is 3.00 ms a step against 1.00 ms on its peers, in 2 of "),
-                          "temperature is 91", HasSubstr("the waits lead here")));
+                          "temperature is 91"));
   EXPECT_THAT(json["verdict"][0].get<std::string>(), StartsWith("Hot gpu on rank 1"));
   const std::string warning = "No temperature sensor on ranks 2-3.";
   EXPECT_EQ(json["quality"]["warnings"].back(), warning);
+  EXPECT_EQ(json["quality"]["not_checked"], nlohmann::json::array({"Not checked: fan speed."}));
 
   ASSERT_OK_AND_ASSIGN(const std::string page, RenderHtml(timeline, report));
   for (const std::string& output : {RenderText(timeline, report), page}) {
