@@ -164,9 +164,10 @@ RankTimeline LabelRank(const RecordedJob& job, const Layout& layout, const Rank&
     if (step.end_span > digest.spans.size()) break;
     if (step.step >= 0) rank.steps.push_back(step);
     if (step.first_span < step.end_span) {
-      // Idle time before the step's start is an interlude's.
+      // Idle time before the step's start is an interlude's. The gaps between the span's own kernels are the step's.
       Span& span = rank.digest.spans[step.first_span];
-      const int64_t most_ns = std::max<int64_t>(span.start_ns - step.start_ns, 0);
+      const int64_t active_ns = span.busy_ns + span.exposed_ns + span.copy_ns;
+      const int64_t most_ns = std::max<int64_t>(span.end_ns() - step.start_ns - active_ns, 0);
       span.idle_stream_ns = std::min(span.idle_stream_ns, most_ns);
       span.idle_host_ns = std::min(span.idle_host_ns, most_ns - span.idle_stream_ns);
     }
