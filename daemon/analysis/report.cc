@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <future>
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/parallel.h"
 #include "base/statistics.h"
 #include "base/status.h"
+#include "daemon/analysis/what_if/task_builder.h"
 
 namespace ndtrace {
 namespace {
@@ -271,24 +271,20 @@ void SortFindings(std::vector<Finding>& findings) {
   if (blames != findings.end()) std::rotate(varying, blames, blames + 1);
 }
 
-// Runs the detectors, and replays the steps for the what-if and for each finding's saving.
-void AddFindings(const Timeline& timeline, std::span<const Detector> detectors, const Replay& replay,
-                 ReplayWindow window, Report& report) {
-  const std::shared_future<WhatIf> estimate =
-      std::async(std::launch::async, [&] { return EstimateWhatIf(timeline, replay, window); });
-  RunDetectors(timeline, detectors, report);
+// Replays the steps, for the what-if and for each finding's saving.
+void AddWhatIf(const Timeline& timeline, const Replay& replay, const ReplayWindow& window, Report& report) {
+  std::vector<KnownFault> faults;
+  std::vector<Finding*> replayed;
   for (Finding& finding : report.findings) {
     if (!finding.without_fault) continue;
-    const std::vector<double> steps_ns = replay.Run([&](uint32_t index, const Task& task) {
-      const TimeFactors factors = finding.without_fault({index, window.first + task.step, task.phase, task.group});
-      return task.Scaled(factors.gpu, factors.host);
-    });
-    const WhatIf& what_if = estimate.get();
-    if (what_if.steps == 0) continue;
-    finding.saving = std::max(1 - MeanStepNs(timeline, steps_ns) / what_if.replayed_ns, 0.0);
+    faults.push_back({finding.ranks.indices, finding.without_fault});
+    replayed.push_back(&finding);
   }
-  report.what_if = estimate.get();
-  SortFindings(report.findings);
+  report.what_if = EstimateWhatIf(timeline, replay, window, faults);
+  for (size_t fault = 0; fault < replayed.size(); ++fault) {
+    replayed[fault]->saving_known = !report.what_if.doubt;
+    if (report.what_if.steps > 0) replayed[fault]->saving = report.what_if.savings[fault];
+  }
 }
 
 std::vector<size_t> RanksBySuspicion(const Timeline& timeline, std::span<const Finding> findings) {
@@ -325,7 +321,9 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detecto
   SumUpSteps(timeline, report);
   SumUpInterludes(timeline, report);
   SumUpLinks(timeline, report);
-  AddFindings(timeline, detectors, Replay(std::move(tasks), window.count), window, report);
+  RunDetectors(timeline, detectors, report);
+  AddWhatIf(timeline, Replay(std::move(tasks), window.count), window, report);
+  SortFindings(report.findings);
   report.ranks_by_suspicion = RanksBySuspicion(timeline, report.findings);
   report.verdict = ReachVerdict(timeline, report);
   return report;

@@ -132,11 +132,13 @@ Json WhatIfJson(const WhatIf& what_if) {
   };
   // With nothing replayed, these are unknown.
   const auto known = [&](auto value) { return what_if.steps > 0 ? Json(value) : Json(); };
-  return {{"slowdown", known(what_if.slowdown)},
+  const auto trusted = [&](auto value) { return what_if.doubt ? Json() : Json(value); };
+  return {{"reason", what_if.doubt ? Json(DoubtSentence(what_if)) : Json()},
+          {"slowdown", trusted(what_if.slowdown)},
           {"replayed_steps", what_if.steps},
           {"measured_ns", known(Ns(what_if.measured_ns))},
           {"replayed_ns", known(Ns(what_if.replayed_ns))},
-          {"ideal_ns", known(Ns(what_if.ideal_ns))},
+          {"ideal_ns", trusted(Ns(what_if.ideal_ns))},
           {"replay_error", known(what_if.error)},
           {"workers", parts(what_if.workers, "rank", std::identity())},
           {"stages", parts(what_if.stages, "stage", std::identity())},
@@ -182,7 +184,9 @@ Json DiffTimesJson(const Diff::Times& times) {
 Json DiffFindingsJson(const std::vector<Finding>& findings) {
   Json list = Json::array();
   for (const Finding& finding : findings)
-    list.push_back({{"kind", finding.kind}, {"ranks", finding.ranks.global}, {"saving", finding.saving}});
+    list.push_back({{"kind", finding.kind},
+                    {"ranks", finding.ranks.global},
+                    {"saving", finding.saving_known ? Json(finding.saving) : Json()}});
   return list;
 }
 
@@ -263,7 +267,7 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
     document["findings"].push_back({{"kind", finding.kind},
                                     {"ranks", finding.ranks.global},
                                     {"summary", Printable(FindingSummary(timeline, finding))},
-                                    {"saving", finding.saving},
+                                    {"saving", finding.saving_known ? Json(finding.saving) : Json()},
                                     {"evidence", Texts(EvidenceLines(report, finding))},
                                     {"steps", finding.steps.empty() ? Json() : Json(finding.steps)},
                                     {"cause", NameOrNull(finding.cause)},

@@ -328,7 +328,7 @@ std::string CopiesSentence(const Report& report) {
 std::string FindingSummary(const Timeline& timeline, const Finding& finding) {
   const std::string saving = "; fixing it saves " + FormatShare(finding.saving) + " of the mean step";
   return FaultClause(timeline, finding) + When(timeline, finding) +
-         (finding.saving >= kThresholds.min_stated_saving ? saving : "");
+         (finding.saving_known && finding.saving >= kThresholds.min_stated_saving ? saving : "");
 }
 
 std::vector<std::string> EvidenceLines(const Report& report, const Finding& finding) {
@@ -411,6 +411,16 @@ std::vector<std::string> NotCheckedSentences(const Report& report) {
   std::vector<std::string> sentences;
   for (const Warning& gap : report.not_checked) sentences.push_back(NotChecked(gap).second);
   return sentences;
+}
+
+std::string DoubtSentence(const WhatIf& what_if) {
+  const std::string lead = "Savings and the ideal step are unknown: ";
+  if (what_if.doubt == WhatIf::Doubt::kNoSteps) return lead + "there is no steady step to replay.";
+  if (what_if.doubt == WhatIf::Doubt::kUnmatchedCommunication) {
+    return lead + "too much communication is not matched across ranks, so its waits cannot be told from its transfers.";
+  }
+  return lead + "the replay is " + FormatShare(what_if.error) +
+         " off the measured steps, so the GPUs waited for something that the capture does not show.";
 }
 
 std::string DiffSummary(const Diff& diff) {

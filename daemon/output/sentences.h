@@ -28,6 +28,9 @@ std::vector<std::string> WarningSentences(const Timeline& timeline, const Report
 
 std::vector<std::string> NotCheckedSentences(const Report& report);
 
+// Why the replay gives no figures. It must have a doubt.
+std::string DoubtSentence(const WhatIf& what_if);
+
 std::string DiffSummary(const Diff& diff);
 std::vector<std::string> WarningSentences(const Diff& diff);
 

@@ -157,6 +157,7 @@ std::string Steps(const Timeline& timeline, const Report& report) {
 std::string WhatIfTable(const Timeline& timeline, const Report& report) {
   const WhatIf& what_if = report.what_if;
   if (what_if.steps == 0 || timeline.ranks.size() == 1) return "";
+  if (what_if.doubt) return "\n" + DoubtSentence(what_if) + "\n";
   TextTable table({"<cause", "slowdown caused by this alone", "share"});
   const auto add = [&](const auto& parts, auto name) {
     for (size_t i = 0; i < std::min<size_t>(parts.size(), 3); ++i) {

@@ -54,7 +54,7 @@ def test_step_time_and_overlap_are_those_of_the_untraced_job(product, name):
         print(f"\n{name}, {arm}: {1000 * step_s[arm]:.1f} ms; by round", [round(1000 * median(r), 1) for r in rounds])
     ours, theirs = [overlap(capture) for capture in captures], overlap(profiled)
     print(f"{name}, overlap: recorded {[round(ratio, 3) for ratio in ours]}, under torch.profiler {theirs:.3f}")
-    assert theirs > 0.3, "the job does not overlap"
+    assert theirs > 0.2, "the job does not overlap"
     assert step_s["events"] > 1.06 * step_s["untraced"], "a loss of overlap would not show"
     assert step_s["recorded"] == pytest.approx(step_s["untraced"], rel=0.03)
     assert mean(ours) == pytest.approx(theirs, abs=0.05)

@@ -73,10 +73,11 @@ struct Thresholds {
   double outlier_step_ratio = 1.15;      // In a very steady job, a step that barely stands out is of no interest,
   double outlier_step_deviations = 5;    // and in a noisy one it must exceed this many median deviations.
   double long_backward_ratio = 4;        // Backward normally takes two to three times as long as forward.
-  double min_stated_saving = 0.005;      // A smaller saving is within the replay's error.
-  double step_change = 0.01;             // Runs of one job differ by this much, however steady their steps are.
-  double change_standard_errors = 4;     // Steps are not independent, so the usual 2 or 3 would be too few.
-  double overlap_change = 0.05;          // Overlap moves by a few points between runs of one job.
+  double max_replay_error = 0.1;      // A replay that leaves more of a step unexplained could be off by a whole fault.
+  double min_stated_saving = 0.005;   // A smaller saving is within the replay's error.
+  double step_change = 0.01;          // Runs of one job differ by this much, however steady their steps are.
+  double change_standard_errors = 4;  // Steps are not independent, so the usual 2 or 3 would be too few.
+  double overlap_change = 0.05;       // Overlap moves by a few points between runs of one job.
 };
 
 inline constexpr Thresholds kThresholds;

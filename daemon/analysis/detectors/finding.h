@@ -5,12 +5,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "base/ranks.h"
+#include "daemon/analysis/what_if/fix.h"
 #include "daemon/timeline/timeline.h"
 
 namespace ndtrace {
@@ -53,20 +53,6 @@ struct Measurement {
   std::optional<Operation> operation;
 };
 
-// A run of compute kernels or one transfer, as the what-if replay offers it to a finding.
-struct GpuTask {
-  uint32_t index;  // Its rank's position in Timeline::ranks.
-  int step;        // In Timeline::steps.
-  Phase phase;
-  int group;  // In Timeline::groups; -1 for compute, or if it is unknown.
-};
-
-// Factors for a task's time on the GPU, and for the time that the GPU waited for its launch.
-struct TimeFactors {
-  double gpu = 1;
-  double host = 1;
-};
-
 struct Finding {
   std::string_view kind;
   RankSet ranks;                      // Empty if the fault is the whole job's, or moves from rank to rank.
@@ -77,7 +63,8 @@ struct Finding {
   // The share of a step that fixing the fault saves. A detector sets either `saving` or `without_fault`, which says how
   // each task would change. The steps are then replayed with that change to find the saving.
   double saving = 0;
-  std::function<TimeFactors(const GpuTask&)> without_fault;
+  Fix without_fault;
+  bool saving_known = true;  // Otherwise the replay cannot be trusted, and `saving` only orders the findings.
 };
 
 // Something that a detector could not judge.

@@ -85,7 +85,7 @@ Finding SlowHostFinding(const DetectorInput& input, const HostTimes& hosts, std:
                         bool wander) {
   Finding finding = FindingOfDelays(input, "slow_host", "launch_wait", hosts.idle, delays, wander);
   finding.without_fault = [remaining = RemainingShares(input, hosts.idle, delays)](const GpuTask& task) {
-    return TimeFactors{.host = remaining(task)};
+    return TimeFactors{.host = remaining(task) < 1 ? 0.0 : 1.0};
   };
   return finding;
 }

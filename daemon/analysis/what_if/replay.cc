@@ -3,14 +3,14 @@
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
-#include "base/statistics.h"
 
 namespace ndtrace {
 
 Replay::Replay(std::vector<RankTasks> ranks, int steps) : ranks_(std::move(ranks)), steps_(steps) {
-  int64_t last_start_ns = -kMaxTime;
+  int64_t last_start_ns = INT64_MIN;
   for (const RankTasks& rank : ranks_) {
-    first_slot_.push_back(std::exchange(tasks_, tasks_ + rank.tasks.size()));
+    first_slot_.push_back(std::exchange(slots_, slots_ + rank.slots));
+    tasks_ += rank.tasks.size();
     if (!rank.tasks.empty()) last_start_ns = std::max(last_start_ns, int64_t{rank.start});
   }
   for (const RankTasks& rank : ranks_)
@@ -50,11 +50,12 @@ void Replay::Schedule() {
   const auto advance = [&](uint32_t index) {
     const RankTasks& rank = ranks_[index];
     for (; next[index] < rank.events.size(); ++next[index]) {
-      const uint32_t event = rank.events[next[index]];
-      const Task& task = rank.tasks[event / 2];
+      const TaskEvent event = rank.events[next[index]];
+      if (event.kind == TaskEvent::kLaunch) continue;
+      const Task& task = rank.tasks[event.task];
       for (const uint64_t operation : std::span(rank.operations).subspan(task.first_operation, task.operations)) {
         if (not_started[operation] == 0) continue;
-        if (event % 2 == 0) {
+        if (event.kind == TaskEvent::kStart) {
           if (--not_started[operation] == 0) release(operation);
         } else if (task.needs_peers) {
           awaited[index] = operation;
@@ -75,52 +76,6 @@ void Replay::Schedule() {
     while (stuck < ranks_.size() && next[stuck] == ranks_[stuck].events.size()) ++stuck;
     if (stuck < ranks_.size()) release(awaited[stuck]);
   }
-}
-
-std::vector<double> Replay::CriticalShares() const {
-  // The critical path is a list of visits to ranks, from its end backwards. Only a wait for another rank adds to it.
-  struct Visit {
-    uint32_t rank;
-    uint32_t before;
-    double from_ns;
-  };
-  struct Point {
-    double time_ns = -1e30;
-    uint32_t visit = 0;
-  };
-  std::vector<Visit> visits;
-  std::vector<Point> done, began(tasks_), ready(operations_);
-  for (uint32_t rank = 0; rank < ranks_.size(); ++rank) {
-    visits.push_back({rank, rank, start_ns_[rank]});
-    done.push_back({start_ns_[rank], rank});
-  }
-  const auto later = [](const Point& a, const Point& b) { return b.time_ns > a.time_ns ? b : a; };
-  ForEachEvent([&](uint32_t rank, const Task& task, size_t slot, bool ends, std::span<const uint64_t> operations) {
-    if (!ends) {
-      began[slot] = {done[rank].time_ns + task.gap_ns, done[rank].visit};
-      for (const uint64_t operation : operations) ready[operation] = later(ready[operation], began[slot]);
-      return;
-    }
-    Point from = began[slot];
-    for (const uint64_t operation : operations) from = task.needs_peers ? later(from, ready[operation]) : from;
-    if (visits[from.visit].rank != rank) {
-      visits.push_back({rank, from.visit, from.time_ns});
-      from.visit = visits.size() - 1;
-    }
-    done[rank] = later(done[rank], {from.time_ns + task.work_ns, from.visit});
-  });
-
-  std::vector<double> shares(ranks_.size());
-  Point point = std::reduce(done.begin(), done.end(), Point(), later);
-  for (bool more = !done.empty(); more;) {
-    const Visit& visit = visits[point.visit];
-    shares[visit.rank] += point.time_ns - visit.from_ns;
-    more = visit.before != point.visit;
-    point = {visit.from_ns, visit.before};
-  }
-  const double total_ns = std::reduce(shares.begin(), shares.end());
-  for (double& share : shares) share = Share(share, total_ns);
-  return shares;
 }
 
 }  // namespace ndtrace

@@ -1,10 +1,8 @@
 #pragma once
 
-// Runs some steps again from their dependencies, with durations of the caller's choice.
-//
-// On a rank, a task begins after all that was seen to end before it began, plus the gap that was seen then. Tasks that
-// overlapped stay independent. A matched operation's transfer begins once all the ranks that it needed have begun it.
-// The order seen may be stricter than the job's real dependencies, so savings tend to be understated.
+// Runs some steps again from their dependencies, with times of the caller's choice. tasks.h has the rules for one rank.
+// A matched operation's transfer begins once all its ranks have started it. No shorter time can make anything end
+// later.
 
 #include <algorithm>
 #include <array>
@@ -34,9 +32,6 @@ class Replay {
   template <size_t kRuns>
   std::array<std::vector<double>, kRuns> RunMixed(const auto& times, auto measured) const;
 
-  // For each rank, the share of the critical path that runs on it, with the times as measured.
-  std::vector<double> CriticalShares() const;
-
  private:
   // The schedule is a list of these: a rank runs its next `events` events.
   struct Turn {
@@ -46,72 +41,92 @@ class Replay {
 
   void NumberOperations();
   void Schedule();
-  // Calls visit(rank index, task, its slot, whether it ends, its operations) in an order that honours all dependencies.
-  void ForEachEvent(auto visit) const;
 
   std::vector<RankTasks> ranks_;
   int steps_;
   size_t tasks_ = 0;
   size_t operations_ = 0;
-  std::vector<size_t> first_slot_;  // A task's slot is its number among the tasks of all ranks.
+  size_t slots_ = 0;
+  std::vector<size_t> first_slot_;  // By rank.
   std::vector<double> start_ns_;    // By rank; the last to start has 0.
   std::vector<Turn> turns_;
 };
 
-void Replay::ForEachEvent(auto visit) const {
-  std::vector<uint32_t> next(ranks_.size());
-  for (const Turn& turn : turns_) {
-    const RankTasks& rank = ranks_[turn.rank];
-    for (const uint32_t event : std::span(rank.events).subspan(next[turn.rank], turn.events)) {
-      const Task& task = rank.tasks[event / 2];
-      visit(turn.rank, task, first_slot_[turn.rank] + event / 2, event % 2 == 1,
-            std::span(rank.operations).subspan(task.first_operation, task.operations));
-    }
-    next[turn.rank] += turn.events;
-  }
-}
-
 template <size_t kRuns>
 std::array<std::vector<double>, kRuns> Replay::RunMixed(const auto& times, auto measured) const {
-  using Each = std::array<double, kRuns>;
-  struct Begun {
-    Each began_ns;
-    Each work_ns;
+  using Each = std::array<double, kRuns>;  // One instant in each run.
+  const auto all = [](double ns) {
+    Each each;
+    each.fill(ns);
+    return each;
   };
   const auto raise = [](Each& to, const Each& by) {
     for (size_t i = 0; i < kRuns; ++i) to[i] = std::max(to[i], by[i]);
   };
-  Each never;
-  never.fill(-1e30);
-  std::vector<Each> done_ns(ranks_.size()), ready_ns(operations_, never), ends_ns(steps_ + 1);
-  for (size_t rank = 0; rank < ranks_.size(); ++rank) done_ns[rank].fill(start_ns_[rank]);
-  // Few tasks are under way at a time, so their places are used again.
-  std::vector<Begun> begun;
-  std::vector<uint32_t> place_of(tasks_), vacant;
-  ForEachEvent([&](uint32_t rank, const Task& task, size_t slot, bool ends, std::span<const uint64_t> operations) {
-    if (!ends) {
-      if (vacant.empty()) vacant.push_back(begun.size()), begun.emplace_back();
-      Begun& own = begun[place_of[slot] = vacant.back()];
-      vacant.pop_back();
-      const TaskTimes choices[] = {times(rank, task), task.Scaled(1, 1)};
-      const uint32_t bits = measured(rank, task);
-      for (size_t i = 0; i < kRuns; ++i) {
-        own.began_ns[i] = done_ns[rank][i] + choices[bits >> i & 1].gap_ns;
-        own.work_ns[i] = choices[bits >> i & 1].work_ns;
+  std::vector<Each> slots(slots_), hosts(ranks_.size()), all_started(operations_, all(kLongAgoNs)), ends(steps_);
+  for (size_t rank = 0; rank < ranks_.size(); ++rank) {
+    slots[first_slot_[rank] + Task::kOrigin] = all(start_ns_[rank]);
+    hosts[rank] = all(start_ns_[rank] + ranks_[rank].host_start_ns);
+  }
+  std::vector<uint32_t> next(ranks_.size());
+  for (const Turn& turn : turns_) {
+    const RankTasks& rank = ranks_[turn.rank];
+    Each* const slot = &slots[first_slot_[turn.rank]];
+    Each& host = hosts[turn.rank];
+    for (const TaskEvent event : std::span(rank.events).subspan(next[turn.rank], turn.events)) {
+      const Task& task = rank.tasks[event.task];
+      const auto operations = std::span(rank.operations).subspan(task.first_operation, task.operations);
+      const TaskTimes chosen = times(turn.rank, task);
+      const uint32_t bits = measured(turn.rank, task);
+      const auto plus = [&](Each sum, float TaskTimes::*duration) {
+        const double chosen_ns = chosen.*duration, measured_ns = task.times.*duration;
+        if (bits == 0 || chosen_ns == measured_ns) {
+          for (size_t i = 0; i < kRuns; ++i) sum[i] += chosen_ns;
+        } else {
+          for (size_t i = 0; i < kRuns; ++i) sum[i] += (bits >> i & 1) != 0 ? measured_ns : chosen_ns;
+        }
+        return sum;
+      };
+      Each& own = slot[task.slot];  // Its launch, then its start, then its end.
+      if (event.kind == TaskEvent::kLaunch) {
+        host = plus(host, &TaskTimes::host_ns);
+        if (task.times.after_sync_ns >= 0) raise(host, plus(slot[task.sync], &TaskTimes::after_sync_ns));
+        own = host;
+        continue;
       }
-      for (const uint64_t operation : operations) raise(ready_ns[operation], own.began_ns);
-      return;
+      if (event.kind == TaskEvent::kEnd) {
+        for (const uint64_t operation : task.needs_peers ? operations : operations.first(0)) {
+          raise(own, all_started[operation]);
+        }
+        raise(ends[task.step], own = plus(own, &TaskTimes::work_ns));
+        continue;
+      }
+      Each start = slot[task.after[0]];
+      for (const uint16_t other : std::span(task.after).subspan(1)) {
+        if (other != Task::kOrigin) raise(start, slot[other]);
+      }
+      start = plus(start, &TaskTimes::gap_ns);
+      if (task.launched) raise(start, plus(own, &TaskTimes::latency_ns));
+      if (task.communicates()) {
+        own = start;
+        for (const uint64_t operation : operations) raise(all_started[operation], start);
+        continue;
+      }
+      Each end = plus(start, &TaskTimes::work_ns);
+      if (task.times.starved_after_start_ns >= 0) {
+        Each starved = plus(own, &TaskTimes::starved_after_launch_ns);
+        const Each limit = plus(start, &TaskTimes::starved_after_start_ns);
+        for (size_t i = 0; i < kRuns; ++i) starved[i] = std::min(starved[i], limit[i]);
+        raise(end, plus(starved, &TaskTimes::tail_ns));
+      }
+      raise(ends[task.step], own = end);
     }
-    const Begun& own = begun[vacant.emplace_back(place_of[slot])];
-    Each end_ns = own.began_ns;
-    for (const uint64_t operation : operations) raise(end_ns, task.needs_peers ? ready_ns[operation] : never);
-    for (size_t i = 0; i < kRuns; ++i) end_ns[i] += own.work_ns[i];
-    raise(done_ns[rank], end_ns);
-    raise(ends_ns[task.step + 1], end_ns);
-  });
+    next[turn.rank] += turn.events;
+  }
   std::array<std::vector<double>, kRuns> steps_ns;
   for (size_t i = 0; i < kRuns; ++i) {
-    for (int step = 0; step < steps_; ++step) steps_ns[i].push_back(ends_ns[step + 1][i] - ends_ns[step][i]);
+    double before_ns = 0;
+    for (const Each& end : ends) before_ns += steps_ns[i].emplace_back(std::max(end[i] - before_ns, 0.0));
   }
   return steps_ns;
 }

@@ -1,82 +1,90 @@
 #pragma once
 
-// Turns one rank's spans into the tasks of a replay.
+// The tasks of a replay, and what each depends on.
+//
+// The host launches a task `host_ns` after the one before, and no sooner than `after_sync_ns` after the end of the task
+// that it synchronised with. The task starts once it is launched and the tasks in `after` have ended. A transfer then
+// waits for its peers. With the times as measured, this gives every launch, start and end as they were seen.
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
-#include <span>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/times.h"
-#include "daemon/timeline/timeline.h"
+#include "daemon/timeline/job/phase.h"
 
 namespace ndtrace {
 
+inline constexpr float kLongAgoNs = -1e30F;
+// About how long an idle GPU takes from the beginning of a launch call to the kernel's start.
+inline constexpr int64_t kUsualLatencyNs = 20 * kMicrosecond;
+
 struct TaskTimes {
-  double gap_ns;
-  double work_ns;
+  float host_ns = 0;
+  float after_sync_ns = kLongAgoNs;
+  float latency_ns = 0;  // From its launch to its start, if nothing else holds it up.
+  float gap_ns = 0;      // From the end of what it depends on to its start, likewise.
+  float work_ns = 0;
+  // In a run of kernels the GPU may catch up with the host. It last waited for a launch this long after the run's own
+  // launch or start, whichever gives the earlier time, and then had `tail_ns` of work left.
+  float starved_after_launch_ns = kLongAgoNs;
+  float starved_after_start_ns = kLongAgoNs;
+  float tail_ns = 0;
 };
 
 // A transfer, or a run of compute kernels with the short pauses between them.
 struct Task {
-  float gap_ns = 0;  // From the latest end of an earlier task on its rank to its own start.
-  float work_ns = 0;
-  float host_ns = 0;             // How much of those two the GPU waited for a launch.
-  uint32_t first_operation = 0;  // In RankTasks::operations.
-  int32_t group = -1;
-  uint32_t variant = 0;  // For compute, the number of its pass on this rank. For a transfer, log2 of its size.
-  uint16_t operations = 0;
-  uint16_t step = 0;  // The first replayed step is 0.
-  Phase phase = Phase::kCompute;
-  bool needs_peers = false;
+  // A task's time is kept in one of its rank's slots for as long as others need it. This slot has the rank's start.
+  static constexpr uint16_t kOrigin = 0;
 
   bool communicates() const { return !IsComputePhase(phase); }
 
-  // Its times with the GPU's work and the wait for launches each multiplied by a factor.
-  [[gnu::always_inline]] TaskTimes Scaled(double gpu, double host) const {
-    const double before_ns = std::clamp(gap_ns, 0.0F, host_ns);
-    const double within_ns = communicates() ? 0 : std::min<double>(host_ns - before_ns, work_ns);
-    return {gap_ns + (host - 1) * before_ns, gpu * (work_ns - within_ns) + host * within_ns};
+  // Its times with the GPU's work multiplied by `gpu`, and the host's times beyond `usual_host_ns` by `host`.
+  [[gnu::always_inline]] TaskTimes Scaled(float gpu, float host, float usual_host_ns) const {
+    TaskTimes scaled = times;
+    scaled.work_ns *= gpu, scaled.tail_ns *= gpu;
+    if (host == 1) return scaled;
+    for (float* ns :
+         {&scaled.host_ns, &scaled.after_sync_ns, &scaled.starved_after_launch_ns, &scaled.starved_after_start_ns}) {
+      if (*ns > usual_host_ns) *ns = usual_host_ns + host * (*ns - usual_host_ns);
+    }
+    // The GPU finishes its work while a slow host is busy, which only looks like a synchronisation.
+    if (scaled.host_ns < times.host_ns && !surely_synchronised) scaled.after_sync_ns = kLongAgoNs;
+    return scaled;
   }
+
+  TaskTimes times;               // As measured.
+  uint32_t first_operation = 0;  // In RankTasks::operations.
+  int32_t group = -1;
+  uint16_t operations = 0;
+  uint16_t step = 0;  // The first replayed step is 0.
+  uint16_t slot = kOrigin;
+  uint16_t sync = kOrigin;
+  std::array<uint16_t, 3> after{};
+  Phase phase = Phase::kCompute;
+  uint8_t log2_bytes = 0;
+  bool launched : 1 = false;  // Whether it has a launch of its own.
+  bool surely_synchronised : 1 = false;
+  bool needs_peers : 1 = false;
+};
+
+struct TaskEvent {
+  enum Kind : uint8_t { kLaunch, kStart, kEnd };  // Only transfers have an end, since compute's follows from its start.
+  uint32_t task : 30;
+  uint32_t kind : 2;
 };
 
 struct RankTasks {
-  std::vector<Task> tasks;
-  std::vector<uint32_t> events;      // In time order: 2i is the start of task i, and 2i + 1 its end.
+  std::vector<Task> tasks;           // In order of launch.
+  std::vector<TaskEvent> events;     // Each comes after those that it depends on.
   std::vector<uint64_t> operations;  // Match::id of each matched operation.
+  std::vector<double> kernels;       // By step.
   JobTime start{};
-};
-
-// Makes the tasks of `count` steps from `first`, or none if the rank lacks one. It takes consecutive pieces of
-// the rank's timeline.
-class TaskBuilder {
- public:
-  TaskBuilder(const Timeline& timeline, int first, int count)
-      : source_(timeline.capabilities), first_(first), count_(count) {}
-
-  void Add(const RankTimeline& rank);
-  RankTasks Finish() &&;
-
- private:
-  struct Interval {
-    int64_t start_ns;
-    int64_t end_ns;
-  };
-
-  void AddStep(const RankTimeline& rank, const RankStep& step, uint16_t number);
-  void AddTask(Task task, Interval interval);
-  void AddCommunication(const RankTimeline& rank, uint32_t index, uint16_t step);
-  void AddCompute(const Span& span, Task task, std::span<const Interval> stalls);
-  void OrderByTime();
-  void OrderAsRecorded();
-
-  const Capabilities source_;
-  const int first_;
-  const int count_;
-  int steps_ = 0;
-  uint32_t passes_ = 0;
-  RankTasks result_;
-  std::vector<Interval> intervals_;
+  float host_start_ns = 0;  // From `start`. It is negative if the host was ahead of its GPU.
+  double unmatched_ns = 0;  // Exposed communication whose wait for peers is unknown.
+  uint32_t slots = 1;
 };
 
 }  // namespace ndtrace

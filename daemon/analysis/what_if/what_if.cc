@@ -4,84 +4,21 @@
 #include <cmath>
 #include <future>
 #include <map>
-#include <numeric>
 
 #include "base/parallel.h"
 #include "base/statistics.h"
-#include "daemon/analysis/breakdown/profile.h"
+#include "daemon/analysis/breakdown/thresholds.h"
+#include "daemon/analysis/what_if/ideal_times.h"
 
 namespace ndtrace {
 namespace {
 
-constexpr double kTaskBudget = 1 << 20;
-constexpr int kMostReplayedSteps = 256;
 // Workers are tried one by one until this many tasks have been run, but never fewer than a handful.
-constexpr size_t kWorkerBudget = size_t{1} << 25;
+constexpr size_t kWorkerBudget = size_t{1} << 24;
 constexpr size_t kFewestWorkers = 4;
-constexpr size_t kRunsAtOnce = 16;
-
-double Mean(std::span<const double> values) { return Share(std::reduce(values.begin(), values.end()), values.size()); }
-
-// Each pass takes the mean of its kind over all ranks and steps, as if the work were shared out evenly. Each transfer
-// takes the median of its kind and size. No host is later than the median one of its stage.
-class IdealTimes {
- public:
-  IdealTimes(const Timeline& timeline, const Replay& replay) : ranks_(replay.ranks().size()) {
-    std::array<double, kPhaseCount> work_ns{}, passes{};
-    std::vector<std::vector<float>> transfers_ns(transfer_ns_.size());
-    std::map<int, std::vector<double>> host_by_stage;
-    std::vector<double> host_ns(ranks_.size());
-    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-      std::vector<float>& pass_ns = ranks_[rank].pass_scales;
-      for (const Task& task : replay.ranks()[rank].tasks) {
-        host_ns[rank] += task.host_ns;
-        takes_time_[static_cast<int>(task.phase)] |= task.work_ns > 0;
-        if (task.communicates()) {
-          transfers_ns[KindOf(task)].push_back(task.work_ns);
-          continue;
-        }
-        pass_ns.resize(std::max<size_t>(pass_ns.size(), task.variant + 1));
-        passes[static_cast<int>(task.phase)] += pass_ns[task.variant] == 0 && GpuWork(task) > 0;
-        pass_ns[task.variant] += GpuWork(task);
-        work_ns[static_cast<int>(task.phase)] += GpuWork(task);
-      }
-      if (!pass_ns.empty()) host_by_stage[timeline.stages[rank]].push_back(host_ns[rank]);
-    }
-    for (size_t kind = 0; kind < transfer_ns_.size(); ++kind)
-      transfer_ns_[kind] = Median(std::move(transfers_ns[kind]));
-    for (int phase = 0; phase < kPhaseCount; ++phase) pass_ns_[phase] = Share(work_ns[phase], passes[phase]);
-    std::map<int, double> median_host_ns;
-    for (auto& [stage, values] : host_by_stage) median_host_ns[stage] = Median(std::move(values));
-    for (size_t rank = 0; rank < ranks_.size(); ++rank) {
-      const double median_ns = median_host_ns[timeline.stages[rank]];
-      ranks_[rank].host_scale = host_ns[rank] > median_ns ? median_ns / host_ns[rank] : 1;
-      for (float& scale : ranks_[rank].pass_scales) scale = Share(1, scale);
-    }
-  }
-
-  TaskTimes operator()(uint32_t rank, const Task& task) const {
-    const double host_scale = ranks_[rank].host_scale;
-    if (task.communicates()) return {task.Scaled(1, host_scale).gap_ns, transfer_ns_[KindOf(task)]};
-    return task.Scaled(pass_ns_[static_cast<int>(task.phase)] * ranks_[rank].pass_scales[task.variant], host_scale);
-  }
-
-  bool takes_time(int phase) const { return takes_time_[phase]; }
-
- private:
-  static constexpr size_t kSizes = 65;
-  struct RankScales {
-    std::vector<float> pass_scales;  // One over each pass's duration.
-    double host_scale = 1;
-  };
-
-  static size_t KindOf(const Task& task) { return static_cast<size_t>(task.phase) * kSizes + task.variant; }
-  static double GpuWork(const Task& task) { return task.Scaled(1, 0).work_ns; }
-
-  std::vector<RankScales> ranks_;
-  std::array<bool, kPhaseCount> takes_time_{};
-  std::array<double, kPhaseCount> pass_ns_{};
-  std::array<double, kPhaseCount * kSizes> transfer_ns_{};
-};
+constexpr size_t kRunsAtOnce = 8;
+// About how long a GPU takes to go from one kernel to the next, or to one on a stream that waited for it.
+constexpr float kUsualGapNs = 5 * kMicrosecond;
 
 // Returns the ranks whose own tasks are furthest above the ideal.
 std::vector<int> LikeliestWorkers(const Replay& replay, const IdealTimes& ideal) {
@@ -90,7 +27,7 @@ std::vector<int> LikeliestWorkers(const Replay& replay, const IdealTimes& ideal)
     double excess_ns = 0;
     for (const Task& task : replay.ranks()[rank].tasks) {
       const TaskTimes times = ideal(rank, task);
-      excess_ns += task.gap_ns + task.work_ns - times.gap_ns - times.work_ns;
+      excess_ns += task.times.host_ns + task.times.work_ns - times.host_ns - times.work_ns;
     }
     excess[rank] = {-excess_ns, rank};
     return absl::OkStatus();
@@ -123,7 +60,7 @@ std::vector<Scenario> PlanScenarios(const Timeline& timeline, const Replay& repl
   return scenarios;
 }
 
-void RunScenarios(const Timeline& timeline, const Replay& replay, const IdealTimes& ideal,
+void RunScenarios(const Timeline& timeline, const Replay& replay, const ReplayWindow& window, const IdealTimes& ideal,
                   std::span<Scenario> scenarios) {
   std::vector<uint32_t> by_rank(timeline.ranks.size());
   std::array<uint32_t, kPhaseCount> by_phase{};
@@ -137,71 +74,123 @@ void RunScenarios(const Timeline& timeline, const Replay& replay, const IdealTim
   }
   const auto runs = replay.RunMixed<kRunsAtOnce>(
       ideal, [&](uint32_t rank, const Task& task) { return by_rank[rank] | by_phase[static_cast<int>(task.phase)]; });
-  for (size_t i = 0; i < scenarios.size(); ++i) scenarios[i].step_ns = MeanStepNs(timeline, runs[i]);
+  for (size_t i = 0; i < scenarios.size(); ++i) scenarios[i].step_ns = window.MeanStepNs(runs[i]);
 }
 
-// Returns the figures that need no ideal times.
-WhatIf ReplayAsMeasured(const Timeline& timeline, const Replay& replay, ReplayWindow window) {
-  WhatIf what_if{.steps = window.count, .critical_shares = replay.CriticalShares()};
-  const std::vector<double> replayed_ns = replay.Run([](uint32_t, const Task& task) { return task.Scaled(1, 1); });
-  std::vector<double> measured_ns, errors;
+std::vector<double> MeasuredStepsNs(const Timeline& timeline, const Replay& replay, const ReplayWindow& window) {
+  std::vector<double> steps_ns;
   JobTime began{-kMaxTime};
   for (const RankTasks& rank : replay.ranks()) began = rank.tasks.empty() ? began : std::max(began, rank.start);
-  for (int step = 0; step < window.count; ++step) {
-    const JobStep& measured = timeline.steps[window.first + step];
-    const JobTime ended{measured.end_ns};
-    measured_ns.push_back(timeline.capabilities.continuous_time ? ended - began : measured.duration_ns);
-    began = ended;
-    errors.push_back(Share(std::abs(replayed_ns[step] - measured_ns.back()), measured_ns.back()));
+  for (const JobStep& step : std::span(timeline.steps).subspan(window.first, window.count)) {
+    steps_ns.push_back(timeline.capabilities.continuous_time ? step.end_ns - began : step.duration_ns);
+    began = step.end_ns;
   }
-  what_if.error = Median(errors);
-  what_if.measured_ns = MeanStepNs(timeline, measured_ns);
-  what_if.replayed_ns = MeanStepNs(timeline, replayed_ns);
+  return steps_ns;
+}
+
+// Returns the figures that need no fault and no ideal times.
+WhatIf CheckReplay(const Timeline& timeline, const Replay& replay, const ReplayWindow& window) {
+  const auto without_gaps = [](uint32_t, const Task& task) {
+    TaskTimes times = task.times;
+    times.gap_ns = std::min(times.gap_ns, kUsualGapNs);
+    times.latency_ns = std::min<float>(times.latency_ns, kUsualLatencyNs);
+    return times;
+  };
+  const auto [replayed_ns, predicted_ns] = replay.RunMixed<2>(without_gaps, [](uint32_t, const Task&) { return 1; });
+  const std::vector<double> measured_ns = MeasuredStepsNs(timeline, replay, window);
+  std::vector<double> errors;
+  for (int step = 0; step < window.count; ++step) {
+    if (window.weights[step] == 0) continue;
+    errors.push_back(Share(std::abs(predicted_ns[step] - measured_ns[step]), measured_ns[step]));
+  }
+  WhatIf what_if{.steps = window.count,
+                 .measured_ns = window.MeanStepNs(measured_ns),
+                 .replayed_ns = window.MeanStepNs(replayed_ns),
+                 .error = Median(std::move(errors))};
+  double unmatched_ns = 0, ranks = 0;
+  for (const RankTasks& rank : replay.ranks()) unmatched_ns += rank.unmatched_ns, ranks += !rank.tasks.empty();
+  if (ranks > 1 && unmatched_ns > kThresholds.max_replay_error * ranks * window.count * what_if.measured_ns) {
+    what_if.doubt = WhatIf::Doubt::kUnmatchedCommunication;
+  } else if (what_if.error > kThresholds.max_replay_error) {
+    what_if.doubt = WhatIf::Doubt::kUnexplainedWaits;
+  }
   return what_if;
+}
+
+// Times are only shortened, so that the ideal step cannot be the longer one. A source of whole passes has published
+// slowdowns, by which the other ranks take over a long one's work; that definition holds wherever it is a gain.
+IdealTimes ChooseIdealTimes(const Timeline& timeline, const Replay& replay, const ReplayWindow& window,
+                            const UsualHosts& hosts, std::span<const KnownFault> faults) {
+  if (!timeline.capabilities.every_kernel) {
+    IdealTimes even(timeline, replay, window, hosts, faults, /*lengthens=*/true);
+    const auto [measured_ns, even_ns] = replay.RunMixed<2>(even, [](uint32_t, const Task&) { return 1; });
+    if (window.MeanStepNs(even_ns) <= window.MeanStepNs(measured_ns)) return even;
+  }
+  return {timeline, replay, window, hosts, faults, /*lengthens=*/false};
+}
+
+// `scenarios` begins with the ideal one. A rank that a fault is blamed on gets that fault's saving, so that the report
+// has one figure for it.
+void AddCauses(const Timeline& timeline, std::span<const KnownFault> faults, std::vector<Scenario> scenarios,
+               WhatIf& what_if) {
+  what_if.ideal_ns = scenarios.front().step_ns;
+  what_if.slowdown = what_if.replayed_ns / what_if.ideal_ns;
+  const auto cause = [&]<typename T>(T which, double slowdown, double lost_ns) {
+    const double share = Share(lost_ns, what_if.replayed_ns - what_if.ideal_ns);
+    return WhatIf::Cause<T>{which, slowdown, std::clamp(share, 0.0, 1.0)};
+  };
+  std::map<int, double> savings;  // By rank.
+  for (size_t fault = 0; fault < faults.size(); ++fault) {
+    for (const int index : faults[fault].indices) savings[index] = std::max(savings[index], what_if.savings[fault]);
+  }
+  for (const auto& [index, saving] : savings) {
+    what_if.workers.push_back(cause(timeline.ranks[index].rank, 1 / (1 - saving), saving * what_if.replayed_ns));
+  }
+  for (const Scenario& each : scenarios) {
+    const auto add = [&](auto& list, auto which) {
+      list.push_back(cause(which, each.step_ns / what_if.ideal_ns, each.step_ns - what_if.ideal_ns));
+    };
+    if (each.kind == Scenario::kWorker && !savings.contains(each.which)) {
+      add(what_if.workers, timeline.ranks[each.which].rank);
+    }
+    if (each.kind == Scenario::kStage) add(what_if.stages, each.which);
+    if (each.kind == Scenario::kPhase) add(what_if.operations, static_cast<Phase>(each.which));
+  }
+  const auto sort = [](auto& list) {
+    std::stable_sort(list.begin(), list.end(), [](const auto& a, const auto& b) { return a.slowdown > b.slowdown; });
+  };
+  sort(what_if.workers), sort(what_if.stages), sort(what_if.operations);
 }
 
 }  // namespace
 
-ReplayWindow ChooseWindow(const Timeline& timeline) {
-  double spans = 1;
-  for (const Rank& rank : timeline.ranks) spans += rank.head().spans();
-  const int steady = SteadySteps(timeline).size();
-  const double affordable = kTaskBudget / spans * static_cast<double>(timeline.steps.size());
-  const int count = std::min<int>(steady, std::clamp<double>(affordable, 2, kMostReplayedSteps));
-  return {static_cast<int>(timeline.steps.size()) - count, count};
-}
-
-double MeanStepNs(const Timeline& timeline, const std::vector<double>& steps_ns) {
-  return Mean(std::span(steps_ns).subspan(steps_ns.size() > 1 && timeline.capabilities.continuous_time ? 1 : 0));
-}
-
-WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, ReplayWindow window) {
-  if (replay.tasks() == 0) return {};
-  std::future<WhatIf> measured =
-      std::async(std::launch::async, [&] { return ReplayAsMeasured(timeline, replay, window); });
-  const IdealTimes ideal(timeline, replay);
+WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, const ReplayWindow& window,
+                      std::span<const KnownFault> faults) {
+  const WhatIf nothing{.doubt = WhatIf::Doubt::kNoSteps};
+  if (replay.tasks() == 0) return nothing;
+  std::future<WhatIf> checked = std::async(std::launch::async, [&] { return CheckReplay(timeline, replay, window); });
+  const UsualHosts hosts(timeline, replay, window.count);
+  const IdealTimes ideal = ChooseIdealTimes(timeline, replay, window, hosts, faults);
   std::vector<Scenario> scenarios = PlanScenarios(timeline, replay, ideal);
-  ParallelFor((scenarios.size() + kRunsAtOnce - 1) / kRunsAtOnce, [&](size_t batch) {
-    const std::span<Scenario> rest = std::span(scenarios).subspan(batch * kRunsAtOnce);
-    RunScenarios(timeline, replay, ideal, rest.first(std::min(kRunsAtOnce, rest.size())));
+  std::vector<double> fixed_ns(faults.size());
+  const size_t batches = (scenarios.size() + kRunsAtOnce - 1) / kRunsAtOnce;
+  ParallelFor(batches + faults.size(), [&](size_t job) {
+    if (job < batches) {
+      const std::span<Scenario> rest = std::span(scenarios).subspan(job * kRunsAtOnce);
+      RunScenarios(timeline, replay, window, ideal, rest.first(std::min(kRunsAtOnce, rest.size())));
+    } else {
+      const Fix& fix = faults[job - batches].fix;
+      fixed_ns[job - batches] = window.MeanStepNs(replay.Run([&](uint32_t rank, const Task& task) {
+        return hosts.Scale(rank, task, fix({rank, window.first + task.step, task.phase, task.group}));
+      }));
+    }
     return absl::OkStatus();
   }).IgnoreError();
 
-  WhatIf what_if = measured.get();
-  what_if.ideal_ns = scenarios.front().step_ns;
-  if (what_if.ideal_ns <= 0) return {};
-  what_if.slowdown = what_if.replayed_ns / what_if.ideal_ns;
-  const auto slowdown = [&](const Scenario& scenario) { return scenario.step_ns / what_if.ideal_ns; };
-  std::ranges::stable_sort(scenarios, std::greater(), slowdown);
-  for (const Scenario& each : scenarios) {
-    const double share = Share(each.step_ns - what_if.ideal_ns, what_if.replayed_ns - what_if.ideal_ns);
-    const auto add = [&](auto& list, auto which) {
-      list.push_back({which, slowdown(each), std::clamp(share, 0.0, 1.0)});
-    };
-    if (each.kind == Scenario::kWorker) add(what_if.workers, GlobalRank{timeline.ranks[each.which].rank});
-    if (each.kind == Scenario::kStage) add(what_if.stages, each.which);
-    if (each.kind == Scenario::kPhase) add(what_if.operations, static_cast<Phase>(each.which));
-  }
+  WhatIf what_if = checked.get();
+  if (scenarios.front().step_ns <= 0 || what_if.replayed_ns <= 0) return nothing;
+  for (const double ns : fixed_ns) what_if.savings.push_back(std::max(1 - ns / what_if.replayed_ns, 0.0));
+  if (!what_if.doubt) AddCauses(timeline, faults, std::move(scenarios), what_if);
   return what_if;
 }
 

@@ -89,6 +89,7 @@ function whatIfBlock() {
   const whatIf = report.what_if,
     SHOWN = 3;
   if (whatIf.replayed_steps === 0 || report.ranks.length === 1) return false;
+  if (whatIf.reason !== null) return block("What if", note(whatIf.reason));
   const rows = (parts, name) =>
     parts
       .filter((part, index) => index < SHOWN && (index === 0 || part.share >= 0.05))

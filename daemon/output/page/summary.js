@@ -35,7 +35,7 @@ function verdictSection() {
     facts([
       ...kinds.flatMap(times),
       steps.count === 0 && ["Recording", duration(report.breakdown.duration_ns)],
-      whatIf.replayed_steps > 0 && report.ranks.length > 1 && ["With even work", duration(whatIf.ideal_ns)],
+      whatIf.ideal_ns !== null && report.ranks.length > 1 && ["With even work", duration(whatIf.ideal_ns)],
       ["Ranks", report.ranks.length.toLocaleString("en")],
       [mesh.source === "unknown" ? "Mesh" : `Mesh, ${mesh.source}`, mesh.order.replace(/,/g, " ") || "unknown"],
       ["Whole steps", steps.count],

@@ -88,8 +88,6 @@ TEST(Findings, TheSavingIsCloseToWhatTheFaultReallyCosts) {
     ASSERT_TRUE(NamesTheFault(reported)) << Story(reported);
     EXPECT_NEAR(reported.report.findings[0].saving, 1 - 1 / slowdown, 0.04) << Story(reported);
     EXPECT_EQ(reported.report.what_if.workers.front().which, fault.rank);
-    EXPECT_EQ(std::ranges::max(reported.report.what_if.critical_shares),
-              reported.report.what_if.critical_shares[fault.rank]);
   }
 }
 

@@ -1,0 +1,59 @@
+#pragma once
+
+// The times that tasks would take in a job with no straggler.
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "daemon/analysis/what_if/what_if.h"
+
+namespace ndtrace {
+
+// For each rank and replayed step, a limit. With all of the host's times cut to it, the host takes as long for each
+// kernel as the median one of its stage, or of the job if its stage has no other.
+class UsualHosts {
+ public:
+  UsualHosts(const Timeline& timeline, const Replay& replay, int steps);
+
+  TaskTimes Scale(uint32_t rank, const Task& task, TimeFactors factors) const {
+    return task.Scaled(factors.gpu, factors.host, limits_ns_[rank][task.step]);
+  }
+
+ private:
+  std::vector<std::vector<float>> limits_ns_;
+};
+
+// No rank computes longer in a step than the mean rank would without the faults, no transfer takes longer than the
+// median of its kind and size, and no host is slower than usual. Only whole steps of compute are compared, and only
+// with the same step of other ranks, so it does not matter how a step is cut into passes or how steps differ.
+class IdealTimes {
+ public:
+  // With `lengthens`, shorter compute and transfers are raised to those times too.
+  IdealTimes(const Timeline& timeline, const Replay& replay, const ReplayWindow& window, const UsualHosts& hosts,
+             std::span<const KnownFault> faults, bool lengthens);
+
+  TaskTimes operator()(uint32_t rank, const Task& task) const {
+    TaskTimes times = hosts_.Scale(rank, task, {task.communicates() ? 1 : compute_factors_[rank][task.step], 0});
+    if (task.communicates() && (lengthens_ || times.work_ns > transfer_ns_[KindOf(task)])) {
+      times.work_ns = transfer_ns_[KindOf(task)];
+    }
+    return times;
+  }
+
+  bool takes_time(int phase) const { return takes_time_[phase]; }
+
+ private:
+  static constexpr size_t kSizes = 65;
+
+  static size_t KindOf(const Task& task) { return static_cast<size_t>(task.phase) * kSizes + task.log2_bytes; }
+
+  const UsualHosts& hosts_;
+  const bool lengthens_;
+  std::vector<std::vector<double>> compute_factors_;  // By rank and step.
+  std::array<float, kPhaseCount * kSizes> transfer_ns_{};
+  std::array<bool, kPhaseCount> takes_time_{};
+};
+
+}  // namespace ndtrace
