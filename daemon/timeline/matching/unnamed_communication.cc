@@ -58,7 +58,8 @@ Ending CompareEnds(std::span<const SampledCall> own, std::span<const SampledCall
     ++apart;
     waited += end_ns <= std::max(kEndsDifferNs, start_ns / kEndsCloser);
   }
-  if (together < kNearlyAll * ends_ns.size()) return Ending::kApart;
+  // One kernel may serve several groups, and over sockets some ends lie milliseconds apart.
+  if (2 * together < std::ssize(ends_ns)) return Ending::kApart;
   return waited >= kFewestCallsApart && waited >= kNearlyAll * apart ? Ending::kTogetherAfterWaiting
                                                                      : Ending::kTogether;
 }
