@@ -295,12 +295,15 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
   }
   for (const auto& [name, total] : report.ranges) document["ranges"].push_back(RangeJson(name, total));
   document["bandwidth"] = BandwidthJson(timeline, report);
+  std::vector<std::string> inferred;
+  std::ranges::transform(timeline.inferred_kernels, std::back_inserter(inferred), Demangle);
   document["quality"] = {{"lost_records", report.lost_records},
                          {"incomplete_ranks", report.incomplete_ranks},
                          {"missing_ranks", timeline.missing_ranks},
                          {"missing_hosts", Texts(timeline.capture.missing_hosts)},
                          {"matched_operations", timeline.matched_operations},
                          {"impossible_operations", timeline.impossible_operations},
+                         {"inferred_communication_kernels", Texts(inferred)},
                          {"warnings", Texts(WarningSentences(timeline, report))},
                          {"not_checked", Texts(NotCheckedSentences(report))}};
   Json& ranks = document["ranks"] = Json::array();

@@ -46,6 +46,7 @@ def test_mesh(product, tmp_path, name, described):
     traces = Path(SAMPLES, name)
     report = report_of(product, traces if described else without_descriptions(traces, tmp_path / "traces"))
     assert_complete(report, 8)
+    assert report["quality"]["inferred_communication_kernels"] == []
     assert report["mesh"]["axes"] == {"pp": 2, "dp": 2, "tp": 2}
     assert (report["steps"]["count"], report["steps"]["microbatches"]) == (6, 4)
     for number, rank in enumerate(report["ranks"]):
@@ -54,6 +55,27 @@ def test_mesh(product, tmp_path, name, described):
         assert rank["phases"]["barrier"]["count"] == 1
         expected_ms = 297 if (name, number) == ("mesh-slow-gpu", 5) else 103
         assert rank["compute_ns"] / 1e6 == pytest.approx(expected_ms, abs=1.5)
+
+
+def with_unknown_names(source, target):
+    """Takes away all that describes the communication kernels, and gives them names that no library has."""
+    target.mkdir()
+    for path in source.glob("*.gz"):
+        trace = json.loads(gzip.decompress(path.read_bytes()))
+        events = [e for e in trace["traceEvents"] if not e["name"].startswith(("record_param_comms", "nccl:"))]
+        for kernel in events:
+            if kernel.get("cat") == "kernel" and kernel["name"].startswith("nccl"):
+                kernel["name"] = "stage_b" if "SendRecv" in kernel["name"] else "stage_a"
+                kernel["args"] = {key: kernel["args"][key] for key in ("device", "stream", "correlation", "grid")}
+        (target / path.stem).write_text(json.dumps(trace | {"traceEvents": events}))
+    return target
+
+
+def test_communication_under_unknown_names_does_not_hide_the_straggler(product, tmp_path):
+    report = report_of(product, with_unknown_names(Path(SAMPLES, "mesh-slow-gpu"), tmp_path / "traces"))
+    assert (report["findings"][0]["kind"], report["findings"][0]["ranks"]) == ("slow_gpu", [5])
+    assert report["ranks"][5]["compute_ns"] / 1e6 == pytest.approx(297, abs=1.5)
+    assert report["quality"]["inferred_communication_kernels"] == ["stage_a", "stage_b"]
 
 
 def test_dlrm(product):

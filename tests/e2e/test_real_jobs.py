@@ -89,6 +89,7 @@ def test_a_framework_gets_its_layout_and_verdict(product, job):
     assert (steps["microbatches"], steps["schedule"]) == (microbatches, schedule)
     assert [interlude["kind"] for interlude in report["interludes"]] == INTERLUDES.get(job, [])
     assert_verdict(report, FAULTS.get(job))
+    assert report["quality"]["inferred_communication_kernels"] == []
     if job.startswith("finetune"):
         assert steps["warm_up"] == 0
     if job == "serve":  # The warm-up pass counts as a prefill.
