@@ -19,7 +19,7 @@ constexpr int64_t kLastKernelsNs = 200 * kMicrosecond;
 // This many tasks that were launched later are passed over in the search for the one that a task waited for.
 constexpr int kMostLaterTasks = 8;
 // CUDA blocks a host that is about 1,024 commands ahead, and events are commands too.
-constexpr int64_t kKernelsInFullQueue = 384;
+constexpr int64_t kKernelsInFullQueue = 640;
 
 // Tasks by their number.
 struct Dependencies {

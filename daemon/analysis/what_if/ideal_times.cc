@@ -27,33 +27,46 @@ float LimitThatRemoves(std::vector<float> values, double excess) {
 }  // namespace
 
 UsualHosts::UsualHosts(const Timeline& timeline, const Replay& replay, int steps)
-    : limits_ns_(replay.ranks().size(), std::vector<float>(steps, HUGE_VALF)) {
-  const std::vector<RankTasks>& ranks = replay.ranks();
+    : limits_(replay.ranks().size(), std::vector<Limits>(steps)) {
+  struct HostStep {
+    double kernel_ns = 0;
+    float pause_ns = 0;
+  };
   constexpr int kWholeJob = -2;
-  std::vector<std::vector<double>> host_ns(ranks.size(), std::vector<double>(steps));
+  const std::vector<RankTasks>& ranks = replay.ranks();
+  std::vector<std::vector<HostStep>> hosts(ranks.size(), std::vector<HostStep>(steps));
   std::map<int, std::vector<size_t>> by_stage;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     if (ranks[rank].tasks.empty()) continue;
-    for (const Task& task : ranks[rank].tasks) host_ns[rank][task.step] += task.times.host_ns;
+    for (const Task& task : ranks[rank].tasks) {
+      HostStep& host = hosts[rank][task.step];
+      host.kernel_ns += Share(task.times.host_ns, ranks[rank].kernels[task.step]);
+      host.pause_ns = std::max(host.pause_ns, ExposedPauseNs(task));
+    }
     for (const int key : {kWholeJob, timeline.stages[rank]}) by_stage[key].push_back(rank);
   }
-  std::map<int, std::vector<double>> usual_ns;  // By stage and step, for one kernel.
+  std::map<int, std::vector<HostStep>> usual;  // By stage and step.
   for (const auto& [stage, members] : by_stage) {
     for (int step = 0; step < steps; ++step) {
-      std::vector<double> values;
-      for (const size_t rank : members) values.push_back(Share(host_ns[rank][step], ranks[rank].kernels[step]));
-      usual_ns[stage].push_back(Median(std::move(values)));
+      std::vector<double> kernel_ns;
+      std::vector<float> pause_ns;
+      for (const size_t rank : members) {
+        kernel_ns.push_back(hosts[rank][step].kernel_ns);
+        pause_ns.push_back(hosts[rank][step].pause_ns);
+      }
+      usual[stage].push_back({Median(std::move(kernel_ns)), Median(std::move(pause_ns))});
     }
   }
   ParallelFor(ranks.size(), [&](size_t rank) {
     const std::vector<Task>& tasks = ranks[rank].tasks;
     for (auto task = tasks.begin(); task != tasks.end();) {
-      const int step = task->step,
-                stage = by_stage.at(timeline.stages[rank]).size() > 1 ? timeline.stages[rank] : kWholeJob;
+      const int step = task->step, stage = timeline.stages[rank];
+      const HostStep& peers = usual.at(by_stage.at(stage).size() > 1 ? stage : kWholeJob)[step];
       std::vector<float> values;
       for (; task != tasks.end() && task->step == step; ++task) values.push_back(task->times.host_ns);
-      const double excess_ns = host_ns[rank][step] - usual_ns.at(stage)[step] * ranks[rank].kernels[step];
-      if (excess_ns >= 1) limits_ns_[rank][step] = LimitThatRemoves(std::move(values), excess_ns);
+      const double excess_ns = (hosts[rank][step].kernel_ns - peers.kernel_ns) * ranks[rank].kernels[step];
+      if (excess_ns >= 1) limits_[rank][step].host_ns = LimitThatRemoves(std::move(values), excess_ns);
+      limits_[rank][step].pause_ns = peers.pause_ns;
     }
     return absl::OkStatus();
   }).IgnoreError();

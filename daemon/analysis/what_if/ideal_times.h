@@ -2,7 +2,9 @@
 
 // The times that tasks would take in a job with no straggler.
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -11,18 +13,36 @@
 
 namespace ndtrace {
 
-// For each rank and replayed step, a limit. With all of the host's times cut to it, the host takes as long for each
-// kernel as the median one of its stage, or of the job if its stage has no other.
+// Makes a host as quick as its peers in the same step. Those are the hosts of its stage, or of the job if its stage has
+// no other. It then takes as long for each kernel as the median one, and none of the pauses that leave its GPU idle is
+// longer than the median one's longest. The first alone would let time that queued work hides make up for a pause.
 class UsualHosts {
  public:
   UsualHosts(const Timeline& timeline, const Replay& replay, int steps);
 
   TaskTimes Scale(uint32_t rank, const Task& task, TimeFactors factors) const {
-    return task.Scaled(factors.gpu, factors.host, limits_ns_[rank][task.step]);
+    const Limits& limits = limits_[rank][task.step];
+    TaskTimes times = task.Scaled(factors.gpu, factors.host, limits.host_ns);
+    const float cut_ns = (1 - factors.host) * (ExposedPauseNs(task) - limits.pause_ns);
+    if (cut_ns <= 0) return times;
+    times.host_ns = std::clamp(task.times.host_ns - cut_ns, 0.0F, times.host_ns);
+    times.after_sync_ns =
+        task.surely_synchronised ? std::min(times.after_sync_ns, task.times.after_sync_ns - cut_ns) : kLongAgoNs;
+    return times;
   }
 
  private:
-  std::vector<std::vector<float>> limits_ns_;
+  struct Limits {
+    float host_ns = HUGE_VALF;  // For each of the host's times.
+    float pause_ns = 0;
+  };
+
+  // A task that its launch held up has no gap after its dependencies.
+  static float ExposedPauseNs(const Task& task) {
+    return task.times.gap_ns == 0 ? std::max(task.times.after_sync_ns, 0.0F) : 0;
+  }
+
+  std::vector<std::vector<Limits>> limits_;  // By rank and step.
 };
 
 // No rank computes longer in a step than the mean rank would without the faults, no transfer takes longer than the
