@@ -157,7 +157,7 @@ TEST(Diff, PutsTheLargestChangeFirst) {
   ASSERT_OK_AND_ASSIGN(const Reported after, ReportOn({.layout = layout, .fault = {sim::Fault::kLostOverlap}}));
   const Diff diff = Compare({before.simulated.timeline, before.report}, {after.simulated.timeline, after.report});
   EXPECT_EQ(diff.costs.front().name, "exposed transfer");
-  EXPECT_GT(diff.step.after_ns, diff.step.before_ns);
+  EXPECT_GT(diff.step.median.after_ns, diff.step.median.before_ns);
   EXPECT_THAT(DiffSummary(diff), HasSubstr("Overlap fell"));
 
   const Diff same = Compare({before.simulated.timeline, before.report}, {before.simulated.timeline, before.report});

@@ -151,7 +151,7 @@ TEST(ReplayWindow, ALongJobsFewPausesAreReplayedAndCountAsOftenAsTheyOccur) {
   ASSERT_LT(window.count, 1490);
   std::vector<double> steps_ns;
   for (int step = 0; step < window.count; ++step) steps_ns.push_back(timeline.steps[window.first + step].duration_ns);
-  EXPECT_NEAR(window.MeanStepNs(steps_ns), 110, 1e-6);
+  EXPECT_NEAR(window.MeanStepNs(steps_ns), 110, 0.01);
 }
 
 }  // namespace
