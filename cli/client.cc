@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "base/unix_socket.h"
 #include "proto/control.grpc.pb.h"
 
@@ -22,6 +23,7 @@ constexpr std::chrono::seconds kChangeDeadline(300);
 constexpr std::chrono::seconds kFetchDeadline(3600);
 // For the ledgers of a very large job.
 constexpr int kMaxReplyBytes = 1 << 30;
+constexpr uint64_t kProgressFromBytes = uint64_t{16} << 20;
 
 absl::Status FromGrpc(const grpc::Status& status) {
   if (status.error_code() == grpc::DEADLINE_EXCEEDED || status.error_message().starts_with("keepalive")) {
@@ -94,20 +96,24 @@ absl::StatusOr<pb::JobSnapshot> Client::Snapshot(const pb::JobSelector& job) con
   return snapshot;
 }
 
-absl::Status Client::Fetch(const pb::FetchRequest& request,
-                           const std::function<absl::Status(const pb::FetchChunk&)>& take) const {
+absl::Status Client::Fetch(const pb::FetchRequest& request, Download& download) const {
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + kFetchDeadline +
                        std::chrono::nanoseconds(request.timeout_ns()));
   const auto stub = pb::Control::NewStub(channel_);
   const auto wire = stub->Fetch(&context, request);
-  absl::Status taken;
+  absl::Status stored;
+  const auto shows_progress = [&] {
+    return download.received_bytes() >= kProgressFromBytes && isatty(STDERR_FILENO) != 0;
+  };
   for (pb::FetchChunk chunk; wire->Read(&chunk);) {
-    if (taken.ok()) taken = take(chunk);
-    if (!taken.ok()) context.TryCancel();
+    if (stored.ok()) stored = download.Add(chunk);
+    if (!stored.ok()) context.TryCancel();
+    if (shows_progress()) std::fprintf(stderr, "\r\033[KFetched %s", FormatBytes(download.received_bytes()).c_str());
   }
-  const absl::Status finished = FromGrpc(wire->Finish());
-  return taken.ok() ? finished : taken;
+  if (shows_progress()) std::fputs("\r\033[K", stderr);
+  stored.Update(FromGrpc(wire->Finish()));
+  return stored.ok() ? download.Finish() : stored;
 }
 
 }  // namespace ndtrace

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "daemon/store/download.h"
 #include "proto/control.pb.h"
 #include "proto/snapshot.pb.h"
 
@@ -14,7 +14,7 @@ class Channel;
 
 namespace ndtrace {
 
-// What every command that talks to a daemon takes.
+// The options of every command that talks to a daemon.
 struct ControlOptions {
   std::filesystem::path runtime_dir;
   pb::JobSelector job;
@@ -32,8 +32,8 @@ class Client {
   absl::StatusOr<pb::StartReply> Start(const pb::StartRequest& request) const;
   absl::StatusOr<pb::StopReply> Stop(const pb::JobSelector& job) const;
   absl::StatusOr<pb::JobSnapshot> Snapshot(const pb::JobSelector& job) const;
-  absl::Status Fetch(const pb::FetchRequest& request,
-                     const std::function<absl::Status(const pb::FetchChunk&)>& take) const;
+  // Shows its progress if stderr is a terminal.
+  absl::Status Fetch(const pb::FetchRequest& request, Download& download) const;
 
  private:
   std::shared_ptr<grpc::Channel> channel_;

@@ -1,9 +1,9 @@
-#include "cli/diff.h"
+#include "daemon/analysis/diff.h"
 
 #include <iostream>
 
 #include "base/status.h"
-#include "daemon/analysis/diff.h"
+#include "cli/commands.h"
 #include "daemon/output/render.h"
 
 namespace ndtrace {

@@ -1,12 +1,10 @@
-#include "cli/doctor.h"
-
 #include <algorithm>
 #include <iostream>
 
 #include "base/status.h"
+#include "cli/commands.h"
 #include "cli/doctor/hosts.h"
 #include "cli/doctor/libraries.h"
-#include "cli/run.h"
 
 namespace ndtrace {
 namespace {

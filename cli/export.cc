@@ -1,5 +1,3 @@
-#include "cli/export.h"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -16,7 +14,7 @@
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "cli/sql.h"
+#include "cli/commands.h"
 
 namespace ndtrace {
 namespace {

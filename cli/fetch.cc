@@ -1,19 +1,16 @@
-#include "cli/fetch.h"
-
 #include <algorithm>
 #include <iostream>
 #include <set>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "base/system.h"
 #include "base/text.h"
-#include "cli/hang.h"
+#include "cli/commands.h"
 #include "cli/replies.h"
-#include "cli/report.h"
 #include "daemon/analysis/hang/hang.h"
 #include "daemon/digest/digest_file.h"
-#include "daemon/server/download.h"
-#include "daemon/server/system.h"
+#include "daemon/store/download.h"
 #include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
@@ -23,12 +20,11 @@ constexpr size_t kSampledRanks = 8;
 constexpr size_t kSuspectRanks = 24;
 constexpr size_t kRanksOfAFinding = 8;
 
-// Gives the capture's folder.
+// Returns the capture's folder.
 absl::StatusOr<std::filesystem::path> FetchParts(const Client& client, const pb::FetchRequest& request,
                                                  const std::filesystem::path& output) {
   Download download(output);
-  NDT_RETURN_IF_ERROR(client.Fetch(request, [&](const pb::FetchChunk& chunk) { return download.Take(chunk); }));
-  NDT_RETURN_IF_ERROR(download.Finish());
+  NDT_RETURN_IF_ERROR(client.Fetch(request, download));
   std::cerr << FormatFailedHosts(download.failed());
   for (const auto& [part, problem] : download.undigested()) {
     std::cerr << "Making the digests here, as the daemon could not: " << Printable(problem) << "\n";
@@ -38,7 +34,7 @@ absl::StatusOr<std::filesystem::path> FetchParts(const Client& client, const pb:
 }
 
 // Ranks spread evenly over the job, and so over its slowest-varying axis, and then the suspects.
-std::set<int> RanksWorthSeeing(const Timeline& timeline, const Report& report, size_t count) {
+std::set<int> SampledAndSuspectRanks(const Timeline& timeline, const Report& report, size_t count) {
   std::set<int> ranks;
   for (size_t i = 0; i < count; ++i) ranks.insert(timeline.ranks[i * timeline.ranks.size() / count].rank);
   const size_t most = ranks.size() + kSuspectRanks;
@@ -54,7 +50,8 @@ std::set<int> RanksWorthSeeing(const Timeline& timeline, const Report& report, s
 // Brings the kernels of a few ranks, from their hosts alone.
 absl::Status FetchSample(const Client& client, pb::FetchRequest request, const std::filesystem::path& folder,
                          const Timeline& timeline, const Report& report) {
-  const std::set<int> chosen = RanksWorthSeeing(timeline, report, std::min<size_t>(kSampledRanks, request.small_job()));
+  const std::set<int> chosen =
+      SampledAndSuspectRanks(timeline, report, std::min<size_t>(kSampledRanks, request.small_job()));
   const pb::Roster& roster = timeline.capture.roster;
   request.mutable_job()->clear_hosts();
   for (const Rank& rank : timeline.ranks) {
@@ -70,7 +67,7 @@ absl::Status FetchSample(const Client& client, pb::FetchRequest request, const s
   return request.ranks().empty() ? absl::OkStatus() : FetchParts(client, request, folder).status();
 }
 
-void TellOfKernels(const Timeline& timeline, const std::string& folder, const std::vector<int>& asked) {
+void PrintWhichRanksHaveKernels(const Timeline& timeline, const std::string& folder, const std::vector<int>& asked) {
   std::vector<GlobalRank> with_kernels, lacking;
   for (const int rank : asked) lacking.push_back(GlobalRank{rank});
   for (const Rank& rank : timeline.ranks) {
@@ -90,7 +87,7 @@ void TellOfKernels(const Timeline& timeline, const std::string& folder, const st
             << folder << " --ranks LIST (or all)\n";
 }
 
-// All that there is of a job that was never recorded, once it has stalled or some of it has died.
+// A job that was never recorded still has ledgers worth saving, if it has stalled or some of it has died.
 absl::Status FetchLedgersAlone(const Client& client, const FetchOptions& options, const absl::Status& no_recording) {
   const absl::StatusOr<pb::JobSnapshot> snapshot = client.Snapshot(options.control.job);
   const absl::StatusOr<Hang> hang = snapshot.ok() ? AnalyseHang(*snapshot) : snapshot.status();
@@ -127,8 +124,8 @@ absl::Status RunFetch(const FetchOptions& options) {
   request.set_timeout_ns(options.timeout_ns);
   request.set_recording(options.recording);
   if (options.recording == 0) {
-    NDT_ASSIGN_OR_RETURN(const std::optional<SavedRecording> held, RecordingIn(options.output));
-    if (held && (options.ranks || held->lacks_hosts)) request.set_recording(held->id);
+    NDT_ASSIGN_OR_RETURN(const std::optional<SavedRecording> saved, RecordingIn(options.output));
+    if (saved && (options.ranks || saved->lacks_hosts)) request.set_recording(saved->id);
   }
 
   const absl::StatusOr<std::filesystem::path> fetched = FetchParts(client, request, options.output);
@@ -147,7 +144,7 @@ absl::Status RunFetch(const FetchOptions& options) {
     if (!status.ok()) std::cerr << "No kernels were fetched: " << Printable(absl::StrCat(status.message())) << "\n";
   }
   AddLedgers(client, options.control.job, timeline, folder);
-  TellOfKernels(timeline, snapshot ? "NEW_FOLDER" : Printable(folder.string()), asked);
+  PrintWhichRanksHaveKernels(timeline, snapshot ? "NEW_FOLDER" : Printable(folder.string()), asked);
   return absl::OkStatus();
 }
 

@@ -1,4 +1,4 @@
-#include "cli/hang.h"
+#include "daemon/analysis/hang/hang.h"
 
 #include <algorithm>
 #include <iostream>
@@ -6,10 +6,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "base/system.h"
 #include "base/text.h"
-#include "daemon/analysis/hang/hang.h"
+#include "cli/commands.h"
 #include "daemon/output/hang_render.h"
-#include "daemon/server/system.h"
 #include "daemon/store/snapshot_file.h"
 
 namespace ndtrace {

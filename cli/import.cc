@@ -1,4 +1,4 @@
-#include "cli/import.h"
+#include "daemon/import/import.h"
 
 #include <unistd.h>
 
@@ -8,8 +8,8 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "cli/commands.h"
 #include "daemon/digest/digest_file.h"
-#include "daemon/import/import.h"
 
 namespace ndtrace {
 namespace {

@@ -1,8 +1,7 @@
-#include "cli/jobs.h"
-
 #include <iostream>
 
 #include "base/status.h"
+#include "cli/commands.h"
 #include "cli/replies.h"
 
 namespace ndtrace {

@@ -6,33 +6,24 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "base/duration.h"
+#include "base/host_list.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "base/system.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
-#include "cli/command.h"
-#include "cli/diff.h"
-#include "cli/doctor.h"
-#include "cli/export.h"
-#include "cli/fetch.h"
-#include "cli/hang.h"
-#include "cli/import.h"
-#include "cli/jobs.h"
-#include "cli/report.h"
-#include "cli/run.h"
-#include "cli/sql.h"
-#include "cli/start.h"
-#include "cli/status.h"
-#include "cli/stop.h"
-#include "daemon/peer/host_list.h"
-#include "daemon/server/duration.h"
-#include "daemon/server/worker.h"
+#include "cli/commands.h"
 
 namespace ndtrace {
 namespace {
 
 constexpr int kExitFailed = 1;
 constexpr int kExitUsage = 2;
+
+// What the chosen subcommand does; its callback sets this while the command line is parsed. The result is the exit
+// code. An error is printed and gives exit code 1; wrong usage, which the parser finds, gives 2.
+using Command = std::function<absl::StatusOr<int>()>;
 
 // Adds an option whose text `parse` turns into `value`, or into a usage error.
 template <typename Value, typename Parse>
@@ -281,12 +272,11 @@ void AddImportCommand(CLI::App& app, Command& command) {
 }
 
 int Fail(std::string_view message, int exit_code) {
-  std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(message).c_str());
+  PrintMessage("ndtrace-cli", message);
   return exit_code;
 }
 
 int Main(int argc, char** argv) {
-  if (const std::optional<int> exit_code = RunIfWorker(argc, argv)) return *exit_code;
   CLI::App app("Traces distributed GPU jobs, with no change to their code.", "ndtrace-cli");
   app.set_version_flag("--version", "ndtrace-cli " NDTRACE_VERSION);
   app.require_subcommand(0, 1);

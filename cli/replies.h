@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "daemon/server/download.h"
+#include "daemon/store/download.h"
 #include "proto/control.pb.h"
 
 namespace ndtrace {

@@ -1,7 +1,7 @@
-#include "cli/report.h"
+#include "daemon/analysis/report.h"
 
 #include "base/status.h"
-#include "daemon/analysis/report.h"
+#include "cli/commands.h"
 #include "daemon/output/export/trace_file.h"
 #include "daemon/output/page/html.h"
 #include "daemon/output/render.h"

@@ -1,5 +1,3 @@
-#include "cli/run.h"
-
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,13 +12,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "cli/report.h"
+#include "base/system.h"
+#include "cli/commands.h"
+#include "cli/private_daemon.h"
 #include "cli/shared_folder.h"
-#include "daemon/server/download.h"
-#include "daemon/server/host.h"
-#include "daemon/server/server.h"
-#include "daemon/server/worker.h"
+#include "daemon/store/download.h"
 
 namespace ndtrace {
 namespace {
@@ -30,7 +26,7 @@ constexpr int kExitCannotRun = 126;
 constexpr int kExitNotFound = 127;
 constexpr int kExitSignalBase = 128;
 
-void TellUser(const std::string& line) { std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(line).c_str()); }
+void TellUser(const std::string& line) { PrintMessage("ndtrace-cli", line); }
 
 absl::StatusOr<std::filesystem::path> MakeRuntimeDir() {
   std::error_code error;
@@ -56,15 +52,7 @@ absl::StatusOr<std::filesystem::path> PrepareOutput(const RunOptions& options) {
   return options.output;
 }
 
-std::vector<char*> CStrings(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& each : strings) pointers.push_back(each.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-// Blocks the signals that are meant for the job, in threads started later too, until it is destroyed.
+// Blocks the signals that are meant for the job, in the private daemon too, until it is destroyed.
 class SignalRelay {
  public:
   SignalRelay() {
@@ -84,7 +72,7 @@ class SignalRelay {
     pthread_sigmask(SIG_UNBLOCK, &relayed_, nullptr);
   }
 
-  // Gives the exit code. Nothing if the command could not be started, with errno set.
+  // Returns the exit code. If the command cannot be started, it returns nothing and sets errno.
   std::optional<int> Run(std::vector<std::string> command, const std::map<std::string, std::string>& variables) const {
     std::vector<std::string> environment;
     for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -123,14 +111,15 @@ struct RunOutcome {
   bool recorded = false;
 };
 
-absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, const std::filesystem::path& agent) {
+absl::StatusOr<RunOutcome> RecordCommand(const RunOptions& options, const std::filesystem::path& agent,
+                                         const std::filesystem::path& output, PrivateDaemon& daemon) {
   const SignalRelay relay;
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path runtime_dir, MakeRuntimeDir());
   const absl::Cleanup remove = [&] {
     std::error_code ignored;
     std::filesystem::remove_all(runtime_dir, ignored);
   };
-  NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(host, {.runtime_dir = runtime_dir}));
+  NDT_RETURN_IF_ERROR(daemon.Start(runtime_dir, output, options.length));
   const std::optional<int> exit_code =
       relay.Run(options.command, {{"CUDA_INJECTION64_PATH", agent},
                                   {"NDTRACE_RUNTIME_DIR", runtime_dir},
@@ -139,11 +128,12 @@ absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, c
   if (!exit_code) {
     const int error = errno;
     TellUser(absl::StrCat("cannot run ", options.command.front(), ": ", std::strerror(error)));
+    daemon.Stop().IgnoreError();
     return RunOutcome{.exit_code = error == ENOENT ? kExitNotFound : kExitCannotRun};
   }
-  const bool recorded = host.Stop({.admin = true}, {}, host.now()).ok();
-  host.SaveOwnSnapshot();
-  return RunOutcome{*exit_code, true, recorded};
+  const absl::StatusOr<bool> recorded = daemon.Stop();
+  if (!recorded.ok()) TellUser(absl::StrCat(recorded.status().message(), ", so the capture may lack its end"));
+  return RunOutcome{*exit_code, true, recorded.value_or(true)};
 }
 
 // No failure of this may change the command's exit code.
@@ -161,7 +151,7 @@ void ReportOnRun(const std::filesystem::path& capture, bool json) {
 
 absl::StatusOr<std::filesystem::path> FindAgent() {
   std::error_code error;
-  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+  const std::filesystem::path folder = ProgramFolder();
   std::vector<std::filesystem::path> places = {folder.parent_path() / "lib/ndtrace/libagent.so",
                                                folder.parent_path() / "lib/libagent.so", folder / "libagent.so"};
   if (const char* chosen = std::getenv("NDTRACE_AGENT"); chosen != nullptr && *chosen != '\0') places = {chosen};
@@ -175,17 +165,8 @@ absl::StatusOr<std::filesystem::path> FindAgent() {
 absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path agent, FindAgent());
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path output, PrepareOutput(options));
-  Host host({.name = HostName(),
-             .clock_id = HostClockId(),
-             .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
-             .state_dir = output,
-             .single_recording = true,
-             .launch = LaunchName(),
-             .self_started_length = options.length,
-             .write_digests = [](const auto& part) { return DigestInChild(part, kDefaultWorkerMemoryMib); },
-             .count_steps = [](const auto& part) { return CountStepsInChild(part, kDefaultWorkerMemoryMib); },
-             .log = TellUser});
-  const absl::StatusOr<RunOutcome> outcome = ServeCommand(host, options, agent);
+  PrivateDaemon daemon;
+  const absl::StatusOr<RunOutcome> outcome = RecordCommand(options, agent, output, daemon);
   if (!outcome.ok() || !outcome->recorded) {
     // A folder that the user named may be about to get another run's part.
     if (options.output.empty()) rmdir(output.c_str());
@@ -198,9 +179,8 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
     return outcome->exit_code;
   }
 
-  // The files are in place already; this makes their digests. Readers make those that are missing.
-  const absl::StatusOr<PartFiles> own = host.Fetch({.admin = true}, {});
-  if (!own.ok() || TakesReport(output, own->head.manifest())) {
+  const std::optional<pb::Manifest> own = daemon.AwaitManifest();
+  if (!own || AwaitTurnToReport(output, *own)) {
     TellUser("saved in " + output.string());
     ReportOnRun(output, options.json);
   } else {

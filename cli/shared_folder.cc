@@ -30,7 +30,7 @@ std::string LaunchName() {
   return "";
 }
 
-bool TakesReport(const std::filesystem::path& folder, const pb::Manifest& own) {
+bool AwaitTurnToReport(const std::filesystem::path& folder, const pb::Manifest& own) {
   const ClaimedRanks claimed = ClaimedRanksOf(own);
   if (claimed.world_size != 0 && claimed.ranks.size() >= claimed.world_size) return true;
   if (claimed.world_size > kMostRanksToReport || (!claimed.ranks.empty() && !claimed.ranks.contains(0))) return false;

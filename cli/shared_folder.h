@@ -14,6 +14,6 @@ std::string LaunchName();
 
 // Whether the run that has just finished the part `own` is the one to print a report. If it is, this first gives the
 // other nodes a few seconds to finish theirs.
-bool TakesReport(const std::filesystem::path& folder, const pb::Manifest& own);
+bool AwaitTurnToReport(const std::filesystem::path& folder, const pb::Manifest& own);
 
 }  // namespace ndtrace

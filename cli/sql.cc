@@ -1,5 +1,3 @@
-#include "cli/sql.h"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,17 +7,17 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "base/system.h"
 #include "cli/client.h"
+#include "cli/commands.h"
 #include "daemon/output/tables/request.h"
-#include "daemon/server/download.h"
-#include "daemon/server/system.h"
+#include "daemon/store/download.h"
 
 namespace ndtrace {
 namespace {
 
 absl::StatusOr<std::string> FindSqlProgram() {
-  std::error_code error;
-  std::string path = std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("ndtrace-sql");
+  std::string path = ProgramFolder() / "ndtrace-sql";
   if (access(path.c_str(), X_OK) == 0) return path;
   return absl::NotFoundError(absl::StrCat("SQL and Parquet need the program ", path,
                                           ", which is missing. Install the whole ndtrace package, or run "
@@ -43,7 +41,7 @@ absl::Status BecomeSqlProgram(const std::string& program, const TablesRequest& r
   return absl::ErrnoToStatus(errno, "cannot run " + program);
 }
 
-// Not into the capture: other nodes are reading that, and must all find the same clocks in it.
+// It is not fetched into the capture: other nodes are reading that, and must all find the same clocks in it.
 absl::Status FetchOwnPart(const Client& client, const pb::Manifest& manifest, std::string& folder) {
   std::error_code error;
   std::string name = std::filesystem::temp_directory_path(error) / absl::StrCat(kFetchedPrefix, "XXXXXX");
@@ -59,8 +57,7 @@ absl::Status FetchOwnPart(const Client& client, const pb::Manifest& manifest, st
   job.set_attempt(manifest.attempt());
   job.add_hosts(manifest.host());  // So that the daemon asks no other.
   Download download(folder);
-  NDT_RETURN_IF_ERROR(client.Fetch(request, [&](const pb::FetchChunk& chunk) { return download.Take(chunk); }));
-  return download.Finish();
+  return client.Fetch(request, download);
 }
 
 absl::Status AskOwnDaemon(const Capture& capture, const std::filesystem::path& runtime_dir, TablesRequest& request) {

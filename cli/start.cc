@@ -1,8 +1,7 @@
-#include "cli/start.h"
-
 #include <iostream>
 
 #include "base/status.h"
+#include "cli/commands.h"
 #include "cli/replies.h"
 
 namespace ndtrace {

@@ -1,4 +1,4 @@
-#include "cli/status.h"
+#include "base/status.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
-#include "base/status.h"
 #include "base/text.h"
+#include "cli/commands.h"
 #include "cli/replies.h"
 
 namespace ndtrace {

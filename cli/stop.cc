@@ -1,7 +1,6 @@
-#include "cli/stop.h"
-
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "cli/commands.h"
 
 namespace ndtrace {
 

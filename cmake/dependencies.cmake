@@ -40,6 +40,10 @@ ndtrace_archives(grpc_unsecure ARCHIVES grpc++_unsecure grpc_unsecure gpr upb ad
 ndtrace_archives(grpc ARCHIVES grpc++ grpc gpr upb address_sorting cares re2 ssl crypto ${abseil}
                  DEPS ext::protobuf ZLIB::ZLIB ${CMAKE_DL_LIBS})
 
+find_path(HTTPLIB_INCLUDE_DIR httplib.h PATHS ${NDTRACE_DEPS}/httplib NO_DEFAULT_PATH REQUIRED)
+add_library(ext::httplib INTERFACE IMPORTED)
+target_include_directories(ext::httplib SYSTEM INTERFACE ${HTTPLIB_INCLUDE_DIR})
+
 file(GLOB conda_cuda ${NDTRACE_DEPS}/cuda/targets/*)
 set(cuda_roots $ENV{CUDA_HOME} /usr/local/cuda ${conda_cuda})
 find_path(CUPTI_INCLUDE_DIR cupti.h HINTS ${cuda_roots} PATH_SUFFIXES include extras/CUPTI/include REQUIRED)

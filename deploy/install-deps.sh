@@ -64,6 +64,22 @@ build_static_libraries() {
   echo "$stamp" >"$deps/static/stamp"
 }
 
+# Debian's package has only a shared library. Its source is one header, which is compiled into ndtraced.
+install_httplib() {
+  local stamp
+  stamp=$(dpkg-query -W libcpp-httplib-dev)
+  [[ $(cat "$deps/httplib/stamp" 2>/dev/null) != "$stamp" ]] || return 0
+  rm -rf "$deps/httplib"
+  mkdir -p "$deps/httplib/src"
+  (
+    cd "$deps/httplib/src"
+    fetch_sources cpp-httplib
+    cp cpp-httplib-*/httplib.h ..
+  )
+  rm -rf "$deps/httplib/src"
+  echo "$stamp" >"$deps/httplib/stamp"
+}
+
 # Only headers are needed: CUPTI itself is opened at run time.
 install_cuda_headers() {
   local dir
@@ -95,7 +111,8 @@ if ! command -v apt-get >/dev/null; then
 fi
 install_packages g++ cmake ninja-build dpkg-dev xz-utils patch file python3 libgrpc++-dev libgrpc-dev protobuf-compiler \
   protobuf-compiler-grpc libprotobuf-dev libabsl-dev libre2-dev libc-ares-dev libssl-dev zlib1g-dev libzstd-dev \
-  libcli11-dev nlohmann-json3-dev libsimdjson-dev libprotozero-dev "$@"
+  libcli11-dev nlohmann-json3-dev libsimdjson-dev libprotozero-dev libcpp-httplib-dev "$@"
 build_static_libraries
+install_httplib
 install_cuda_headers
 install_duckdb

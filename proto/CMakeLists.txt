@@ -1,4 +1,4 @@
-# Each .proto file gives messages (ndtrace_proto); those with a service give gRPC stubs too (ndtrace_rpc). The stubs'
+# Each .proto file gives messages (ndtrace_proto); those with a service give gRPC stubs too (ndtrace_stubs). The stubs'
 # users choose which gRPC to link.
 set(out ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${out})
@@ -23,5 +23,5 @@ ndtrace_library(ndtrace_proto ndtrace_base ext::protobuf)
 target_sources(ndtrace_proto PRIVATE ${messages})
 target_include_directories(ndtrace_proto SYSTEM PUBLIC ${out})
 
-add_library(ndtrace_rpc STATIC ${stubs})
-target_link_libraries(ndtrace_rpc PUBLIC ndtrace_proto)
+add_library(ndtrace_stubs STATIC ${stubs})
+target_link_libraries(ndtrace_stubs PUBLIC ndtrace_proto)

@@ -28,7 +28,8 @@ check 'daemon/output/page/*.js' tsc --allowJs --checkJs --noEmit --skipLibCheck 
 # One unit a library, as it was compiled, which parses the heavy headers once.
 jq -r '.[].file | select(endswith(".pb.cc") | not)' "$build/compile_commands.json" | sort -u |
   xargs -d '\n' -n 1 -P "$(nproc)" "${NDTRACE_DEPS:-.deps}/tidy/bin/clang-tidy" --quiet -p "$build" \
-    --config-file=.clang-tidy --extra-arg=-w 2> >(grep -v ' generated\.$' >&2) || failed+=(clang-tidy)
+    --config-file=.clang-tidy --extra-arg=-Wno-everything --extra-arg=-Wthread-safety \
+    2> >(grep -v ' generated\.$' >&2) || failed+=(clang-tidy)
 
 if ((${#failed[@]})); then
   echo "Failed: ${failed[*]}" >&2

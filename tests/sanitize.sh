@@ -21,7 +21,7 @@ export ASAN_OPTIONS=log_path=$reports/address:$common:intercept_tls_get_addr=0 U
 export TSAN_OPTIONS=log_path=$reports/thread:$common:die_after_fork=0:atexit_sleep_ms=0:ignore_interceptors_accesses=1
 failed=0
 suites=()
-[[ $1 == address ]] || suites=(-R 'agent|server|clock|peer')
+[[ $1 == address ]] || suites=(-R 'agent|clock|node|cluster|rpc')
 ctest --test-dir "$NDTRACE_BUILD" --parallel "$(nproc)" --output-on-failure "${suites[@]}" || failed=1
 /usr/bin/python3 -m pytest -o testpaths=tests/e2e -n "$(nproc)" --tb=short "${@:2}" || failed=1
 if ! rmdir "$reports" 2>/dev/null; then

@@ -44,7 +44,7 @@ ProbeService::ProbeService(StampedSocket socket, Fd wake, pb::ClockReference ref
 
 ProbeService::~ProbeService() {
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     stopping_ = true;
   }
   eventfd_write(wake_.get(), 1);
@@ -57,7 +57,7 @@ absl::Status ProbeService::Follow(const pb::ClockReference& reference, Follower 
   }
   NDT_ASSIGN_OR_RETURN(const SocketAddress address, socket_.Resolve(reference.address(), reference.port()));
   std::random_device source;
-  const std::lock_guard lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   added_.push_back(
       {address, Prober(reference.key(), std::uniform_int_distribution<uint64_t>()(source)), std::move(follower)});
   eventfd_write(wake_.get(), 1);
@@ -72,7 +72,7 @@ void ProbeService::Run() {
     eventfd_t wakes = 0;
     eventfd_read(wake_.get(), &wakes);
     {
-      const std::lock_guard lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       if (stopping_) return;
       targets_.splice(targets_.end(), added_);
     }

@@ -3,10 +3,10 @@
 #include <functional>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "daemon/clock/probe_protocol.h"
 #include "daemon/clock/stamped_socket.h"
 
@@ -45,9 +45,9 @@ class ProbeService {
   const Fd wake_;
   const pb::ClockReference reference_;
   std::list<Target> targets_;  // The thread's own.
-  std::mutex mutex_;           // Guards the next two.
-  std::list<Target> added_;
-  bool stopping_ = false;
+  absl::Mutex mutex_;
+  std::list<Target> added_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -13,4 +13,4 @@ target_link_libraries(ingest-load PRIVATE agent_uplink ndtrace_sim)
 
 add_executable(hung-cluster hung_cluster.cc)
 target_compile_options(hung-cluster PRIVATE -O1)
-target_link_libraries(hung-cluster PRIVATE ndtrace_server ndtrace_sim)
+target_link_libraries(hung-cluster PRIVATE ndtrace_rpc ndtrace_sim)

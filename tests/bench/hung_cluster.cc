@@ -8,8 +8,8 @@
 #include <cstdio>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/server/host.h"
-#include "daemon/server/server.h"
+#include "daemon/node/node.h"
+#include "daemon/rpc/server.h"
 #include "tests/sim/hang.h"
 #include "tests/sim/recording.h"
 
@@ -27,7 +27,7 @@ void ListenInSilence(const HostPort& address) {
 
 [[noreturn]] void ServeHost(const sim::Job& job, const std::vector<sim::HungRank>& ranks, int number,
                             const ServerOptions& options) {
-  Host host({.name = absl::StrCat("sim", number), .state_dir = options.runtime_dir, .least_stall_ns = kMaxDuration});
+  Node node({.name = absl::StrCat("sim", number), .state_dir = options.runtime_dir, .least_stall_ns = kMaxDuration});
   std::vector<AgentStream> streams(job.config().ranks_per_host, {.uid = getuid(), .pid = getpid()});
   int rank = number * streams.size();
   for (AgentStream& stream : streams) {
@@ -35,11 +35,11 @@ void ListenInSilence(const HostPort& address) {
     batch.set_sequence(1);
     *batch.mutable_records()->mutable_meta() = sim::DefinitionsOf(job, rank);
     EncodeRows(ranks[rank++].enqueued, *batch.mutable_records()->mutable_ledger()->mutable_operations());
-    host.Receive(stream, batch).IgnoreError();
+    node.ingest.Receive(stream, batch).IgnoreError();
   }
-  const std::unique_ptr<Server> server = Server::Start(host, options).value();
+  const std::unique_ptr<Server> server = Server::Start(node, options).value();
   for (pollfd input{STDIN_FILENO, POLLIN}; poll(&input, 1, 500) == 0;) {
-    for (AgentStream& stream : streams) host.Receive(stream, {}).IgnoreError();
+    for (AgentStream& stream : streams) node.ingest.Receive(stream, {}).IgnoreError();
   }
   _exit(0);
 }

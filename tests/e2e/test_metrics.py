@@ -1,5 +1,6 @@
 """/metrics, and what deploy/prometheus makes of it."""
 
+import contextlib
 import json
 import re
 import signal
@@ -96,6 +97,27 @@ def test_idle_and_rude_clients_do_not_keep_a_scraper_out(product):
         client.close()
     with pytest.raises(urllib.error.HTTPError, match="404"):
         get(address, "/metrics/../state")
+
+
+def test_a_request_is_bounded_and_cannot_multiply_the_response(product):
+    address = metrics_address(product.daemon(SERVE_METRICS)).split(":")
+
+    def ask(headers):
+        with socket.create_connection(address) as client, contextlib.suppress(ConnectionError):
+            client.sendall(b"GET /metrics HTTP/1.1\r\n" + headers + b"\r\n")
+            return client.makefile("rb").read()
+        return b""
+
+    assert ask(b"Range: bytes=" + b"0-," * 2600 + b"0-\r\n").count(b"\nndtrace_jobs 0\n") == 1
+    assert b"ndtrace_jobs" not in ask(b"Padding: x\r\n" * 1000)
+
+
+def test_two_daemons_do_not_share_a_port(product):
+    address = metrics_address(product.daemon(SERVE_METRICS))
+    folders = [f"--{name}-dir={product.new_path(name)}" for name in ("runtime", "state")]
+    second = product.spawn([DAEMON, f"--metrics-listen={address}", *folders])
+    second.wait_for(lambda: "listening in" in second.stderr, "the daemon")
+    assert "no metrics" in second.stderr and "Address already in use" in second.stderr
 
 
 def test_a_taken_port_costs_only_the_metrics(product):

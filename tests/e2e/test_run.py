@@ -1,10 +1,14 @@
 """`run` stands between the user and the command without being noticed."""
 
+import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from harness.fakes import FAKE_ENV, FAKE_JOB, record, start_job
-from harness.product import CLI, Capture
+from harness.processes import descendants, wait_until
+from harness.product import AGENT, CLI, Capture
 
 RELAYED = [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
 
@@ -41,6 +45,54 @@ def test_a_command_that_dies_of_a_signal_leaves_its_code_and_its_capture(product
 def test_a_command_that_cannot_start_fails_as_in_a_shell(product, command, exit_code):
     run = product.cli("run", "--", command)
     assert run.exit_code == exit_code and "cannot run" in run.stderr
+
+
+def private_daemon(run):
+    (pid,) = [pid for pid in descendants(run.pid) if b"internal-run" in command_line(pid)]
+    return pid
+
+
+def command_line(pid):
+    """Empty once the process has ended."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return b""
+
+
+def test_the_daemon_leaves_signals_to_the_command(product):
+    path = product.new_path("capture")
+    run = product.spawn([CLI, "run", "-o", path, "--", FAKE_JOB], FAKE_ENV)
+    run.do("eager 2")
+    for number in RELAYED:
+        os.kill(private_daemon(run), number)
+    run.do("eager 3")
+    assert "ended early" not in run.succeed().stderr
+    assert Capture(product, path).report()["ranks"][0]["kernels"] == 5
+
+
+def test_the_daemon_dies_with_the_cli(product):
+    run = product.spawn([CLI, "run", "--", FAKE_JOB], {**FAKE_ENV, "TMPDIR": product.scratch})
+    run.do("eager 1")
+    daemon = private_daemon(run)
+    os.kill(daemon, signal.SIGSTOP)  # So that it cannot end by itself.
+    run.signal(signal.SIGKILL)
+    wait_until(lambda: not command_line(daemon), "the daemon's end")
+
+
+def test_the_command_outlives_the_daemon(product):
+    run = product.spawn([CLI, "run", "--", FAKE_JOB], FAKE_ENV)
+    run.do("eager 1")
+    os.kill(private_daemon(run), signal.SIGKILL)
+    run.send("eager 1", "_exit 9")
+    assert run.wait() == 9 and "ended early" in run.stderr
+
+
+def test_a_missing_daemon_is_named_before_the_command_starts(product):
+    folder = product.new_path("bin")
+    folder.mkdir()
+    run = product.spawn([shutil.copy(CLI, folder), "run", "--", "echo", "started"], {"NDTRACE_AGENT": AGENT})
+    assert run.wait() == 1 and str(folder / "ndtraced") in run.stderr and run.stdout == ""
 
 
 def test_the_report_goes_to_stderr(product):

@@ -5,11 +5,12 @@ find_library(LIBFUZZER clang_rt.fuzzer_no_main-${CMAKE_SYSTEM_PROCESSOR} PATHS $
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(ndtrace-fuzz ${sources})
 target_compile_options(ndtrace-fuzz PRIVATE -O0)
-target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_server ndtrace_page ndtrace_export ndtrace_import ndtrace_sim ${LIBFUZZER})
+target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_node ndtrace_page ndtrace_export ndtrace_import ndtrace_sim ${LIBFUZZER})
 set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 if(NDTRACE_SANITIZER STREQUAL "address")
-  foreach(library base proto store clock digest timeline breakdown detectors what_if analysis page hang output export import server)
+  foreach(library base proto store clock digest timeline breakdown detectors what_if analysis page hang output export import
+                  jobs recording ingest monitor)
     target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   endforeach()
 endif()

@@ -3,9 +3,10 @@
 
 #include <array>
 
+#include "daemon/node/monitor/metrics.h"
+#include "daemon/node/node.h"
+#include "daemon/node/recording/fetch.h"
 #include "daemon/output/hang_render.h"
-#include "daemon/server/host.h"
-#include "daemon/server/metrics.h"
 #include "tests/fuzz/captures.h"
 
 namespace ndtrace::fuzz {
@@ -20,9 +21,10 @@ constexpr uint64_t kFirstRecording = 2;
 
 class Session {
  public:
-  explicit Session(const fs::path& folder) : options_{.name = "node", .clock_id = "boot", .state_dir = folder} {
+  explicit Session(const fs::path& folder)
+      : options_{.name = "node", .clock_id = "boot", .time_namespace_offset_ns = 0, .state_dir = folder} {
     options_.max_processes = options_.max_jobs = 3;
-    options_.now = [this] { return now_ns_; };
+    options_.now = [this] { return now_; };
     options_.start_ticks = [](pid_t /*pid*/) { return 0; };
     options_.write_digests = WriteDigests;
     Restart();
@@ -33,55 +35,55 @@ class Session {
     if (field.number == kCloseStream) Close(field.value % kStreams);
     if (field.number == kPassMs) Pass(field.value % 1'000'000 * kMillisecond);
     if (field.number == kRestart) Restart();
-    if (field.number == kStop) NoteOutcome(host_->Stop(kOwner, {}, now_ns_).status());
+    if (field.number == kStop) NoteOutcome(node_->recordings.Stop(kOwner, {}, now_).status());
     if (field.number == kFetch) Fetch();
     if (pb::StartRequest request; field.number == kStart && request.ParseFromString(field.bytes)) {
-      NoteOutcome(host_->Start(kOwner, request, {next_recording_++, now_ns_}).status());
+      NoteOutcome(node_->recordings.Start(kOwner, request, {next_recording_++, now_}).status());
     }
   }
 
  private:
   void Restart() {
     streams_ = {};
-    host_.emplace(options_);
-    host_->Restore();
-    host_->Interrupt();  // Start and Stop then do their part, and wait for no answer.
+    node_.emplace(options_);
+    node_->Restore();
+    node_->jobs.BeginShutdown();  // Start and Stop then do their part, and wait for no answer.
   }
 
   void Receive(size_t index, const std::string& bytes) {
     AgentStream& stream = streams_[index];
     stream.uid = kOwner.uid + (index == kStreams - 1);
     pb::Batch batch;
-    const absl::Status status =
-        batch.ParseFromString(bytes) ? host_->Receive(stream, batch).status() : absl::InvalidArgumentError("no batch");
+    const absl::Status status = batch.ParseFromString(bytes) ? node_->ingest.Receive(stream, batch).status()
+                                                             : absl::InvalidArgumentError("no batch");
     NoteOutcome(status);
     if (!status.ok()) Close(index);
   }
 
   void Close(size_t index) {
-    host_->Close(streams_[index]);
+    node_->ingest.Close(streams_[index]);
     streams_[index] = {};
   }
 
   void Pass(int64_t duration_ns) {
-    now_ns_ += duration_ns;
-    host_->Tick();
-    host_->KeepDisk();
-    host_->FindSlowedJobs();
-    const pb::HostJobs jobs = host_->Jobs(kOwner);
+    now_ = now_ + duration_ns;
+    node_->Tick();
+    node_->disk.Sweep();
+    node_->captures.FindSlowedJobs();
+    const pb::HostJobs jobs = ListJobs(node_->jobs, kOwner);
     for (const pb::JobSummary& job : jobs.jobs()) Require(job.uid() == kOwner.uid, "another user's job shows");
-    NoteOutcome(host_->Status(kOwner, {}).status());
-    if (const absl::StatusOr<pb::JobSnapshot> snapshot = host_->SnapshotLedgers(kOwner, {}); snapshot.ok()) {
+    NoteOutcome(FindOnHost(node_->jobs, kOwner, {}).status());
+    if (const absl::StatusOr<pb::JobSnapshot> snapshot = node_->stalls.Snapshot(kOwner, {}); snapshot.ok()) {
       const absl::StatusOr<Hang> hang = AnalyseHang(*snapshot);
       RequireOk(hang.status());
       NoteOutcome(RenderText(*hang));
     }
-    RenderMetrics(host_->Measures(), options_.state_dir);
+    RenderMetrics(CollectMetrics(node_->jobs, node_->captures), options_.state_dir);
   }
 
   // Whatever the daemon has chosen to store, it must be able to read.
   void Fetch() {
-    const absl::StatusOr<PartFiles> part = host_->Fetch(kOwner, {});
+    const absl::StatusOr<PartFiles> part = PrepareFetch(node_->jobs, kOwner, {});
     NoteOutcome(part.status());
     if (!part.ok() || part->files.empty()) return;
     Require(part->head.digest_problem().empty(), part->head.digest_problem());
@@ -92,10 +94,10 @@ class Session {
     CheckOutputs(*timeline, Extra::kNothing, folder);
   }
 
-  int64_t now_ns_ = 1000 * kSecond;
+  HostTime now_{1000 * kSecond};
   uint64_t next_recording_ = kFirstRecording;
-  HostOptions options_;
-  std::optional<Host> host_;
+  NodeOptions options_;
+  std::optional<Node> node_;
   std::array<AgentStream, kStreams> streams_;
 };
 

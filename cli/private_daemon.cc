@@ -1,0 +1,68 @@
+#include "cli/private_daemon.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/system.h"
+#include "cli/shared_folder.h"
+
+namespace ndtrace {
+
+PrivateDaemon::~PrivateDaemon() {
+  shutdown(socket_.get(), SHUT_RDWR);
+  if (pid_ != 0) waitpid(pid_, nullptr, 0);
+}
+
+absl::Status PrivateDaemon::Start(const std::filesystem::path& runtime_dir, const std::filesystem::path& capture,
+                                  const RecordingLength& length) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot make a socket");
+  }
+  socket_ = Fd(ends[0]);
+  std::vector<std::string> arguments = {ProgramFolder() / "ndtraced",
+                                        kPrivateDaemonCommand,
+                                        runtime_dir,
+                                        capture,
+                                        LaunchName(),
+                                        absl::StrCat(length.skip_steps),
+                                        absl::StrCat(length.steps),
+                                        absl::StrCat(length.duration_ns)};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const int target : {STDIN_FILENO, STDOUT_FILENO}) posix_spawn_file_actions_adddup2(&actions, ends[1], target);
+  const int error = posix_spawn(&pid_, arguments[0].c_str(), &actions, nullptr, CStrings(arguments).data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  if (error != 0)
+    return absl::ErrnoToStatus(error, "`run` needs ndtraced beside ndtrace-cli, and cannot start " + arguments[0]);
+  NDT_ASSIGN_OR_RETURN(const std::string reply, ReadReply());
+  return reply == kPrivateDaemonReady ? absl::OkStatus() : absl::UnavailableError(reply);
+}
+
+absl::StatusOr<bool> PrivateDaemon::Stop() {
+  shutdown(socket_.get(), SHUT_WR);
+  NDT_ASSIGN_OR_RETURN(const std::string reply, ReadReply());
+  return reply == kPrivateDaemonRecorded;
+}
+
+std::optional<pb::Manifest> PrivateDaemon::AwaitManifest() {
+  pb::Manifest manifest;
+  return manifest.ParseFromFileDescriptor(socket_.get()) && manifest.part() != 0 ? std::optional(manifest)
+                                                                                 : std::nullopt;
+}
+
+absl::StatusOr<std::string> PrivateDaemon::ReadReply() {
+  std::string reply;
+  for (char byte = 0; read(socket_.get(), &byte, 1) == 1; reply += byte) {
+    if (byte == '\0') return reply;
+  }
+  return absl::UnavailableError("the ndtraced that records the command ended early");
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "base/fd.h"
+#include "proto/capture.pb.h"
+#include "proto/control.h"
+
+namespace ndtrace {
+
+// The ndtraced that `run` starts for its command alone; proto/control.h has the protocol. It inherits the caller's
+// blocked signals, and is killed if the calling thread ends.
+class PrivateDaemon {
+ public:
+  ~PrivateDaemon();
+
+  // Returns once agents can connect.
+  absl::Status Start(const std::filesystem::path& runtime_dir, const std::filesystem::path& capture,
+                     const RecordingLength& length);
+  // Ends the recording, and returns whether there was one. It fails if the daemon has died.
+  absl::StatusOr<bool> Stop();
+  // Waits for the digests of a stopped recording, and returns its manifest unless something failed.
+  std::optional<pb::Manifest> AwaitManifest();
+
+ private:
+  absl::StatusOr<std::string> ReadReply();
+
+  pid_t pid_ = 0;
+  Fd socket_;
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "base/times.h"
+#include "daemon/cluster/directory.h"
+#include "daemon/cluster/links.h"
+
+namespace ndtrace {
+
+// A daemon that takes part in a request, and the result of the latest call to it.
+struct Peer {
+  PeerTarget target;  // Its name becomes the daemon's own once that is known.
+  bool local = false;
+  bool asked = false;
+  bool duplicate = false;  // It proved to be another peer's daemon.
+  absl::Status status;     // Why it did not answer, or its refusal.
+  bool answered = false;
+  pb::PeerReply reply;
+  // Added to the coordinator's host time it gives this host's, to within half the round trip.
+  int64_t offset_ns = 0;
+  int64_t round_trip_ns = std::numeric_limits<int64_t>::max();
+};
+
+using Peers = std::vector<Peer*>;
+
+// The coordinating daemon, which answers without a network.
+struct LocalPeer {
+  std::string name;
+  std::function<HostTime()> now;
+  std::function<pb::PeerReply(const pb::PeerRequest&)> answer;
+};
+
+// Sends the calls of one user's request to many daemons. Not thread-safe.
+class FanOut {
+ public:
+  // Each request is a copy of `identity`, which says who asks.
+  FanOut(const PeerOptions& options, LocalPeer local, std::unique_ptr<PeerLinks> links, pb::PeerRequest identity);
+
+  Peer& self() { return peers_.front(); }
+  const PeerOptions& options() const { return options_; }
+
+  // Returns each name's peers, and adds those that are new.
+  std::vector<Peers> Add(const std::vector<std::string>& names);
+  // The same, but in one list, with this daemon first.
+  Peers AddWithSelf(const std::vector<std::string>& names);
+
+  // Asks them all at once, and waits for the configured timeout plus `work_ns`. A daemon that dies, stops or is cut off
+  // is given up on after about the timeout alone.
+  void Ask(const Peers& peers, const std::function<void(const Peer&, pb::PeerRequest&)>& fill, int64_t work_ns = 0);
+
+  // Returns the coordinator's time `lead_ns` after a request sent now will have reached all of them. It compares their
+  // monotonic clocks to do so. A peer that fails to answer is left with an error.
+  HostTime AgreeOnTime(const Peers& peers, int64_t lead_ns);
+
+  // As PeerLinks::Fetch, for peers that have answered. None may be local.
+  void Fetch(const Peers& peers, const pb::FetchRequest& request, int64_t timeout_ns,
+             const std::function<bool(size_t index, pb::FetchChunk&)>& take);
+
+ private:
+  bool IsSelf(const std::string& name) const;
+  void StoreReply(Peer& peer, absl::StatusOr<pb::PeerReply> reply);
+
+  const PeerOptions& options_;
+  const LocalPeer local_;
+  const std::unique_ptr<PeerLinks> links_;
+  const pb::PeerRequest identity_;
+  std::deque<Peer> peers_;
+  std::map<std::string, Peer*> by_endpoint_;
+  std::map<uint64_t, Peer*> by_daemon_;
+};
+
+}  // namespace ndtrace

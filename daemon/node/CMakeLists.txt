@@ -1,0 +1,4 @@
+foreach(part jobs recording ingest monitor)
+  add_subdirectory(${part})
+endforeach()
+ndtrace_library(ndtrace_node ndtrace_ingest ndtrace_monitor ndtrace_output)

@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_ingest ndtrace_recording)

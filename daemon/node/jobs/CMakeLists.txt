@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_jobs ndtrace_digest)

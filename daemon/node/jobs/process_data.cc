@@ -1,0 +1,128 @@
+#include "daemon/node/jobs/process_data.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/store/kernel_kinds.h"
+
+namespace ndtrace {
+namespace {
+
+// The GPUs of a process's communicators. A process that sees a single device can only be using that one.
+std::string GpusOf(const Definitions& definitions) {
+  std::string gpus;
+  for (const auto& device : definitions.devices()) {
+    const auto uses = [&](const auto& each) {
+      return each.second.has_device() && each.second.device() == device.first;
+    };
+    if (definitions.devices().size() == 1 || std::ranges::any_of(definitions.communicators(), uses)) {
+      absl::StrAppend(&gpus, gpus.empty() ? "" : ",", device.second.uuid());
+    }
+  }
+  return gpus;
+}
+
+}  // namespace
+
+bool HasDefinitions(const pb::Meta& meta) {
+  return meta.has_process() || !meta.names().empty() || !meta.communicators().empty() || !meta.devices().empty() ||
+         !meta.threads().empty();
+}
+
+std::optional<GlobalRank> RankOf(const pb::Process& process) {
+  return process.has_rank() ? std::optional(GlobalRank{process.rank()}) : std::nullopt;
+}
+
+absl::StatusOr<ProcessData::Appended> ProcessData::Append(uint64_t instance, const pb::Batch& batch,
+                                                          const Destination& to, HostTime now) {
+  const pb::Meta& meta = batch.records().meta();
+  if (meta.has_process() && meta.process().instance() != instance) {
+    return absl::InvalidArgumentError("a process cannot change its instance id");
+  }
+  const absl::MutexLock lock(&write_mutex_);
+  const RecordCounts counts = CountRecords(batch.records());
+  // An agent may send a batch again if its connection broke.
+  const bool repeated = counts != RecordCounts{} && batch.sequence() <= sequence_;
+  const bool recorded = to.folder && !to.folder->discarded && !repeated;
+  const bool first = recorded && (!spool_ || spool_folder_ != to.folder);
+  absl::StatusOr<Appended> result = UpdateMemory(batch, repeated, recorded, first, now);
+  if (!result.ok() || !recorded) {
+    if (spool_ && (!result.ok() || HasDefinitions(meta))) spool_->CloseSegment();
+    return result;
+  }
+  if (first) {
+    to.save_manifest();
+    spool_.emplace(to.folder->path, spool_definitions_, Spool::Options::Keeping(to.keep_ns));
+    for (const ProcessFiles& files : ListProcesses(to.folder->path).value_or(std::vector<ProcessFiles>())) {
+      if (files.instance == instance) spool_->TakeOver(files, now);
+    }
+    spool_folder_ = to.folder;
+  }
+  const RecordCounts before = spool_->stored();
+  const uint64_t bytes_before = spool_->bytes();
+  result->write_status = to.has_room ? spool_->Append(batch.records(), now)
+                                     : absl::OutOfRangeError("the disk space that it may use is used up");
+  result->written_bytes = spool_->bytes() - bytes_before;
+  if (!result->write_status.ok()) {
+    for (size_t kind = 0; kind < counts.size(); ++kind) {
+      result->lost[kind] = counts[kind] - (spool_->stored()[kind] - before[kind]);
+    }
+    if (HasDefinitions(meta)) spool_->CloseSegment();
+  }
+  if (meta.end_ns() != 0) spool_.reset();
+  return result;
+}
+
+absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch& batch, bool repeated, bool recorded,
+                                                                bool first, HostTime now) {
+  const absl::MutexLock lock(&mutex_);
+  const pb::Records& records = batch.records();
+  if (absl::Status status = definitions_.Merge(records.meta()); !status.ok()) return status;
+  if (records.meta().begin_ns() != 0 && !repeated) ledger_.steps().Mark();
+  if (CountRecords(records) != RecordCounts{} && !repeated) {
+    sequence_ = batch.sequence();
+    ledger_.Add(records.ledger().operations()).IgnoreError();  // The spool finds and counts the same fault.
+  }
+  if (first) gpu_ = {};
+  if (recorded) gpu_.Add(records.device().activities(), ledger_.total(), now);
+  const bool new_gpus = !records.meta().devices().empty() || !records.meta().communicators().empty();
+  return Appended{.ledger = {.operations = ledger_.total(),
+                             .operation_bytes = ledger_.total_bytes(),
+                             .from_start = ledger_.from_start(),
+                             .has_communicators = !definitions_.communicators().empty(),
+                             .memory_bytes = definitions_.bytes() + ledger_.bytes(),
+                             .pace = ledger_.steps().pace(),
+                             .gpu_finished_at = gpu_.Earliest(ledger_.total()) ? std::nullopt : gpu_.finished_at()},
+                  .rank = RankOf(definitions_.process()),
+                  .gpus = new_gpus ? GpusOf(definitions_) : ""};
+}
+
+void ProcessData::CloseSegmentIfIdle() {
+  if (!write_mutex_.TryLock()) return;
+  if (spool_) spool_->CloseSegment();
+  write_mutex_.Unlock();  // Abseil has no scoped form of TryLock.
+}
+
+void ProcessData::CloseFilesIn(const PartFolder& folder) {
+  const absl::MutexLock lock(&write_mutex_);
+  if (spool_folder_.get() == &folder) spool_.reset();
+}
+
+void ProcessData::AddToSnapshot(size_t max_operations, bool flushed, pb::ProcessSnapshot& snapshot) const {
+  const absl::MutexLock lock(&mutex_);
+  for (const auto& [id, communicator] : definitions_.communicators()) {
+    (*snapshot.add_communicators() = communicator).clear_members();
+  }
+  const size_t history = (*snapshot.mutable_ledger() = ledger_.Snapshot(max_operations)).history_size();
+  if (!flushed || !gpu_.finished_at()) return;
+  pb::GpuSnapshot& gpu = *snapshot.mutable_device();
+  const std::optional<Activity> earliest = gpu_.Earliest(ledger_.total());
+  if (!earliest) return gpu.set_state(pb::GpuSnapshot::IDLE);
+  gpu.set_kernel(definitions_.name(earliest->name));
+  const bool communicates = KindOfKernel(gpu.kernel(), CommunicationPatterns()) == KernelKind::kCommunication;
+  gpu.set_state(communicates ? pb::GpuSnapshot::COMMUNICATING : pb::GpuSnapshot::STUCK);
+  const std::optional<size_t> after = ledger_.CountAfter(earliest->correlation);
+  if (after && *after < history) gpu.set_operation(history - *after - 1);
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,85 @@
+#include "daemon/node/jobs/recent_operations.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace ndtrace {
+namespace {
+
+// An all-to-all of routed tokens has a new size each time.
+constexpr size_t kMaxSizedKinds = 512;
+
+}  // namespace
+
+absl::Status RecentOperations::Add(const pb::Operations& operations) {
+  std::vector<Operation> rows;
+  NDT_RETURN_IF_ERROR(DecodeRows(operations, rows));
+  if (total_ == 0 && !rows.empty()) from_start_ = rows.front().sequence <= 1;
+  total_ += rows.size();
+  for (const Operation& row : rows) {
+    total_bytes_ += row.bytes;
+    steps_.Add(row);
+    const bool in_graph = (row.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_REPLAYED)) != 0;
+    graphs_ |= in_graph;
+    if (!in_graph && (row.flags & pb::OPERATION_CALL_ONLY) == 0) Keep(row);
+  }
+  return absl::OkStatus();
+}
+
+void RecentOperations::Keep(const Operation& operation) {
+  const ChannelKey key{operation.communicator, operation.function,
+                       IsPointToPoint(operation.function) ? operation.peer : -1};
+  auto found = channel_indices_.find(key);
+  if (found == channel_indices_.end() && channels_.size() < kMaxChannels) {
+    found = channel_indices_.emplace(key, channels_.size()).first;
+    channels_.push_back({key});
+    partial_ |= operation.sequence != 0;
+  } else if (found == channel_indices_.end() || channels_[found->second].count != operation.sequence) {
+    partial_ = true;
+    ring_.clear();
+    if (found == channel_indices_.end()) return;
+  }
+  channels_[found->second].count = operation.sequence + 1;
+  if (ring_.size() == kRingSize) ring_.pop_front();
+  ring_.push_back({found->second, operation.group, operation.correlation, operation.bytes});
+}
+
+pb::LedgerSnapshot RecentOperations::Snapshot(size_t most) const {
+  pb::LedgerSnapshot snapshot;
+  snapshot.set_partial(partial_ || total_ == 0);
+  snapshot.set_graphs(graphs_);
+  for (const Channel& each : channels_) {
+    pb::LedgerSnapshot::Channel& channel = *snapshot.add_channels();
+    channel.set_communicator(std::get<0>(each.key));
+    channel.set_function(std::get<1>(each.key));
+    channel.set_peer(std::get<2>(each.key));
+    channel.set_count(each.count);
+  }
+  // Newest first, so that it is the oldest operations that lose their sizes.
+  absl::flat_hash_map<std::pair<uint32_t, std::optional<uint64_t>>, uint32_t> kinds;
+  const size_t first = ring_.size() - std::min(most, ring_.size());
+  snapshot.mutable_history()->Resize(ring_.size() - first, 0);
+  for (size_t i = ring_.size(); i-- > first;) {
+    const Entry& entry = ring_[i];
+    std::pair key(entry.channel, std::optional(entry.bytes));
+    if (kinds.size() >= kMaxSizedKinds && !kinds.contains(key)) key.second.reset();
+    const auto [kind, is_new] = kinds.try_emplace(key, kinds.size());
+    if (is_new) {
+      pb::LedgerSnapshot::Kind& added = *snapshot.add_kinds();
+      added.set_channel(entry.channel);
+      if (key.second) added.set_bytes(entry.bytes);
+    }
+    const bool joins = i > first && entry.group != 0 && ring_[i - 1].group == entry.group;
+    snapshot.set_history(i - first, 2 * kind->second + joins);
+  }
+  return snapshot;
+}
+
+std::optional<size_t> RecentOperations::CountAfter(uint32_t correlation) const {
+  const auto found = std::ranges::find(ring_, correlation, &Entry::correlation);
+  if (correlation == 0 || found == ring_.end()) return std::nullopt;
+  return ring_.end() - found - 1;
+}
+
+}  // namespace ndtrace

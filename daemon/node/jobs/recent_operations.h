@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "daemon/digest/step_counter.h"
+#include "proto/records.h"
+#include "proto/snapshot.pb.h"
+
+namespace ndtrace {
+
+// A process's ledger: the NCCL operations that it enqueued last, in bounded memory. Not thread-safe.
+class RecentOperations {
+ public:
+  static constexpr size_t kRingSize = 4096;
+  static constexpr size_t kMaxChannels = 16'384;
+
+  absl::Status Add(const pb::Operations& operations);
+
+  // The snapshot's history has at most `most` operations.
+  pb::LedgerSnapshot Snapshot(size_t most = kRingSize) const;
+  // How many operations follow the first one of this kernel launch, if the ring still has that.
+  std::optional<size_t> CountAfter(uint32_t correlation) const;
+
+  uint64_t total() const { return total_; }
+  uint64_t total_bytes() const { return total_bytes_; }
+  // Whether it began with the process's first operations. After a restart of the daemon it does not.
+  bool from_start() const { return from_start_; }
+  // An estimate of the memory that grows with the number of communicators.
+  size_t bytes() const { return 4 * sizeof(Channel) * channels_.size(); }
+
+  StepCounter& steps() { return steps_; }
+
+ private:
+  // Sequence numbers count separately for each communicator, function and, for a send or receive, peer (else -1).
+  using ChannelKey = std::tuple<uint32_t, uint8_t, int32_t>;
+  struct Channel {
+    ChannelKey key;
+    uint64_t count = 0;
+  };
+  struct Entry {
+    uint32_t channel;
+    uint32_t group;
+    uint32_t correlation;
+    uint64_t bytes;
+  };
+
+  void Keep(const Operation& operation);
+
+  std::deque<Entry> ring_;  // Oldest first, without a gap.
+  // These outlast the ring, so that a quiet communicator is not forgotten beside a busy one.
+  std::vector<Channel> channels_;
+  absl::flat_hash_map<ChannelKey, uint32_t> channel_indices_;
+  StepCounter steps_;
+  uint64_t total_ = 0;
+  uint64_t total_bytes_ = 0;
+  bool from_start_ = false;
+  bool partial_ = false;
+  bool graphs_ = false;
+};
+
+}  // namespace ndtrace

@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_monitor ndtrace_recording ndtrace_hang)

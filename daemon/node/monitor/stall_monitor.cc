@@ -1,0 +1,158 @@
+#include "daemon/node/monitor/stall_monitor.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "base/status.h"
+#include "daemon/analysis/hang/hang.h"
+#include "daemon/node/monitor/job_snapshot.h"
+#include "daemon/store/snapshot_file.h"
+
+namespace ndtrace {
+namespace {
+
+constexpr size_t kMaxEvidenceBytes = size_t{8} << 20;
+constexpr int64_t kStepsInAStall = 4;
+// PyTorch's watchdog ends a job after 10 minutes.
+constexpr int64_t kLatestStallNs = 240 * kSecond;
+constexpr int64_t kLongestRecheckNs = 60 * kSecond;
+
+int64_t StallThresholdNs(const NodeOptions& options, const JobState& job) {
+  const int64_t usual_ns = std::max(kStepsInAStall * job.StepNs(), job.stall.longest_pause_ns * 3 / 2);
+  return std::max(options.least_stall_ns, std::min(usual_ns, kLatestStallNs));
+}
+
+void ScheduleRecheck(HostTime now, StallState& stall) {
+  stall.recheck_at = now + std::min(now - *stall.last_operation_at, kLongestRecheckNs);
+}
+
+// Returns true once for each crash of which there is no better evidence.
+bool NoteNewCrash(JobState& job) {
+  const bool crashed = !job.alive() && std::ranges::any_of(job.processes, [](const auto& each) {
+    return each.second.ledger.operations > 0 && !each.second.status.exiting();
+  });
+  if (!crashed || std::exchange(job.stall.crash_seen, true) || PrefersEvidence(job)) return false;
+  job.stall.stalled = false;
+  return true;
+}
+
+void SetEvidence(pb::JobSnapshot snapshot, StallState& stall) {
+  if (snapshot.ByteSizeLong() > kMaxEvidenceBytes) return;
+  snapshot.mutable_hosts(0)->set_saved(true);
+  stall.evidence = std::make_shared<const pb::JobSnapshot>(std::move(snapshot));
+  stall.evidence_name = absl::StrFormat("%016x", RandomId());
+}
+
+}  // namespace
+
+absl::StatusOr<pb::JobSnapshot> StallMonitor::Snapshot(const Caller& caller, const pb::JobSelector& selector) const {
+  NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, SelectJob(jobs_, caller, selector));
+  const int64_t step_ns = LockedJob(*job)->StepNs();
+  return SnapshotJob(jobs_, *job, std::max(kLeastHangNs, 2 * step_ns));
+}
+
+std::vector<pb::JobSelector> StallMonitor::FindSilentJobs() const {
+  std::vector<pb::JobSelector> silent;
+  for (const auto& job : jobs_.List()) {
+    const LockedJob locked(*job);
+    StallState& stall = locked->stall;
+    if (jobs_.shutting_down() || !stall.last_operation_at || !locked->alive()) continue;
+    const HostTime due =
+        std::max(*stall.last_operation_at + StallThresholdNs(jobs_.options(), *locked), stall.recheck_at);
+    if (jobs_.now() < due + locked->BackoffNs()) continue;
+    ScheduleRecheck(jobs_.now(), stall);
+    silent.push_back(SelectorOf(job->id()));
+  }
+  return silent;
+}
+
+absl::Status StallMonitor::ApplyVerdict(const Caller& caller, const pb::PeerVerdict& verdict) const {
+  NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, SelectJob(jobs_, caller, verdict.job()));
+  HostTime silent_since{};
+  {
+    const LockedJob locked(*job);
+    StallState& stall = locked->stall;
+    if (!stall.last_operation_at) {
+      if (!verdict.stalled() || locked->processes.empty()) return absl::OkStatus();
+      // The ranks on this host never came to an operation.
+      stall.last_operation_at = locked->processes.begin()->second.last_operation_at;
+    }
+    silent_since = *stall.last_operation_at;
+    ScheduleRecheck(jobs_.now(), stall);
+    // The verdict may be older than the job's recovery. Once a watchdog kills ranks, the first evidence is the best.
+    const bool keeps_evidence = PrefersEvidence(*locked);
+    if (jobs_.now() - silent_since < kLeastHangNs || (stall.stalled && keeps_evidence)) return absl::OkStatus();
+    stall.stalled = verdict.stalled();
+    if (!keeps_evidence) stall.evidence.reset();
+    if (!stall.stalled || keeps_evidence) return absl::OkStatus();
+  }
+  pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, kLeastHangNs);
+  const LockedJob locked(*job);
+  if (locked->stall.last_operation_at == silent_since) SetEvidence(std::move(snapshot), locked->stall);
+  return absl::OkStatus();
+}
+
+void StallMonitor::SaveEvidence() {
+  const NodeOptions& options = jobs_.options();
+  std::map<std::string, std::shared_ptr<const pb::JobSnapshot>> kept;
+  for (const auto& job : jobs_.List()) {
+    if (NoteNewCrash(*LockedJob(*job))) {
+      pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, kMaxTime);
+      SetEvidence(std::move(snapshot), LockedJob(*job)->stall);
+    }
+    const LockedJob locked(*job);
+    StallState& stall = locked->stall;
+    if (stall.evidence && absl::GetCurrentTimeNanos() - stall.evidence->hosts(0).wall_ns() > options.disk.age_ns) {
+      stall.evidence.reset();
+    }
+    if (stall.evidence) kept[stall.evidence_name] = stall.evidence;
+  }
+  const std::filesystem::path folder = options.state_dir / kLedgersFolder;
+  std::set<std::string> unwanted = std::exchange(saved_, {});
+  for (const auto& [name, evidence] : kept) {
+    const bool is_new = unwanted.erase(name) == 0;
+    if (is_new && budget_.Exhausted(evidence->uid())) continue;
+    saved_.insert(name);
+    if (!is_new) continue;
+    absl::Status status = MakeFolders(folder / name);
+    if (status.ok()) status = WriteSnapshot(folder / name, *evidence);
+    if (!status.ok()) options.log(absl::StrCat("a job's last ledgers are kept in memory only: ", status.message()));
+  }
+  std::error_code ignored;
+  for (const std::string& name : unwanted) std::filesystem::remove_all(folder / name, ignored);
+}
+
+void StallMonitor::RestoreEvidence() {
+  std::error_code error;
+  for (std::filesystem::directory_iterator it(jobs_.options().state_dir / kLedgersFolder, error), end;
+       !error && it != end; it.increment(error)) {
+    const std::string name = it->path().filename();
+    saved_.insert(name);  // SaveEvidence removes a folder that belongs to no job.
+    absl::StatusOr<pb::JobSnapshot> snapshot = ReadSnapshot(it->path());
+    if (!snapshot.ok() || snapshot->hosts_size() != 1 || snapshot->hosts(0).wall_ns() < 0) continue;
+    const std::shared_ptr<Job> job = jobs_.FindOrAdd({snapshot->uid(), snapshot->name(), snapshot->attempt()});
+    const LockedJob locked(*job);
+    locked->stall.evidence = std::make_shared<const pb::JobSnapshot>(*std::move(snapshot));
+    locked->stall.evidence_name = name;
+  }
+}
+
+void StallMonitor::SaveSnapshotInPart() const {
+  for (const auto& job : jobs_.List()) {
+    std::shared_ptr<PartFolder> folder;
+    int64_t flush_after_ns = kMaxTime;
+    if (const LockedJob locked(*job); !locked->recordings.empty()) {
+      folder = locked->recordings.back().folder;
+      if (locked->stall.last_operation_at) flush_after_ns = StallThresholdNs(jobs_.options(), *locked);
+    }
+    if (!folder) continue;
+    const pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, flush_after_ns);
+    const absl::MutexLock writing(&folder->manifest_mutex);
+    // A disk that refuses this refuses the manifest too, which is reported.
+    if (!folder->discarded) WriteSnapshot(folder->path, snapshot).IgnoreError();
+  }
+}
+
+}  // namespace ndtrace

@@ -1,0 +1,42 @@
+#pragma once
+
+// The parts of one host's daemon. None knows a transport or another host.
+//
+// A thread takes locks in this order, and holds at most one from each line:
+//
+//   1. DiskKeeper::sweep_mutex_
+//   2. PartFolder::digest_mutex
+//   3. ProcessData::write_mutex_
+//   4. PartFolder::manifest_mutex
+//   5. CaptureScheduler::mutex_
+//   6. JobTable::mutex_
+//   7. Job::mutex_, through LockedJob
+//   8. DiskBudget::mutex_ or ProcessData::mutex_
+//
+// The first four only make writers of the same files take turns. The others guard what requests read, and are never
+// held during I/O, so a frozen disk does not delay `jobs`, `status` or a snapshot for `hang`.
+
+#include "daemon/node/ingest/ingest.h"
+#include "daemon/node/monitor/capture_scheduler.h"
+#include "daemon/node/monitor/stall_monitor.h"
+#include "daemon/node/recording/control.h"
+
+namespace ndtrace {
+
+struct Node {
+  explicit Node(NodeOptions options) : jobs(std::move(options)) {}
+
+  // Loads what an earlier daemon left in the state folder. Call it before anything else.
+  void Restore();
+  // Notices deaths and deadlines, and keeps the manifests current. Call it several times a second.
+  void Tick();
+
+  JobTable jobs;
+  DiskKeeper disk{jobs};
+  RecordingControl recordings{jobs, disk};
+  Ingest ingest{jobs, disk};
+  StallMonitor stalls{jobs, disk.budget()};
+  CaptureScheduler captures{jobs};
+};
+
+}  // namespace ndtrace

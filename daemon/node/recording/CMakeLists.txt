@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_recording ndtrace_jobs ndtrace_clock)

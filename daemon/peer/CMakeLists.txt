@@ -1,1 +1,0 @@
-ndtrace_library(ndtrace_peer ndtrace_proto)

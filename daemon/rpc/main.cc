@@ -1,0 +1,87 @@
+#include <sys/stat.h>
+
+#include <csignal>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "daemon/clock/probe_service.h"
+#include "daemon/node/monitor/metrics.h"
+#include "daemon/node/node.h"
+#include "daemon/rpc/flags.h"
+#include "daemon/rpc/private_daemon.h"
+#include "daemon/rpc/systemd.h"
+
+namespace ndtrace {
+namespace {
+
+void Log(const std::string& line) { PrintMessage("ndtraced", line); }
+
+std::unique_ptr<MetricsServer> StartMetrics(const std::optional<HostPort>& address, Node& node) {
+  if (!address) return nullptr;
+  auto server = MetricsServer::Start(*address, [&node] {
+    return RenderMetrics(CollectMetrics(node.jobs, node.captures), node.jobs.options().state_dir);
+  });
+  Log(server.ok() ? absl::StrCat("metrics are at http://", (*server)->address().ToString(), "/metrics")
+                  : absl::StrCat("no metrics: ", server.status().message(), "; choose another with --metrics-listen"));
+  return std::move(server).value_or(nullptr);
+}
+
+std::unique_ptr<ProbeService> StartProbes(const PeerOptions& peers) {
+  if (!peers.listen) return nullptr;
+  auto probes = ProbeService::Start(peers.listen->host, peers.listen->port, HostClockId());
+  if (!probes.ok()) Log(absl::StrCat(probes.status().message(), "; clocks will rest on matched operations"));
+  return std::move(probes).value_or(nullptr);
+}
+
+absl::StatusOr<Fd> LockFolderOfFlag(const std::filesystem::path& folder, mode_t mode, const char* flag) {
+  absl::StatusOr<Fd> lock = LockFolder(folder, mode);
+  if (lock.ok()) return lock;
+  return absl::Status(lock.status().code(), absl::StrCat(lock.status().message(), "; choose another with ", flag));
+}
+
+absl::Status Serve(DaemonFlags flags) {
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGTERM);
+  sigaddset(&stop_signals, SIGINT);
+  sigprocmask(SIG_BLOCK, &stop_signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGCHLD, SIG_DFL);
+  RaiseOpenFileLimit();
+  NDT_ASSIGN_OR_RETURN(const Fd runtime_lock, LockFolderOfFlag(flags.runtime_dir, 0755, "--runtime-dir"));
+  NDT_ASSIGN_OR_RETURN(const Fd state_lock, LockFolderOfFlag(flags.state_dir, 0700, "--state-dir"));
+  umask(0077);
+
+  flags.node.state_dir = std::filesystem::absolute(flags.state_dir);
+  flags.node.log = Log;
+  UseWorkerProcesses(flags.digest_memory_mib, flags.node);
+  Node node(flags.node);
+  node.Restore();
+  const std::unique_ptr<MetricsServer> metrics = StartMetrics(flags.metrics, node);
+  const std::unique_ptr<ProbeService> probes = StartProbes(flags.server.peers);
+  flags.server.runtime_dir = flags.runtime_dir;
+  flags.server.probes = probes.get();
+  NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(node, flags.server));
+  if (flags.server.peers.listen && !flags.server.peers.certificates) {
+    Log("the peer port has no certificates, so whoever can reach it can act as any user");
+  }
+  Log("listening in " + flags.runtime_dir);
+  ServeUntilSignal(*server, flags.runtime_dir, stop_signals, Log);
+  return absl::OkStatus();
+}
+
+int Main(int argc, char** argv) {
+  if (const std::optional<int> exit_code = RunIfWorker(argc, argv)) return *exit_code;
+  if (const std::optional<int> exit_code = RunIfPrivateDaemon(argc, argv)) return *exit_code;
+  DaemonFlags flags;
+  if (const std::optional<int> exit_code = ParseFlags(argc, argv, flags)) return *exit_code;
+  const absl::Status status = Serve(std::move(flags));
+  if (!status.ok()) Log(std::string(status.message()));
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace ndtrace
+
+int main(int argc, char** argv) { return ndtrace::Main(argc, argv); }

@@ -1,0 +1,1 @@
+ndtrace_test(daemon/cluster ndtrace_cluster)

@@ -1,0 +1,1 @@
+ndtrace_test(daemon/node ndtrace_node ndtrace_sim)

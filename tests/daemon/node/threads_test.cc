@@ -1,0 +1,85 @@
+// The node's parts, used from many threads at once as the daemon uses them.
+
+#include "daemon/node/monitor/metrics.h"
+#include "tests/daemon/node/scripted_node.h"
+
+namespace ndtrace {
+namespace {
+
+using ThreadsTest = NodeTest;
+
+TEST_F(ThreadsTest, QueriesAreAnsweredWhileAWriteIsStuck) {
+  ScriptedAgent& writer = JoinRecording("job", 0);
+  ScriptedAgent& other = Join("other", 0, kBob);
+  const std::shared_ptr<PartFolder> folder = LockedJob(*node_->jobs.List().front())->running()->folder;
+  writer.step = {{.communicator = 1, .function = pb::FUNCTION_ALL_REDUCE}};
+  std::future<absl::Status> written;
+  {
+    const absl::MutexLock stuck(&folder->manifest_mutex);
+    written = std::async(std::launch::async, [&] { return writer.Send(*node_, writer.NextBatch(now_)); });
+    while (node_->stalls.Snapshot(kAlice, {})->hosts(0).processes(0).ledger().history().empty()) continue;
+    EXPECT_EQ(StateOf(0), pb::PROCESS_RECORDING);
+    EXPECT_EQ(other.Send(*node_, {}), absl::OkStatus());
+    EXPECT_EQ(CollectMetrics(node_->jobs, node_->captures).jobs.size(), 2);
+    EXPECT_EQ(written.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  }
+  EXPECT_EQ(written.get(), absl::OkStatus());
+}
+
+TEST_F(ThreadsTest, RecordingsAreWholeWhileJobsComeAndGo) {
+  options_.max_processes = 6;
+  options_.max_jobs = 4;
+  options_.automatic.threshold = 0.5;
+  Restart();
+  std::atomic<bool> done = false;
+  std::vector<std::thread> threads;
+  const auto repeat = [&](std::function<void()> work) {
+    threads.emplace_back([&done, work = std::move(work)] {
+      for (; !done; std::this_thread::sleep_for(std::chrono::microseconds(200))) work();
+    });
+  };
+  for (int rank = 0; rank < 3; ++rank) {
+    ScriptedAgent& agent = Join("train", rank);
+    repeat([&] { EXPECT_EQ(agent.Send(*node_, agent.NextBatch(now_)), absl::OkStatus()); });
+  }
+  // These record by themselves or change their job's name, and then exit, so that older ones are forgotten.
+  for (const uint64_t first : {1'000'000, 2'000'000}) {
+    repeat([&, instance = first]() mutable {
+      ScriptedAgent agent{.stream = {.uid = kAlice.uid, .pid = static_cast<pid_t>(++instance)}};
+      agent.process.set_instance(instance);
+      agent.process.set_job(absl::StrCat("short", instance % 5));
+      if (instance % 2 == 0) agent.status.set_recording(kSelfStarted), agent.status.set_state(pb::AGENT_RECORDING);
+      agent.Connect(*node_).IgnoreError();
+      agent.process.set_job("renamed");
+      agent.Connect(*node_).IgnoreError();
+      agent.status.set_exiting(true);
+      agent.Send(*node_, agent.NextBatch(now_)).IgnoreError();
+      node_->ingest.Close(agent.stream);
+    });
+  }
+  repeat([&] { node_->Tick(); });
+  repeat([&] { node_->disk.Sweep(kAlice.uid); });
+  repeat([&] { PrepareFetch(node_->jobs, kAlice, {}).IgnoreError(); });
+  repeat([&] { node_->stalls.SaveEvidence(), node_->captures.FindSlowedJobs(); });
+  repeat([&] { node_->stalls.Snapshot(kAlice, {}).IgnoreError(), CollectMetrics(node_->jobs, node_->captures); });
+
+  // The clock stands still, so no deadline passes however slow the threads are.
+  for (int round = 0; round < 10 && !HasFailure(); ++round) {
+    pb::StartRequest start;
+    pb::FetchRequest fetch;
+    *start.mutable_job() = *fetch.mutable_job() = Named("train");
+    EXPECT_EQ(node_->recordings.Start(kAlice, start, {RandomId(), Now()}).value().answered(), 3);
+    EXPECT_EQ(node_->recordings.Stop(kAlice, start.job(), Now()).status(), absl::OkStatus());
+    const PartFiles part = PrepareFetch(node_->jobs, kAlice, fetch).value();
+    for (int rank = 0; rank < 3; ++rank) {
+      const pb::ProcessEntry& entry = part.head.manifest().processes(rank);
+      EXPECT_TRUE(entry.finished());
+      EXPECT_EQ(StoredLaunches(part, agents_[rank]), entry.tallies(0).produced());
+    }
+  }
+  done = true;
+  for (std::thread& thread : threads) thread.join();
+}
+
+}  // namespace
+}  // namespace ndtrace

@@ -1,1 +1,0 @@
-ndtrace_test(daemon/peer ndtrace_peer)

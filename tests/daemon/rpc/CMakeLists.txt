@@ -1,0 +1,1 @@
+ndtrace_test(daemon/rpc ndtrace_rpc ndtrace_cli)

@@ -1,1 +1,0 @@
-ndtrace_test(daemon/server ndtrace_server ndtrace_cli ndtrace_sim)
