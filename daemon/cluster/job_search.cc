@@ -164,7 +164,7 @@ void JoinRecordings(FanOut& fan_out, const std::map<const Peer*, int>& places, c
   AskToFind(fan_out, joined, find);
 }
 
-// The roster's hosts, each asked about the recording. With `given`, no further ones are contacted.
+// Returns the roster's hosts, each asked about the recording. With `given`, no further ones are contacted.
 Peers FollowRoster(FanOut& fan_out, const JobHosts& seen, const pb::Roster& roster, const pb::PeerFind& find,
                    bool given) {
   std::map<const Peer*, int> places;

@@ -22,7 +22,7 @@ absl::StatusOr<std::string> ReadPem(const std::filesystem::path& path) {
   return text.str();
 }
 
-// Empty if all is well.
+// The result is empty if the certificates are valid.
 std::string FaultOfCertificates(const std::filesystem::path& folder) {
   const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> tls(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   // Never asks on the terminal.

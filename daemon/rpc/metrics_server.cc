@@ -129,7 +129,7 @@ class HttpMetricsServer final : public MetricsServer, private httplib::Server {
   const std::function<std::string()> render_;
   HostPort address_;
   std::atomic<bool> stopping_ = false;
-  absl::Mutex mutex_;  // Admits one rendering at a time, so it comes before all the node's locks.
+  absl::Mutex mutex_;  // Admits one rendering at a time. It comes before the node's locks.
   std::string cached_ ABSL_GUARDED_BY(mutex_);
   int64_t cached_until_ns_ ABSL_GUARDED_BY(mutex_) = 0;
   std::thread acceptor_;

@@ -215,8 +215,11 @@ void JobTable::MarkLaunchers(Job& job, uint64_t instance) {
 
 void JobTable::DetectDeaths(Job& job) const {
   std::vector<std::pair<uint64_t, pid_t>> silent;
-  for (const LockedJob locked(job); const auto& [instance, process] : locked->processes) {
-    if (process.MayHaveDied(now())) silent.emplace_back(instance, process.pid);
+  {
+    const LockedJob locked(job);
+    for (const auto& [instance, process] : locked->processes) {
+      if (process.MayHaveDied(now())) silent.emplace_back(instance, process.pid);
+    }
   }
   for (const auto& [instance, pid] : silent) {
     const uint64_t start_ticks = options_.start_ticks(pid);

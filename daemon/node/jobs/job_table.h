@@ -62,7 +62,7 @@ class JobTable {
 
   const NodeOptions options_;
   std::atomic<bool> shutting_down_ = false;
-  // Processes enter and leave a job only while this is held too.
+  // Once the daemon serves, processes enter and leave a job only while this is held too.
   mutable absl::Mutex mutex_;
   JobList jobs_ ABSL_GUARDED_BY(mutex_);
   JobList evicted_ ABSL_GUARDED_BY(mutex_);

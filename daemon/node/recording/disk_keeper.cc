@@ -68,9 +68,12 @@ bool DetachRecording(const NodeOptions& options, const SweptRecording& swept, co
 
 void DiskKeeper::Measure(Job& job) const {
   std::vector<SweptRecording> changed;
-  for (const LockedJob locked(job); Recording & recording : locked->recordings) {
-    if (std::exchange(recording.disk_bytes_exact, true) && recording.ended()) continue;
-    changed.push_back({nullptr, recording.folder, recording.id, recording.disk_bytes});
+  {
+    const LockedJob locked(job);
+    for (Recording& recording : locked->recordings) {
+      if (std::exchange(recording.disk_bytes_exact, true) && recording.ended()) continue;
+      changed.push_back({nullptr, recording.folder, recording.id, recording.disk_bytes});
+    }
   }
   for (const SweptRecording& before : changed) {
     const int64_t bytes =
@@ -89,7 +92,8 @@ void DiskKeeper::Sweep(std::optional<uid_t> starting) {
   next_sweep_at_ = jobs_.now() + kSweepIntervalNs;
   std::vector<SweptRecording> removed, all;
   for (const auto& job : jobs_.TakeEvicted()) {
-    for (const LockedJob locked(*job); const Recording& each : locked->recordings) {
+    const LockedJob locked(*job);
+    for (const Recording& each : locked->recordings) {
       removed.push_back({job, each.folder, each.id, each.disk_bytes});
     }
   }
@@ -99,7 +103,8 @@ void DiskKeeper::Sweep(std::optional<uid_t> starting) {
   const JobList jobs = jobs_.List();
   std::vector<DiskUse> uses;
   for (const auto& job : jobs) {
-    for (const LockedJob locked(*job); const Recording& each : locked->recordings) {
+    const LockedJob locked(*job);
+    for (const Recording& each : locked->recordings) {
       all.push_back({job, each.folder, each.id, each.disk_bytes});
       uses.push_back(UseOf(options, job->id().uid, each));
     }

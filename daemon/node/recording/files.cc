@@ -35,8 +35,11 @@ absl::Status SaveManifest(const NodeOptions& options, Job& job, PartFolder& fold
 void SaveDueManifests(const JobTable& jobs, HostTime time) {
   for (const auto& job : jobs.List()) {
     std::vector<std::shared_ptr<PartFolder>> due;
-    for (const LockedJob locked(*job); const Recording& recording : locked->recordings) {
-      if (recording.save_at && *recording.save_at <= time) due.push_back(recording.folder);
+    {
+      const LockedJob locked(*job);
+      for (const Recording& recording : locked->recordings) {
+        if (recording.save_at && *recording.save_at <= time) due.push_back(recording.folder);
+      }
     }
     for (const auto& folder : due) SaveManifest(jobs.options(), *job, *folder).IgnoreError();
   }
