@@ -1,7 +1,20 @@
+include(cmake/order.cmake)
+add_custom_target(include-order ALL COMMAND ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/order.cmake)
+
 # ndtrace_library(NAME DEPS...) makes one static library of the current folder's .cc files, main.cc aside.
 function(ndtrace_library name)
   file(GLOB sources CONFIGURE_DEPENDS *.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
   add_library(${name} STATIC ${sources})
   target_link_libraries(${name} PUBLIC ${ARGN})
+  file(RELATIVE_PATH user ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  foreach(dependency IN LISTS ARGN)
+    if(NOT dependency MATCHES "^(ndtrace|agent)_")
+      continue()
+    endif()
+    # This fails for a library that is defined later.
+    get_target_property(used ${dependency} SOURCE_DIR)
+    file(RELATIVE_PATH used ${PROJECT_SOURCE_DIR} ${used})
+    ndtrace_check_order(${user} ${used})
+  endforeach()
 endfunction()

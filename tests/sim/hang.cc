@@ -59,15 +59,15 @@ class HangRun {
 
  private:
   // A communicator, the sender and receiver or else -1, and the place in their order.
-  using Meeting = std::tuple<uint64_t, int, int, uint64_t>;
-  struct Attendance {
+  using CollectiveKey = std::tuple<uint64_t, int, int, uint64_t>;
+  struct Participants {
     size_t started = 0;
     std::pair<uint8_t, uint64_t> call;
     bool disputed = false;
   };
   struct Task {
     std::vector<Operation> operations;
-    std::vector<Meeting> meetings;
+    std::vector<CollectiveKey> collectives;
     bool started = false;
     bool done = false;
   };
@@ -109,8 +109,9 @@ class HangRun {
         operation.sequence = counts[{operation.communicator, operation.function, pairs ? operation.peer : -1}]++;
         std::pair ends(communicator.RankOf(rank), operation.peer);
         if (operation.function == pb::FUNCTION_RECV) std::swap(ends.first, ends.second);
-        task.meetings.push_back(pairs ? Meeting{communicator.hash, ends.first, ends.second, operation.sequence}
-                                      : Meeting{communicator.hash, -1, -1, counts[{operation.communicator, -1, -1}]++});
+        task.collectives.push_back(
+            pairs ? CollectiveKey{communicator.hash, ends.first, ends.second, operation.sequence}
+                  : CollectiveKey{communicator.hash, -1, -1, counts[{operation.communicator, -1, -1}]++});
       }
     }
   }
@@ -135,12 +136,12 @@ class HangRun {
   bool CanEnd(int rank, const Task& task) {
     for (size_t i = 0; i < task.operations.size(); ++i) {
       const Operation& operation = task.operations[i];
-      const Attendance& attendance = attendances_[task.meetings[i]];
+      const Participants& participants = participants_[task.collectives[i]];
       const bool buffered = operation.function == pb::FUNCTION_SEND && operation.bytes <= kSendBufferBytes;
       const bool met =
           IsPointToPoint(operation.function)
-              ? buffered || attendance.started == 2
-              : attendance.started == CommunicatorOf(rank, operation).members.size() && !attendance.disputed;
+              ? buffered || participants.started == 2
+              : participants.started == CommunicatorOf(rank, operation).members.size() && !participants.disputed;
       if (!met) return false;
     }
     return true;
@@ -153,10 +154,10 @@ class HangRun {
       Task& task = runner.tasks[at];
       if (task.done || (!task.started && !IsReady(rank, at))) continue;
       for (size_t i = 0; !task.started && i < task.operations.size(); ++i) {
-        Attendance& attendance = attendances_[task.meetings[i]];
+        Participants& participants = participants_[task.collectives[i]];
         const std::pair call(task.operations[i].function, task.operations[i].bytes);
-        attendance.disputed |= std::exchange(attendance.call, call) != call && attendance.started > 0;
-        ++attendance.started;
+        participants.disputed |= std::exchange(participants.call, call) != call && participants.started > 0;
+        ++participants.started;
       }
       task.done = !runner.HasFault(at, HangFault::kStuckKernel, HangFault::kStuckKernel) && CanEnd(rank, task);
       moved |= !std::exchange(task.started, true) || task.done;
@@ -167,7 +168,7 @@ class HangRun {
 
   const Job& job_;
   std::vector<Runner> runners_;
-  absl::flat_hash_map<Meeting, Attendance> attendances_;
+  absl::flat_hash_map<CollectiveKey, Participants> participants_;
 };
 
 }  // namespace
