@@ -3,8 +3,7 @@
 
 #include "base/status.h"
 #include "cli/commands.h"
-#include "cli/doctor/hosts.h"
-#include "cli/doctor/libraries.h"
+#include "cli/doctor/check.h"
 
 namespace ndtrace {
 namespace {

@@ -77,9 +77,7 @@ std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const
 
 void AddRuntimeDirOption(CLI::App& sub, std::filesystem::path& runtime_dir) {
   runtime_dir = kDefaultRuntimeDir;
-  sub.add_option_function<std::string>(
-         "--runtime-dir", [&](const std::string& text) { runtime_dir = text; },
-         "Where the daemon's sockets are (default /run/ndtrace)")
+  sub.add_option("--runtime-dir", runtime_dir, "Where the daemon's sockets are (default /run/ndtrace)")
       ->envname("NDTRACE_RUNTIME_DIR");
 }
 
@@ -116,9 +114,7 @@ void AddRecordingOptions(CLI::App& sub, pb::Level& level, RecordingLength& lengt
 }
 
 void AddOutputOption(CLI::App& sub, std::filesystem::path& output) {
-  sub.add_option_function<std::string>(
-      "-o,--output", [&](const std::string& text) { output = text; },
-      "The capture's folder (default: a new one in the working directory)");
+  sub.add_option("-o,--output", output, "The capture's folder (default: a new one in the working directory)");
 }
 
 absl::StatusOr<std::vector<int>> ParseFetchedRanks(const std::string& text) {
@@ -200,9 +196,7 @@ absl::StatusOr<std::string> CheckedMesh(const std::string& text) {
 }
 
 void AddTimelineOptions(CLI::App& sub, std::filesystem::path& capture, TimelineOptions& options) {
-  sub.add_option_function<std::string>(
-         "capture", [&](const std::string& text) { capture = text; }, "The capture's folder")
-      ->required();
+  sub.add_option("capture", capture, "The capture's folder")->required();
   AddParsed(sub, "--mesh", options.mesh, CheckedMesh, "The job's axes, slowest-varying first, such as pp=2,dp=4,tp=8");
   sub.add_option_function<uint32_t>(
       "--attempt", [&](uint32_t attempt) { options.attempt = attempt; },
@@ -230,10 +224,7 @@ void AddExportCommand(CLI::App& app, Command& command) {
                                                   "Write a timeline for Perfetto, or tables as Parquet", RunExport);
   ExportOptions& output = options.output;
   AddTimelineOptions(sub, options.capture, options.timeline);
-  sub.add_option_function<std::string>(
-         "-o,--output", [&output](const std::string& text) { output.path = text; },
-         "The file, or for Parquet the folder")
-      ->required();
+  sub.add_option("-o,--output", output.path, "The file, or for Parquet the folder")->required();
   AddParsed(sub, "--format", options.format, ParseExportFormat,
             "perfetto, json or parquet (default: by the file's extension)");
   AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp or tp");

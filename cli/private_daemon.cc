@@ -5,13 +5,25 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/system.h"
-#include "cli/shared_folder.h"
 
 namespace ndtrace {
+namespace {
+
+// See Manifest.launch.
+std::string LaunchName() {
+  // Not Slurm's step, since some launchers make one for each node.
+  for (const char* name : {"NDTRACE_JOB", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != '\0') return value;
+  }
+  return "";
+}
+
+}  // namespace
 
 PrivateDaemon::~PrivateDaemon() {
   shutdown(socket_.get(), SHUT_RDWR);

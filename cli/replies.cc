@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -226,11 +227,10 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   text += automatic.Text();
   if (any_stopped)
     text += "A stopped rank records nothing, but CUPTI stays loaded in it, which slows launches a little.\n";
-  std::vector<int> claimed(job.ranks().begin(), job.ranks().end());
-  std::sort(claimed.begin(), claimed.end());
+  std::set<int> claimed;
   std::vector<int> repeated;
-  for (size_t i = 1; i < claimed.size(); ++i) {
-    if (claimed[i] == claimed[i - 1]) repeated.push_back(claimed[i]);
+  for (const int rank : job.ranks()) {
+    if (!claimed.insert(rank).second) repeated.push_back(rank);
   }
   if (!repeated.empty())
     absl::StrAppend(&text, "More than one process claims rank ", FormatNumberList(repeated), ".\n");

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -11,12 +12,15 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "cli/commands.h"
 #include "cli/private_daemon.h"
-#include "cli/shared_folder.h"
+#include "daemon/store/capture.h"
 #include "daemon/store/download.h"
+#include "daemon/store/membership.h"
 
 namespace ndtrace {
 namespace {
@@ -25,6 +29,9 @@ namespace {
 constexpr int kExitCannotRun = 126;
 constexpr int kExitNotFound = 127;
 constexpr int kExitSignalBase = 128;
+// The job's nodes stay allocated while one of them waits or computes.
+constexpr uint32_t kMostRanksToReport = 256;
+constexpr int64_t kOtherNodesWaitNs = 5 * kSecond;
 
 void TellUser(const std::string& line) { PrintMessage("ndtrace-cli", line); }
 
@@ -134,6 +141,29 @@ absl::StatusOr<RunOutcome> RecordCommand(const RunOptions& options, const std::f
   const absl::StatusOr<bool> recorded = daemon.Stop();
   if (!recorded.ok()) TellUser(absl::StrCat(recorded.status().message(), ", so the capture may lack its end"));
   return RunOutcome{*exit_code, true, recorded.value_or(true)};
+}
+
+bool HasEndedWithDigests(const Part& part) {
+  return part.manifest.end_ns() != 0 &&
+         std::ranges::none_of(part.processes, [](const ProcessFiles& files) { return files.digest.empty(); });
+}
+
+// Several runs, each on a node of its own, may write into one folder. This tells whether the one that has just finished
+// the part `own` is to print the report. If it is, this first gives the other nodes a few seconds to finish theirs.
+bool AwaitTurnToReport(const std::filesystem::path& folder, const pb::Manifest& own) {
+  const ClaimedRanks claimed = ClaimedRanksOf(own);
+  if (claimed.world_size != 0 && claimed.ranks.size() >= claimed.world_size) return true;
+  if (claimed.world_size > kMostRanksToReport || (!claimed.ranks.empty() && !claimed.ranks.contains(0))) return false;
+  for (const int64_t deadline_ns = MonotonicNs() + kOtherNodesWaitNs;; absl::SleepFor(absl::Milliseconds(200))) {
+    const absl::StatusOr<Capture> capture = OpenCapture(folder);
+    if (!capture.ok()) return true;  // The report says why.
+    const std::vector<Part>& parts = capture->parts;
+    const auto is_own = [&](const Part& part) { return part.manifest.part() == own.part(); };
+    // Without ranks, the first part's run takes it.
+    if (claimed.ranks.empty() ? !is_own(parts.front()) : std::ranges::none_of(parts, is_own)) return false;
+    const auto ready = [&](const Part& part) { return is_own(part) || HasEndedWithDigests(part); };
+    if (std::ranges::all_of(parts, ready) || MonotonicNs() >= deadline_ns) return true;
+  }
 }
 
 // No failure of this may change the command's exit code.

@@ -26,16 +26,16 @@ std::string JobInLog(const pb::JobSelector& job) {
 }
 
 void AutomaticCapture::Poll() {
+  const auto& log = node_.jobs.options().log;
   for (const auto& [request, step_ns] : node_.captures.FindSlowedJobs()) {
     const absl::Status status = Begin(request, step_ns);
     if (status.ok()) continue;
-    node_.jobs.options().log(
-        absl::StrCat(JobInLog(request.job()), " has slowed, but is not recorded: ", status.message()));
+    log(absl::StrCat(JobInLog(request.job()), " has slowed, but is not recorded: ", status.message()));
   }
   for (const auto& [request, step_ns] : node_.captures.FindDueSamples()) {
     const absl::Status status = Begin(request, step_ns);
     if (status.ok() || absl::IsAlreadyExists(status)) continue;
-    node_.jobs.options().log(absl::StrCat(JobInLog(request.job()), " is not sampled: ", status.message()));
+    log(absl::StrCat(JobInLog(request.job()), " is not sampled: ", status.message()));
   }
   for (auto it = running_.begin(); it != running_.end();) {
     const bool ended = HasEnded(*it);
@@ -57,10 +57,10 @@ absl::Status AutomaticCapture::Begin(const pb::StartRequest& request, int64_t st
 }
 
 bool AutomaticCapture::HasEnded(Running& running) {
-  const bool overdue = node_.jobs.now() >= running.deadline;
-  if (!overdue && (node_.jobs.now() < running.ask_hosts_at || node_.recordings.IsRunning(running.recording)))
-    return false;
-  running.ask_hosts_at = node_.jobs.now() + kAskHostsEveryNs;
+  const HostTime now = node_.jobs.now();
+  const bool overdue = now >= running.deadline;
+  if (!overdue && (now < running.ask_hosts_at || node_.recordings.IsRunning(running.recording))) return false;
+  running.ask_hosts_at = now + kAskHostsEveryNs;
   // If no host can be asked, the fetch says why.
   return AsOwnerOf(running.job).StopIfComplete(running.job, running.recording, overdue).value_or(true);
 }

@@ -8,12 +8,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
-#include "base/text.h"
 
 namespace ndtrace {
 namespace {
 
-// Longer than the lead and a host's own waits for its agents.
+// Longer than ndtraced's --lead plus a host's own waits for its agents.
 constexpr int64_t kAgentsWorkNs = 15 * kSecond;
 constexpr int64_t kSnapshotWorkNs = 1500 * kMillisecond;
 constexpr int64_t kDefaultFetchTimeoutNs = 300 * kSecond;
@@ -23,11 +22,6 @@ pb::PeerRequest IdentityOf(const Caller& caller) {
   request.set_uid(caller.uid);
   request.set_admin(caller.admin);
   return request;
-}
-
-Peers WithoutFailed(Peers peers) {
-  std::erase_if(peers, [](const Peer* peer) { return !peer->status.ok(); });
-  return peers;
 }
 
 absl::Status FailureOf(const Peer& peer) {

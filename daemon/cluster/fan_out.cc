@@ -20,6 +20,15 @@ std::vector<HostPort> EndpointsOf(const Peers& peers) {
   return endpoints;
 }
 
+void StoreReply(Peer& peer, absl::StatusOr<pb::PeerReply> reply) {
+  peer.asked = true;
+  peer.answered = reply.ok();
+  peer.status =
+      reply.ok() ? absl::Status(static_cast<absl::StatusCode>(reply->code()), reply->problem()) : reply.status();
+  peer.reply = std::move(reply).value_or(pb::PeerReply());
+  if (peer.answered) peer.target.name = peer.reply.host();
+}
+
 }  // namespace
 
 FanOut::FanOut(const PeerOptions& options, LocalPeer local, std::unique_ptr<PeerLinks> links, pb::PeerRequest identity)
@@ -68,15 +77,6 @@ Peers FanOut::AddWithSelf(const std::vector<std::string>& names) {
     std::ranges::copy_if(each, std::back_inserter(all), [&](Peer* peer) { return seen.insert(peer).second; });
   }
   return all;
-}
-
-void FanOut::StoreReply(Peer& peer, absl::StatusOr<pb::PeerReply> reply) {
-  peer.asked = true;
-  peer.answered = reply.ok();
-  peer.status =
-      reply.ok() ? absl::Status(static_cast<absl::StatusCode>(reply->code()), reply->problem()) : reply.status();
-  peer.reply = std::move(reply).value_or(pb::PeerReply());
-  if (peer.answered) peer.target.name = peer.reply.host();
 }
 
 void FanOut::Ask(const Peers& peers, const std::function<void(const Peer&, pb::PeerRequest&)>& fill, int64_t work_ns) {

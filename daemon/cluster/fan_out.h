@@ -9,12 +9,29 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "base/times.h"
 #include "daemon/cluster/directory.h"
-#include "daemon/cluster/links.h"
+#include "proto/control.pb.h"
 
 namespace ndtrace {
+
+// Connections to other daemons, for one request. A method makes all its calls at once and on the calling thread, and
+// returns when each has ended. `index` is a position in `endpoints`.
+class PeerLinks {
+ public:
+  virtual ~PeerLinks() = default;
+
+  // `make` is called just before a request is sent, and `take` as soon as its reply is seen.
+  virtual void Ask(const std::vector<HostPort>& endpoints, int64_t timeout_ns,
+                   const std::function<pb::PeerRequest(size_t index)>& make,
+                   const std::function<void(size_t index, absl::StatusOr<pb::PeerReply>)>& take) = 0;
+
+  // If `take` returns false, all the calls are cancelled. `end` is called once for each.
+  virtual void Fetch(const std::vector<HostPort>& endpoints, int64_t timeout_ns, const pb::PeerRequest& request,
+                     const std::function<bool(size_t index, pb::FetchChunk&)>& take,
+                     const std::function<void(size_t index, const absl::Status&)>& end) = 0;
+};
 
 // A daemon that takes part in a request, and the result of the latest call to it.
 struct Peer {
@@ -31,6 +48,11 @@ struct Peer {
 };
 
 using Peers = std::vector<Peer*>;
+
+inline Peers WithoutFailed(Peers peers) {
+  std::erase_if(peers, [](const Peer* peer) { return !peer->status.ok(); });
+  return peers;
+}
 
 // The coordinating daemon, which answers without a network.
 struct LocalPeer {
@@ -67,7 +89,6 @@ class FanOut {
 
  private:
   bool IsSelf(const std::string& name) const;
-  void StoreReply(Peer& peer, absl::StatusOr<pb::PeerReply> reply);
 
   const PeerOptions& options_;
   const LocalPeer local_;

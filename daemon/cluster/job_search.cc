@@ -138,13 +138,13 @@ Peer* HostWithWantedRecording(const Peers& hosts, const pb::PeerFind& find) {
   const auto order = [&](const Peer* peer) {
     return std::pair(find.purpose() == pb::PeerFind::STOP && !FoundOn(peer).running(), FoundOn(peer).age_ns());
   };
-  Peer* lead = nullptr;
+  Peer* holder = nullptr;
   for (Peer* peer : hosts) {
     const uint64_t id = FoundOn(peer).recording();
     if (id == 0 || (find.recording() != 0 && id != find.recording())) continue;
-    if (lead == nullptr || (id != FoundOn(lead).recording() && order(peer) < order(lead))) lead = peer;
+    if (holder == nullptr || (id != FoundOn(holder).recording() && order(peer) < order(holder))) holder = peer;
   }
-  return lead;
+  return holder;
 }
 
 bool HasSelfStartedRecording(const Peer* peer) { return FoundOn(peer).recording() != 0 && !FoundOn(peer).has_place(); }
@@ -159,9 +159,7 @@ void JoinRecordings(FanOut& fan_out, const std::map<const Peer*, int>& places, c
     *join.mutable_roster() = roster;
     join.set_place(places.at(&peer));
   });
-  Peers joined = peers;
-  std::erase_if(joined, [](const Peer* peer) { return !peer->status.ok(); });
-  AskToFind(fan_out, joined, find);
+  AskToFind(fan_out, WithoutFailed(peers), find);
 }
 
 // Returns the roster's hosts, each asked about the recording. With `given`, no further ones are contacted.
@@ -246,21 +244,19 @@ absl::StatusOr<JobHosts> FindRecording(FanOut& fan_out, const pb::JobSelector& j
   find.set_recording(id);
   bool guessed = false;
   NDT_ASSIGN_OR_RETURN(JobHosts seen, SearchHosts(fan_out, find, guessed));
-  Peer* lead = HostWithWantedRecording(seen.hosts, find);
-  if (lead == nullptr) {
-    const std::string name = Printable(seen.job.name().substr(0, 100));
-    return WithFailedHosts(id != 0 ? absl::NotFoundError(absl::StrFormat("job '%s' has no recording %016x", name, id))
-                                   : absl::FailedPreconditionError(absl::StrCat(
-                                         "job '", name, "' has no recording; begin one with `ndtrace-cli start`")),
-                           seen.failed);
+  Peer* holder = HostWithWantedRecording(seen.hosts, find);
+  if (holder == nullptr) {
+    const std::string none = absl::StrCat("job '", Printable(seen.job.name().substr(0, 100)), "' has no recording");
+    if (id != 0) return WithFailedHosts(absl::NotFoundError(absl::StrFormat("%s %016x", none, id)), seen.failed);
+    return WithFailedHosts(absl::FailedPreconditionError(none + "; begin one with `ndtrace-cli start`"), seen.failed);
   }
   Peers peers;
-  if (HasSelfStartedRecording(lead)) {
+  if (HasSelfStartedRecording(holder)) {
     std::erase_if(seen.hosts, [](const Peer* peer) { return !HasSelfStartedRecording(peer); });
     if (id == 0) DropEarlierJobs(seen.hosts);
     // The first host keeps its id, so that a snapshot taken there earlier is still of this recording.
     find.set_recording(id != 0 ? id : FoundOn(seen.hosts.front()).recording());
-    if (id != 0 && !FoundOn(lead).running()) seen.hosts = {lead};
+    if (id != 0 && !FoundOn(holder).running()) seen.hosts = {holder};
     pb::Roster roster = RosterOf(seen);
     roster.set_joined(true);
     // The agents of a silent host are recording all the same.
@@ -271,14 +267,14 @@ absl::StatusOr<JobHosts> FindRecording(FanOut& fan_out, const pb::JobSelector& j
     peers = seen.hosts;
     if (roster.entries_size() > peers.size()) peers.insert(peers.end(), seen.failed.begin(), seen.failed.end());
   } else {
-    find.set_recording(FoundOn(lead).recording());
-    if (!lead->local) {
+    find.set_recording(FoundOn(holder).recording());
+    if (!holder->local) {
       pb::PeerFind with_roster = find;
       with_roster.set_with_roster(true);
-      AskToFind(fan_out, {lead}, with_roster);
-      if (!lead->status.ok()) return WithFailedHosts(absl::UnavailableError("try again"), {lead});
+      AskToFind(fan_out, {holder}, with_roster);
+      if (!holder->status.ok()) return WithFailedHosts(absl::UnavailableError("try again"), {holder});
     }
-    peers = FollowRoster(fan_out, seen, pb::Roster(FoundOn(lead).roster()), find, !job.hosts().empty());
+    peers = FollowRoster(fan_out, seen, pb::Roster(FoundOn(holder).roster()), find, !job.hosts().empty());
   }
 
   JobHosts found{.job = seen.job, .recording = find.recording()};

@@ -13,12 +13,12 @@ void StepCounter::Add(const Operation& operation) {
   if (!SpanOperation{.bytes = operation.bytes}.large()) return;
   history_.push_back(OperationToken(operation.communicator, operation.function, operation.peer, operation.bytes));
   if (pattern_.EndsRepetition(history_.back(), matched_)) {
-    pace_.repeated += pace_.period;
-    const int64_t time_ns = std::clamp<int64_t>(operation.time_ns, pace_.stepped_ns, kMaxTime);
-    const int64_t took_ns = pace_.stepped_ns == 0 ? 0 : std::min(time_ns - pace_.stepped_ns, kMaxDuration);
+    progress_.repeated += progress_.period;
+    const int64_t time_ns = std::clamp<int64_t>(operation.time_ns, progress_.stepped_ns, kMaxTime);
+    const int64_t took_ns = progress_.stepped_ns == 0 ? 0 : std::min(time_ns - progress_.stepped_ns, kMaxDuration);
     // A host that runs ahead of its GPU enqueues in bursts.
-    pace_.step_ns += (took_ns - pace_.step_ns) / (pace_.step_ns == 0 ? 1 : 4);
-    pace_.stepped_ns = time_ns;
+    progress_.step_ns += (took_ns - progress_.step_ns) / (progress_.step_ns == 0 ? 1 : 4);
+    progress_.stepped_ns = time_ns;
   }
   if (history_.size() < search_at_) return;
   UpdatePattern();
@@ -28,7 +28,7 @@ void StepCounter::Add(const Operation& operation) {
 
 void StepCounter::Mark() {
   mark_ = dropped_ + history_.size();
-  pace_.repeated_at_mark = pace_.repeated;
+  progress_.repeated_at_mark = progress_.repeated;
 }
 
 void StepCounter::UpdatePattern() {
@@ -36,10 +36,10 @@ void StepCounter::UpdatePattern() {
   if (found.IsRotationOf(pattern_)) return;
   pattern_ = std::move(found);
   matched_ = 0;
-  pace_ = {.period = pattern_.size(), .repeated = repeated_before_, .repeated_at_mark = pace_.repeated_at_mark};
+  progress_ = {.period = pattern_.size(), .repeated = repeated_before_, .repeated_at_mark = progress_.repeated_at_mark};
   for (size_t i = 0; i < history_.size(); ++i) {
-    if (pattern_.EndsRepetition(history_[i], matched_)) pace_.repeated += pace_.period;
-    if (dropped_ + i + 1 == mark_) pace_.repeated_at_mark = pace_.repeated;
+    if (pattern_.EndsRepetition(history_[i], matched_)) progress_.repeated += progress_.period;
+    if (dropped_ + i + 1 == mark_) progress_.repeated_at_mark = progress_.repeated;
   }
 }
 
@@ -48,7 +48,7 @@ void StepCounter::DropOldest() {
   history_.erase(history_.begin(), history_.begin() + count);
   dropped_ += count;
   const uint64_t kept = pattern_.FindRepetitions(history_).size() * pattern_.size();
-  repeated_before_ = pace_.repeated - std::min(pace_.repeated, kept);
+  repeated_before_ = progress_.repeated - std::min(progress_.repeated, kept);
 }
 
 }  // namespace ndtrace

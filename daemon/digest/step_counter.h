@@ -11,7 +11,7 @@ namespace ndtrace {
 
 // How far a process has come, inferred from the repetition of its large NCCL operations. Progress is kept in
 // operations, which stay comparable when the period turns out to be longer than it seemed.
-struct Pace {
+struct StepProgress {
   uint64_t period = 0;            // Operations in a step; 0 while none repeat.
   uint64_t repeated = 0;          // Operations in whole steps, since the process began.
   uint64_t repeated_at_mark = 0;  // The same at the latest StepCounter::Mark.
@@ -35,7 +35,7 @@ class StepCounter {
   void Add(const Operation& operation);
   void Mark();
 
-  const Pace& pace() const { return pace_; }
+  const StepProgress& progress() const { return progress_; }
 
  private:
   // Looks for the pattern again, and counts the history anew if it has changed.
@@ -52,7 +52,7 @@ class StepCounter {
   RepeatingPattern pattern_;
   size_t matched_ = 0;
 
-  Pace pace_;
+  StepProgress progress_;
 };
 
 }  // namespace ndtrace

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <functional>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "daemon/import/json.h"

@@ -4,7 +4,6 @@
 #include <cerrno>
 #include <cstdlib>
 #include <map>
-#include <random>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -12,9 +11,9 @@
 #include "absl/synchronization/mutex.h"
 #include "base/parallel.h"
 #include "base/status.h"
+#include "base/system.h"
 #include "daemon/import/numbering.h"
 #include "daemon/import/rank_writer.h"
-#include "daemon/import/read_trace.h"
 #include "daemon/store/capture.h"
 
 namespace ndtrace {
@@ -25,11 +24,6 @@ namespace fs = std::filesystem;
 absl::Status FileError(const std::error_code& error, std::string_view action, const fs::path& path) {
   if (!error) return absl::OkStatus();
   return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot ", std::string(action), " ", path.string()));
-}
-
-uint64_t RandomId() {
-  std::random_device device;
-  return (uint64_t{device()} << 32 | device()) | 1;
 }
 
 // A hidden folder within the output. Whatever was made for it is removed unless the import has put parts there.
@@ -53,8 +47,7 @@ class Staging {
     for (fs::path path = output_; path.has_relative_path() && !fs::exists(path, error); path = path.parent_path()) {
       if (!fs::is_symlink(path, error)) made_.push_back(path);
     }
-    fs::create_directories(output_, error);
-    NDT_RETURN_IF_ERROR(FileError(error, "make the folder", output_));
+    NDT_RETURN_IF_ERROR(MakeFolders(output_));
     std::string name = output_ / ".import-XXXXXX";
     if (mkdtemp(name.data()) == nullptr) return FileError({errno, std::generic_category()}, "write in", output_);
     folder_ = name;

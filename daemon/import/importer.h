@@ -62,4 +62,8 @@ struct Importer {
 
 std::span<const Importer> RegisteredImporters();
 
+// Has the importer that recognises the file read it.
+absl::StatusOr<Trace> ReadTrace(const TraceInput& input, std::span<const Importer> importers);
+absl::StatusOr<Trace> ReadTraceFile(const std::filesystem::path& path, std::span<const Importer> importers);
+
 }  // namespace ndtrace

@@ -11,18 +11,17 @@ namespace {
 
 // One segment holds it all, since nothing is ever removed from an imported capture.
 constexpr Spool::Options kOneSegment{.segment_bytes = UINT64_MAX};
+constexpr size_t kImportBlockRows = 16'384;
 
 template <typename Row>
-absl::Status AppendInBlocks(Spool& spool, const std::vector<Row>& rows, size_t block_rows, auto encode) {
-  for (size_t first = 0; first < rows.size(); first += block_rows) {
+absl::Status AppendInBlocks(Spool& spool, const std::vector<Row>& rows, auto encode) {
+  for (size_t first = 0; first < rows.size(); first += kImportBlockRows) {
     pb::Records records;
-    encode(std::span(rows).subspan(first, std::min(block_rows, rows.size() - first)), records);
+    encode(std::span(rows).subspan(first, std::min(kImportBlockRows, rows.size() - first)), records);
     NDT_RETURN_IF_ERROR(spool.Append(records, 0));
   }
   return absl::OkStatus();
 }
-
-constexpr size_t kImportBlockRows = 16'384;
 
 void EncodeRanges(std::span<const Range> ranges, const NameTable& names, pb::RangeEvents& columns) {
   absl::flat_hash_map<uint32_t, uint32_t> ids;
@@ -51,13 +50,12 @@ absl::StatusOr<WrittenRank> WriteRankRecords(const std::filesystem::path& folder
   std::ranges::stable_sort(rank.activities, {}, &Activity::start);
   std::ranges::stable_sort(rank.launches, {}, &Launch::time_ns);
   Spool spool(folder, definitions, kOneSegment);
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.launches, kImportBlockRows, [](auto rows, pb::Records& records) {
-    EncodeRows(rows, *records.mutable_launches());
-  }));
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.activities, kImportBlockRows, [](auto rows, pb::Records& records) {
+  NDT_RETURN_IF_ERROR(AppendInBlocks(
+      spool, rank.launches, [](auto rows, pb::Records& records) { EncodeRows(rows, *records.mutable_launches()); }));
+  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.activities, [](auto rows, pb::Records& records) {
     EncodeRows(rows, *records.mutable_device()->mutable_activities());
   }));
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.ranges, kImportBlockRows, [&](auto rows, pb::Records& records) {
+  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.ranges, [&](auto rows, pb::Records& records) {
     EncodeRanges(rows, rank.range_names, *records.mutable_ledger()->mutable_ranges());
   }));
 
@@ -94,10 +92,10 @@ absl::Status WriteCalls(const std::filesystem::path& folder, const RankCalls& ra
   Definitions definitions;
   NDT_RETURN_IF_ERROR(definitions.Merge(meta));
   Spool spool(folder, definitions, kOneSegment, /*first_segment=*/1);
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, operations, kImportBlockRows, [](auto rows, pb::Records& records) {
+  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, operations, [](auto rows, pb::Records& records) {
     EncodeRows(rows, *records.mutable_ledger()->mutable_operations());
   }));
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, sites, kImportBlockRows, [](auto rows, pb::Records& records) {
+  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, sites, [](auto rows, pb::Records& records) {
     EncodeRows(rows, *records.mutable_ledger()->mutable_call_sites());
   }));
 

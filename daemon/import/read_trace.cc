@@ -1,5 +1,3 @@
-#include "daemon/import/read_trace.h"
-
 #include <zlib.h>
 
 #include <cerrno>
@@ -8,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "daemon/import/importer.h"
 
 namespace ndtrace {
 namespace {

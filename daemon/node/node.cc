@@ -1,7 +1,6 @@
 #include "daemon/node/node.h"
 
 #include "daemon/node/recording/files.h"
-#include "daemon/node/recording/restore.h"
 
 namespace ndtrace {
 

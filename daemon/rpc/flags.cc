@@ -25,19 +25,22 @@ class ConfigWithoutBom : public CLI::ConfigTOML {
   }
 };
 
-gid_t GroupId(const std::string& name) {
+absl::StatusOr<gid_t> ParseGroup(const std::string& name) {
   if (const group* found = getgrnam(name.c_str())) return found->gr_gid;
-  gid_t id = 0;
-  if (!absl::SimpleAtoi(name, &id)) {
-    throw CLI::ValidationError("--admin-group", "there is no group '" + name + "'; give a group's name or number");
-  }
-  return id;
+  if (gid_t id = 0; absl::SimpleAtoi(name, &id)) return id;
+  return absl::InvalidArgumentError("there is no group '" + name + "'; give a group's name or number");
 }
 
 template <typename Value>
 Value Checked(const char* flag, absl::StatusOr<Value> value) {
   if (!value.ok()) throw CLI::ValidationError(flag, absl::StrCat(value.status().message()));
   return *std::move(value);
+}
+
+// Adds an option whose text `parse` turns into `target`, or into a usage error.
+CLI::Option* AddParsed(CLI::App& app, const char* flag, auto& target, auto parse, const char* help) {
+  const auto take = [=, &target](const std::string& text) { target = Checked(flag, parse(text)); };
+  return app.add_option_function<std::string>(flag, take, help);
 }
 
 absl::StatusOr<HostPort> ParseListenAddress(const std::string& text, uint16_t default_port) {
@@ -64,12 +67,9 @@ CLI::Option* AddDuration(CLI::App& app, const char* flag, Target& target, const 
 
 void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
   using Words = std::vector<std::string>;
-  app.add_option_function<std::string>(
-      "--peer-listen",
-      [&](const std::string& text) {
-        peers.listen = Checked("--peer-listen", ParseListenAddress(text, kDefaultPeerPort));
-      },
-      "Serve other daemons at this address, such as 0.0.0.0 or 10.1.0.5:7437 (default: nowhere)");
+  const auto parse_listen = [](const std::string& text) { return ParseListenAddress(text, kDefaultPeerPort); };
+  AddParsed(app, "--peer-listen", peers.listen, parse_listen,
+            "Serve other daemons at this address, such as 0.0.0.0 or 10.1.0.5:7437 (default: nowhere)");
   // A file of options gives a list as several words.
   app.add_option_function<Words>(
       "--peers", [&](const Words& words) { peers.hosts = Checked("--peers", ReadHosts(absl::StrJoin(words, ","))); },
@@ -82,10 +82,8 @@ void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
          },
          "Also allow the hosts in these, such as 10.1.0.0/16, when --hosts or Slurm names them")
       ->delimiter(',');
-  app.add_option_function<std::string>(
-      "--certificates",
-      [&](const std::string& folder) { peers.certificates = Checked("--certificates", LoadCertificates(folder)); },
-      "The folder with ca.crt, node.crt and node.key");
+  AddParsed(app, "--certificates", peers.certificates, LoadCertificates,
+            "The folder with ca.crt, node.crt and node.key");
   app.add_flag("--peer-plain-text", peers.plain_text,
                "Do without certificates. Whoever can reach the peer port can then act as any user");
   app.add_flag("--peer-admins", peers.admins, "Let other hosts' administrators see and control every job here");
@@ -120,18 +118,15 @@ absl::StatusOr<double> ParseThreshold(const std::string& text) {
 }
 
 void AddMonitoringOptions(CLI::App& app, DaemonFlags& flags) {
-  app.add_option_function<std::string>(
-         "--metrics-listen",
-         [&](const std::string& text) { flags.metrics = Checked("--metrics-listen", ParseMetricsAddress(text)); },
-         "Serve Prometheus metrics at this address, or off (default 127.0.0.1:9437)")
+  AddParsed(app, "--metrics-listen", flags.metrics, ParseMetricsAddress,
+            "Serve Prometheus metrics at this address, or off (default 127.0.0.1:9437)")
       ->envname("NDTRACE_METRICS_LISTEN");
   AddDuration(app, "--stall-after", flags.node.least_stall_ns,
               "The shortest silence of a job that can be a stall (default 20s)", "give at least 2s", kLeastHangNs);
   AutomaticOptions& automatic = flags.node.automatic;
-  CLI::Option* enabled = app.add_option_function<std::string>(
-      "--auto-capture",
-      [&](const std::string& text) { automatic.threshold = Checked("--auto-capture", ParseThreshold(text)); },
-      "Record a job and keep the report when its step time rises by this much, such as 25% (default: never)");
+  CLI::Option* enabled =
+      AddParsed(app, "--auto-capture", automatic.threshold, ParseThreshold,
+                "Record a job and keep the report when its step time rises by this much, such as 25% (default: never)");
   app.add_option("--auto-capture-steps", automatic.steps, "How many steps are then recorded")
       ->check(CLI::Range(1, 1000))
       ->capture_default_str()
@@ -172,9 +167,8 @@ std::optional<int> ParseFlags(int argc, char** argv, DaemonFlags& flags) {
       ->envname("NDTRACE_STATE_DIR")
       ->capture_default_str();
   app.add_option("--host-name", flags.node.name, "This host's name in captures (default: the kernel's)");
-  app.add_option_function<std::string>(
-      "--admin-group", [&](const std::string& name) { flags.server.admin_group = GroupId(name); },
-      "A group whose members, like root, see and control every job");
+  AddParsed(app, "--admin-group", flags.server.admin_group, ParseGroup,
+            "A group whose members, like root, see and control every job");
   AddDuration(app, "--default-duration", flags.node.default_duration_ns,
               "When a recording without --duration ends by itself (default 10m)");
   app.add_option("--digest-memory-mib", flags.digest_memory_mib, "The memory for making one recording's digests")

@@ -2,8 +2,7 @@
 
 #include <memory>
 
-#include "daemon/cluster/links.h"
-#include "daemon/cluster/options.h"
+#include "daemon/cluster/fan_out.h"
 
 namespace ndtrace {
 

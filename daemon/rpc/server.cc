@@ -165,8 +165,8 @@ class ControlService final : public pb::Control::Service {
  private:
   Coordinator CoordinatorFor(const PeerCredentials& peer) const {
     const bool in_group = options_.admin_group && std::ranges::count(peer.groups, *options_.admin_group) > 0;
-    return {
-        local_, options_.peers, MakeGrpcLinks(options_.peers), {.uid = peer.uid, .admin = peer.uid == 0 || in_group}};
+    const Caller caller{.uid = peer.uid, .admin = peer.uid == 0 || in_group};
+    return {local_, options_.peers, MakeGrpcLinks(options_.peers), caller};
   }
 
   template <typename Request, typename Reply>

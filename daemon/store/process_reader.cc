@@ -7,7 +7,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "base/sorting.h"
-#include "base/status.h"
 #include "proto/packed_columns.h"
 
 namespace ndtrace {

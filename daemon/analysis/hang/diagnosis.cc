@@ -166,12 +166,15 @@ class HangDiagnosis {
     }
   }
 
-  // Whether the node enqueued that operation as part of its pattern.
-  bool EnqueuedAsUsual(const WaitGraph::Participant& participant, const Call& wanted) const {
-    if (participant.node < 0) return false;
-    const WaitGraph::Node& node = NodeAt(participant.node);
-    return std::ranges::any_of(node.calls, [&](const Call& call) {
-      return call.series == wanted.series && call.sequence == wanted.sequence && node.pattern.FollowedAt(call.position);
+  // Whether another participant than `node` enqueued that operation as part of its own pattern.
+  bool PeerEnqueuedAsUsual(int node, const Call& wanted) const {
+    return std::ranges::any_of(SeriesOf(wanted).participants, [&](const WaitGraph::Participant& participant) {
+      if (participant.node < 0 || participant.node == node) return false;
+      const WaitGraph::Node& peer = NodeAt(participant.node);
+      return std::ranges::any_of(peer.calls, [&](const Call& call) {
+        return call.series == wanted.series && call.sequence == wanted.sequence &&
+               peer.pattern.FollowedAt(call.position);
+      });
     });
   }
 
@@ -183,18 +186,14 @@ class HangDiagnosis {
       if (position > own.pattern.deviation() && !own.pattern.DeviatesAt(position, /*steps=*/2)) continue;
       // A pipeline leaves transfers out whenever it drains. An all-to-all has one with itself.
       const WaitGraph::Series& series = SeriesOf(*own.expected);
-      if (series.function == pb::FUNCTION_SEND && own.pattern.skipped() < 2 * graph_.members(series.hash).size())
-        continue;
       const std::vector<int>& members = graph_.members(series.hash);
+      if (series.function == pb::FUNCTION_SEND && own.pattern.skipped() < 2 * members.size()) continue;
       const auto went_on = [&](int member) {
         return NodeAt(member).blocked() && NodeAt(member).pattern.FollowedAt(graph_.BlockingCall(member).position) &&
                SeriesOf(graph_.BlockingCall(member)).hash == series.hash;
       };
-      const auto entered = [&](const WaitGraph::Participant& participant) {
-        return participant.node != node && EnqueuedAsUsual(participant, *own.expected);
-      };
       if (series.function == pb::FUNCTION_SEND ? std::ranges::none_of(members, went_on)
-                                               : std::ranges::none_of(series.participants, entered)) {
+                                               : !PeerEnqueuedAsUsual(node, *own.expected)) {
         continue;
       }
       AddRoot(node, "skipped",
@@ -209,12 +208,8 @@ class HangDiagnosis {
     for (int node = 0; node < job_.size(); ++node) {
       const WaitGraph::Node& own = NodeAt(node);
       if (!own.expected || !own.pattern.swapped() || !own.blocked()) continue;
-      const auto entered = [&](const WaitGraph::Participant& participant) {
-        return participant.node != node && EnqueuedAsUsual(participant, *own.expected);
-      };
-      if (graph_.BlockingCall(node).position != own.pattern.deviation() ||
-          std::ranges::none_of(SeriesOf(*own.expected).participants, entered))
-        continue;
+      if (graph_.BlockingCall(node).position != own.pattern.deviation()) continue;
+      if (!PeerEnqueuedAsUsual(node, *own.expected)) continue;
       AddRoot(node, "other_operation",
               absl::StrCat("entered ", Name(graph_.BlockingCall(node)), " ahead of ", Name(*own.expected),
                            ", unlike in its earlier steps"),

@@ -174,7 +174,7 @@ void StallState::NoteProgress(HostTime now) {
 
 int64_t JobState::StepNs() const {
   int64_t step_ns = 0;
-  for (const auto& [instance, process] : processes) step_ns = std::max(step_ns, process.ledger.pace.step_ns);
+  for (const auto& [instance, process] : processes) step_ns = std::max(step_ns, process.ledger.progress.step_ns);
   return step_ns;
 }
 
@@ -198,18 +198,16 @@ pb::JobSummary JobState::Summary(HostTime now) const {
   summary.set_attempt(id.attempt);
   summary.set_alive(alive());
   summary.set_recording(is_recording());
-  for (const auto& [instance, process] : processes) {
-    if (process.is_launcher()) continue;
+  const auto add_process = [&](std::optional<GlobalRank> rank, uint32_t world_size) {
     summary.set_processes(summary.processes() + 1);
-    if (process.rank) summary.add_ranks(*process.rank);
-    summary.set_world_size(std::max<uint32_t>(summary.world_size(), process.world_size));
+    if (rank) summary.add_ranks(*rank);
+    summary.set_world_size(std::max(summary.world_size(), world_size));
+  };
+  for (const auto& [instance, process] : processes) {
+    if (!process.is_launcher()) add_process(process.rank, process.world_size);
   }
   if (processes.empty() && stall.evidence) {
-    for (const pb::ProcessSnapshot& process : stall.evidence->hosts(0).processes()) {
-      summary.set_processes(summary.processes() + 1);
-      if (process.has_rank()) summary.add_ranks(process.rank());
-      summary.set_world_size(std::max(summary.world_size(), process.world_size()));
-    }
+    for (const auto& process : stall.evidence->hosts(0).processes()) add_process(RankOf(process), process.world_size());
   }
   std::sort(summary.mutable_ranks()->begin(), summary.mutable_ranks()->end());
   return summary;
@@ -224,10 +222,10 @@ pb::ProcessStatus JobState::Describe(const TracedProcess& process, HostTime now)
   result.set_operations(process.ledger.operations);
   result.set_operation_bytes(process.ledger.operation_bytes);
   result.set_lost_operations(process.status.ledger_lost());
-  if (const Pace& pace = process.ledger.pace; pace.period != 0) {
-    result.set_steps(pace.steps());
-    result.set_step_ns(pace.step_ns);
-    if (pace.stepped_ns != 0) result.set_since_step_ns(process.OnOwnClock(now) - ProcessTime{pace.stepped_ns});
+  if (const StepProgress& progress = process.ledger.progress; progress.period != 0) {
+    result.set_steps(progress.steps());
+    result.set_step_ns(progress.step_ns);
+    if (progress.stepped_ns != 0) result.set_since_step_ns(process.OnOwnClock(now) - ProcessTime{progress.stepped_ns});
     if (process.ledger.from_start && process.status.ledger_lost() == 0) result.set_lag_steps(0);
   }
   result.set_lost_records(process.status.ledger_lost());

@@ -63,7 +63,7 @@ struct RecordedProcess {
   bool prepared = false;             // It is ready to begin.
   bool began = false;                // It has stated when it began, so whatever it launches from now on is recorded.
   bool done = false;                 // Nothing more is awaited. Late batches are stored unless entry.finished().
-  uint64_t repeated_at_request = 0;  // Its Pace::repeated when the recording was requested.
+  uint64_t repeated_at_request = 0;  // Its StepProgress::repeated when the recording was requested.
   std::string give_up_reason;
 
   // Takes the agent's counts, with a bound on the causes of loss.

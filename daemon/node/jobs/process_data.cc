@@ -29,10 +29,6 @@ bool HasDefinitions(const pb::Meta& meta) {
          !meta.threads().empty();
 }
 
-std::optional<GlobalRank> RankOf(const pb::Process& process) {
-  return process.has_rank() ? std::optional(GlobalRank{process.rank()}) : std::nullopt;
-}
-
 absl::StatusOr<ProcessData::Appended> ProcessData::Append(uint64_t instance, const pb::Batch& batch,
                                                           const Destination& to, HostTime now) {
   const pb::Meta& meta = batch.records().meta();
@@ -91,7 +87,7 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
                              .from_start = ledger_.from_start(),
                              .has_communicators = !definitions_.communicators().empty(),
                              .memory_bytes = definitions_.bytes() + ledger_.bytes(),
-                             .pace = ledger_.steps().pace(),
+                             .progress = ledger_.steps().progress(),
                              .gpu_finished_at = gpu_.Earliest(ledger_.total()) ? std::nullopt : gpu_.finished_at()},
                   .rank = RankOf(definitions_.process()),
                   .gpus = new_gpus ? GpusOf(definitions_) : ""};

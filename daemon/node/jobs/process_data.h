@@ -31,7 +31,7 @@ struct LedgerSummary {
   bool from_start = false;  // The ledger begins with the process's first operation.
   bool has_communicators = false;
   size_t memory_bytes = 0;
-  Pace pace;
+  StepProgress progress;
   std::optional<HostTime> gpu_finished_at;  // When its GPU last finished work, unless some is known to be unfinished.
 };
 
@@ -85,6 +85,10 @@ class ProcessData {
 };
 
 bool HasDefinitions(const pb::Meta& meta);
-std::optional<GlobalRank> RankOf(const pb::Process& process);
+
+// The rank that a message about a process states, if any.
+std::optional<GlobalRank> RankOf(const auto& process) {
+  return process.has_rank() ? std::optional(GlobalRank{process.rank()}) : std::nullopt;
+}
 
 }  // namespace ndtrace

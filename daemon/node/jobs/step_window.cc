@@ -19,22 +19,24 @@ constexpr int64_t kSilentLedgerSteps = 5;
 // A step's microbatches are seldom this long together.
 constexpr int64_t kTrustedPeriodSpanNs = 15 * kSecond;
 
-uint64_t StepsAhead(const Pace& pace) { return kBeginAheadSteps + kBeginAheadNs / std::max<int64_t>(pace.step_ns, 1); }
+uint64_t StepsAhead(const StepProgress& progress) {
+  return kBeginAheadSteps + kBeginAheadNs / std::max<int64_t>(progress.step_ns, 1);
+}
 
 }  // namespace
 
 bool StepCount::trusted() const { return steps > 0 && (!by_period || span_ns >= kTrustedPeriodSpanNs); }
 
-Pace StepWindow::Corrected(Pace pace) const {
+StepProgress StepWindow::Corrected(StepProgress progress) const {
   // A larger count that is no multiple of the period includes operations that the ledger does not see.
-  if (pace.period == 0 || step_operations == 0 ||
-      (step_operations > pace.period && step_operations % pace.period != 0)) {
-    return pace;
+  if (progress.period == 0 || step_operations == 0 ||
+      (step_operations > progress.period && step_operations % progress.period != 0)) {
+    return progress;
   }
-  const double scale = static_cast<double>(step_operations) / pace.period;
-  pace.step_ns = std::min<double>(pace.step_ns * scale, kMaxDuration);
-  pace.period = step_operations;
-  return pace;
+  const double scale = static_cast<double>(step_operations) / progress.period;
+  progress.step_ns = std::min<double>(progress.step_ns * scale, kMaxDuration);
+  progress.period = step_operations;
+  return progress;
 }
 
 uint32_t StepWindow::StepsLeftToSkip() const {
@@ -42,24 +44,24 @@ uint32_t StepWindow::StepsLeftToSkip() const {
   return length.skip_steps - std::min<uint64_t>(length.skip_steps, unrecorded + 1);
 }
 
-bool StepWindow::CanPostpone(const Pace& pace, uint64_t passed) const {
-  return pace.steps() >= kFewestStepsToPostpone && pace.step_ns != 0 &&
-         passed + StepsAhead(pace) + kFewestUnrecordedSteps <= length.skip_steps;
+bool StepWindow::CanPostpone(const StepProgress& progress, uint64_t passed) const {
+  return progress.steps() >= kFewestStepsToPostpone && progress.step_ns != 0 &&
+         passed + StepsAhead(progress) + kFewestUnrecordedSteps <= length.skip_steps;
 }
 
-bool StepWindow::MustBegin(const Pace& pace, HostTime now) const {
-  if (pace.period == 0 || now - last_step_at >= std::max(kSilentLedgerNs, kSilentLedgerSteps * pace.step_ns)) {
+bool StepWindow::MustBegin(const StepProgress& progress, HostTime now) const {
+  if (progress.period == 0 || now - last_step_at >= std::max(kSilentLedgerNs, kSilentLedgerSteps * progress.step_ns)) {
     return true;
   }
-  return unrecorded + (pace.step_ns != 0 ? StepsAhead(pace) : kBeginAheadSteps) >= length.skip_steps;
+  return unrecorded + (progress.step_ns != 0 ? StepsAhead(progress) : kBeginAheadSteps) >= length.skip_steps;
 }
 
-bool StepWindow::HasEnoughSteps(const StepCount& count, const Pace& pace, size_t processes) const {
+bool StepWindow::HasEnoughSteps(const StepCount& count, const StepProgress& progress, size_t processes) const {
   // The last step may only seem whole, and another rank may lack the first.
   const uint64_t spare = length.steps == 0 ? 0 : processes > 1 ? 2 : 1;
   const uint64_t needed = std::max<uint64_t>(uint64_t{StepsLeftToSkip()} + length.steps + spare, 1);
   if (count.steps < needed || !count.trusted()) return false;
-  return !count.by_period || count.span_ns / static_cast<int64_t>(needed) >= pace.step_ns;
+  return !count.by_period || count.span_ns / static_cast<int64_t>(needed) >= progress.step_ns;
 }
 
 std::string StepWindow::SkipNote() const {

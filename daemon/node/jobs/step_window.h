@@ -40,15 +40,15 @@ struct StepWindow {
   HostTime next_count_at{};
   std::string problem;  // Why the latest count failed.
 
-  // The ledger's pace with the step length that the recorded kernels show, which is more reliable.
-  Pace Corrected(Pace pace) const;
+  // The ledger's progress, with the step length that the recorded kernels show, which is more reliable.
+  StepProgress Corrected(StepProgress progress) const;
   // How many steps readers must still skip. The recording begins inside a step, which they will not find whole.
   uint32_t StepsLeftToSkip() const;
   // Whether enough steps remain to be skipped, after `passed`, to make postponing worthwhile.
-  bool CanPostpone(const Pace& pace, uint64_t passed) const;
+  bool CanPostpone(const StepProgress& progress, uint64_t passed) const;
   // Whether recording must begin now to catch the first wanted step, or because the ledger shows no more steps.
-  bool MustBegin(const Pace& pace, HostTime now) const;
-  bool HasEnoughSteps(const StepCount& count, const Pace& pace, size_t processes) const;
+  bool MustBegin(const StepProgress& progress, HostTime now) const;
+  bool HasEnoughSteps(const StepCount& count, const StepProgress& progress, size_t processes) const;
 
   // These are notes for the manifest.
   std::string SkipNote() const;

@@ -19,7 +19,7 @@ const TracedProcess* LowestSteppingRank(const JobState& job) {
   const auto order = [](const TracedProcess& process) { return process.rank.value_or(GlobalRank{INT32_MAX}); };
   const TracedProcess* chosen = nullptr;
   for (const auto& [instance, process] : job.processes) {
-    if (process.ended() || process.ledger.pace.period == 0) continue;
+    if (process.ended() || process.ledger.progress.period == 0) continue;
     if (chosen == nullptr || order(process) < order(*chosen)) chosen = &process;
   }
   return chosen;
@@ -56,7 +56,7 @@ std::vector<CaptureScheduler::DueCapture> CaptureScheduler::FindSlowedJobs() {
       continue;
     }
     if (std::exchange(history.instance, process->instance) != process->instance) history.detector = {};
-    history.detector.Observe(process->ledger.pace);
+    history.detector.Observe(process->ledger.progress);
     const std::optional<Slowdown> slowdown = history.detector.Check(automatic.threshold);
     if (!slowdown || CapturedWithin(*locked, automatic.interval_ns, now) || now < history.retry_at) {
       history.slowed_at.reset();

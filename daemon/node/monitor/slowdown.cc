@@ -7,17 +7,17 @@
 
 namespace ndtrace {
 
-void SlowdownDetector::Observe(const Pace& pace) {
+void SlowdownDetector::Observe(const StepProgress& progress) {
   // What passed for a step was a layer, or the job has changed what it does.
-  if (pace.period != last_.period) *this = {};
-  if (pace.period == 0 || pace.stepped_ns == 0 || last_.stepped_ns == 0 || pace.repeated < last_.repeated) {
-    last_ = pace;
+  if (progress.period != last_.period) *this = {};
+  if (progress.period == 0 || progress.stepped_ns == 0 || last_.stepped_ns == 0 || progress.repeated < last_.repeated) {
+    last_ = progress;
     return;
   }
-  const auto steps = static_cast<int64_t>(pace.steps() - last_.steps());
-  const int64_t took_ns = pace.stepped_ns - last_.stepped_ns;
+  const auto steps = static_cast<int64_t>(progress.steps() - last_.steps());
+  const int64_t took_ns = progress.stepped_ns - last_.stepped_ns;
   if (steps == 0 || took_ns < kShortestSampleNs) return;
-  last_ = pace;
+  last_ = progress;
   if (++taken_ > kWarmUpSamples) samples_.push_back(took_ns / steps);
   if (samples_.size() > kMostUsualSamples + kRecentSamples) samples_.pop_front();
 }

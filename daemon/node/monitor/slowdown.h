@@ -27,7 +27,7 @@ class SlowdownDetector {
   static constexpr size_t kMostUsualSamples = 256;
   static constexpr size_t kRecentSamples = 12;
 
-  void Observe(const Pace& pace);
+  void Observe(const StepProgress& progress);
   // Leaves out the steps until the next Observe.
   void Pause() { last_.stepped_ns = 0; }
 
@@ -38,7 +38,7 @@ class SlowdownDetector {
   std::optional<Slowdown> Check(double threshold) const;
 
  private:
-  Pace last_;
+  StepProgress last_;
   size_t taken_ = 0;
   std::deque<int64_t> samples_;
 };

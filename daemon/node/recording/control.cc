@@ -138,7 +138,7 @@ absl::StatusOr<Recording*> RecordingControl::OpenWhenIdle(const LockedJob& job, 
   }
   Recording& recording = OpenRecording(jobs_.options(), *job, plan, request.level(), LengthOf(request));
   for (auto& [instance, recorded] : recording.processes) {
-    recorded.repeated_at_request = job->processes.at(instance).ledger.pace.repeated;
+    recorded.repeated_at_request = job->processes.at(instance).ledger.progress.repeated;
   }
   ApplyRequest(request, jobs_.now(), *job, recording);
   if (request.keep_ns() != 0 && request.duration_ns() == 0) recording.StopAt({}, jobs_.now());

@@ -64,9 +64,7 @@ bool DetachRecording(const NodeOptions& options, const SweptRecording& swept, co
   return true;
 }
 
-}  // namespace
-
-void DiskKeeper::Measure(Job& job) const {
+void MeasureRecordings(const NodeOptions& options, Job& job) {
   std::vector<SweptRecording> changed;
   {
     const LockedJob locked(job);
@@ -77,12 +75,14 @@ void DiskKeeper::Measure(Job& job) const {
   }
   for (const SweptRecording& before : changed) {
     const int64_t bytes =
-        BlockBytesUnder(before.folder->path.parent_path()) + BlockBytesUnder(ReportFolder(jobs_.options(), before.id));
+        BlockBytesUnder(before.folder->path.parent_path()) + BlockBytesUnder(ReportFolder(options, before.id));
     const LockedJob locked(job);
     // What was written meanwhile may count twice until the next sweep.
     if (Recording* recording = locked->FindRecording(*before.folder)) recording->disk_bytes += bytes - before.bytes;
   }
 }
+
+}  // namespace
 
 void DiskKeeper::Sweep(std::optional<uid_t> starting) {
   const NodeOptions& options = jobs_.options();
@@ -93,11 +93,9 @@ void DiskKeeper::Sweep(std::optional<uid_t> starting) {
   std::vector<SweptRecording> removed, all;
   for (const auto& job : jobs_.TakeEvicted()) {
     const LockedJob locked(*job);
-    for (const Recording& each : locked->recordings) {
-      removed.push_back({job, each.folder, each.id, each.disk_bytes});
-    }
+    for (const Recording& each : locked->recordings) removed.push_back({job, each.folder, each.id, each.disk_bytes});
   }
-  for (const auto& job : jobs_.List()) Measure(*job);
+  for (const auto& job : jobs_.List()) MeasureRecordings(options, *job);
   const int64_t free_bytes = FreeBytesAt(options.state_dir);
 
   const JobList jobs = jobs_.List();
@@ -109,13 +107,13 @@ void DiskKeeper::Sweep(std::optional<uid_t> starting) {
       uses.push_back(UseOf(options, job->id().uid, each));
     }
   }
-  bool refused = false;
   for (const size_t index : budget_.ChooseRemovals(uses, free_bytes, starting)) {
-    const bool detached = DetachRecording(options, all[index], uses[index]);
-    if (detached) removed.push_back(all[index]);
-    refused |= !detached;
+    if (DetachRecording(options, all[index], uses[index])) {
+      removed.push_back(all[index]);
+    } else {
+      RequestSweep();  // The next sweep corrects the budget, and chooses another recording.
+    }
   }
-  if (refused) RequestSweep();  // The next sweep corrects the budget, and chooses another recording.
   for (const auto& job : jobs) {
     const LockedJob locked(*job);
     Recording* running = locked->running();

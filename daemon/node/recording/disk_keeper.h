@@ -17,8 +17,6 @@ class DiskKeeper {
   void RequestSweep() { sweep_requested_ = true; }
 
  private:
-  void Measure(Job& job) const;
-
   JobTable& jobs_;
   DiskBudget budget_;
   std::atomic<bool> sweep_requested_ = false;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Writes and removes a recording's files other than its segments. No job may be locked during these calls.
+// Writes, reads back and removes a recording's files other than its segments. No job may be locked during these calls.
 
 #include "daemon/node/jobs/job_table.h"
 
@@ -17,6 +17,8 @@ void SaveDueManifests(const JobTable& jobs, HostTime time);
 absl::Status SaveBesidePart(const PartFolder& folder, const char* name, const google::protobuf::MessageLite& message);
 // Removes a recording from its job and from the disk.
 void DiscardRecording(const NodeOptions& options, Job& job, PartFolder& folder);
+// Adds the jobs and recordings that an earlier daemon left in the state folder. No other thread may use `jobs` yet.
+void RestoreRecordings(JobTable& jobs);
 
 // Where an automatic capture's report goes.
 std::filesystem::path ReportFolder(const NodeOptions& options, uint64_t recording);

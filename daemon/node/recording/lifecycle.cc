@@ -20,7 +20,7 @@ uint64_t OperationsSinceRequest(const RecordedProcess& recorded, uint64_t repeat
 }
 
 struct StepsPassed {
-  Pace pace;
+  StepProgress progress;
   uint64_t steps = 0;
 };
 
@@ -29,10 +29,10 @@ StepsPassed MostStepsPassed(const JobState& job, const Recording& recording) {
   StepsPassed most;
   for (const auto& [instance, recorded] : recording.processes) {
     const auto found = job.processes.find(instance);
-    if (found == job.processes.end() || found->second.ended() || found->second.ledger.pace.period == 0) continue;
-    const Pace pace = recording.window.Corrected(found->second.ledger.pace);
-    const uint64_t steps = OperationsSinceRequest(recorded, pace.repeated) / pace.period;
-    if (most.pace.period == 0 || steps > most.steps) most = {pace, steps};
+    if (found == job.processes.end() || found->second.ended() || found->second.ledger.progress.period == 0) continue;
+    const StepProgress progress = recording.window.Corrected(found->second.ledger.progress);
+    const uint64_t steps = OperationsSinceRequest(recorded, progress.repeated) / progress.period;
+    if (most.progress.period == 0 || steps > most.steps) most = {progress, steps};
   }
   return most;
 }
@@ -50,11 +50,11 @@ std::shared_ptr<PartFolder> SkipStepsByLedger(const NodeOptions& options, JobSta
   StepWindow& window = recording->window;
   const StepsPassed passed = MostStepsPassed(job, *recording);
   if (window.waiting) {
-    if (passed.pace.period != 0 && std::exchange(window.unrecorded, passed.steps) != passed.steps) {
+    if (passed.progress.period != 0 && std::exchange(window.unrecorded, passed.steps) != passed.steps) {
       window.last_step_at = now;
     }
     ExtendDefaultLimit(options, *recording);
-    if (!job.alive() || !window.MustBegin(passed.pace, now)) return nullptr;
+    if (!job.alive() || !window.MustBegin(passed.progress, now)) return nullptr;
     window.waiting = false;
     recording->head.set_begin_ns(now + kLeadNs);
     recording->SaveBy(now);
@@ -62,7 +62,7 @@ std::shared_ptr<PartFolder> SkipStepsByLedger(const NodeOptions& options, JobSta
   }
   // `run` records from the first CUDA call, as it cannot know yet whether there will be a ledger to count by.
   if (!options.single_recording || window.postponed || window.step_operations == 0 ||
-      !window.CanPostpone(passed.pace, passed.steps)) {
+      !window.CanPostpone(passed.progress, passed.steps)) {
     return nullptr;
   }
   const Recording replaced = std::move(*recording);
@@ -77,13 +77,14 @@ void ApplyStepCount(const NodeOptions& options, const StepCount& count, JobState
   StepWindow& window = recording.window;
   const TracedProcess* process = job.FindProcess(count.instance);
   const auto recorded = recording.processes.find(count.instance);
-  const Pace pace = process != nullptr ? process->ledger.pace : Pace();
+  const StepProgress progress = process != nullptr ? process->ledger.progress : StepProgress();
   if (count.trusted()) window.step_operations = count.operations;
-  if (window.postponed && pace.period != 0 && recorded != recording.processes.end() && recorded->second.began) {
-    window.unrecorded = OperationsSinceRequest(recorded->second, pace.repeated_at_mark) / window.Corrected(pace).period;
+  if (window.postponed && progress.period != 0 && recorded != recording.processes.end() && recorded->second.began) {
+    window.unrecorded =
+        OperationsSinceRequest(recorded->second, progress.repeated_at_mark) / window.Corrected(progress).period;
   }
   const bool enough = window.HasEnoughSteps(
-      count, pace, std::max<size_t>(recording.processes.size(), recording.head.roster().entries_size()));
+      count, progress, std::max<size_t>(recording.processes.size(), recording.head.roster().entries_size()));
   if (std::exchange(window.counted, count.steps) < count.steps) ExtendDefaultLimit(options, recording);
   recording.SaveBy(options.now());
   if (!enough) return;
@@ -153,7 +154,7 @@ void ApplyRequest(const pb::StartRequest& request, HostTime began_at, JobState& 
 
 void PostponeIfWorthwhile(const JobState& job, Recording& recording, HostTime now) {
   const StepsPassed passed = MostStepsPassed(job, recording);
-  if (!recording.window.CanPostpone(passed.pace, passed.steps)) return;
+  if (!recording.window.CanPostpone(passed.progress, passed.steps)) return;
   recording.window.postponed = recording.window.waiting = true;
   recording.window.last_step_at = now;
 }

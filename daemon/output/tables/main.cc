@@ -4,7 +4,6 @@
 #include <cstdio>
 #include <new>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/text.h"
 #include "daemon/output/tables/parquet.h"

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "daemon/import/importer.h"
 #include "daemon/import/numbering.h"
-#include "daemon/import/read_trace.h"
 
 namespace ndtrace {
 namespace {

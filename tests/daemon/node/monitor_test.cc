@@ -17,11 +17,11 @@ TEST(SlowdownDetectorTest, NoticesALastingRiseAndNoWarmUpPauseOrNoise) {
     SCOPED_TRACE(round);
     const int64_t step_ns = (200 + random() % 5000) * kMillisecond;
     SlowdownDetector detector;
-    Pace pace{.period = 7, .stepped_ns = kSecond};
+    StepProgress progress{.period = 7, .stepped_ns = kSecond};
     const auto step = [&](double factor) {
-      pace.repeated += pace.period;
-      pace.stepped_ns += step_ns * factor * std::uniform_real_distribution(1.0, 1.15)(random);
-      detector.Observe(pace);
+      progress.repeated += progress.period;
+      progress.stepped_ns += step_ns * factor * std::uniform_real_distribution(1.0, 1.15)(random);
+      detector.Observe(progress);
       return detector.Check(0.25);
     };
     for (int i = 0, steps = 30 + random() % 400; i < steps; ++i) {

@@ -37,18 +37,18 @@ TEST(StepCounterTest, CountsStepsAndNotTheirMicrobatchesOrLayers) {
       if (number == 2) counter.Mark();
     }
     SCOPED_TRACE(round);
-    EXPECT_EQ(counter.pace().period, step.size());
-    EXPECT_NEAR(counter.pace().steps(), steps, 1);
-    EXPECT_NEAR(counter.pace().repeated_at_mark, 2 * step.size(), step.size());
-    EXPECT_EQ(counter.pace().step_ns, kSecond);
+    EXPECT_EQ(counter.progress().period, step.size());
+    EXPECT_NEAR(counter.progress().steps(), steps, 1);
+    EXPECT_NEAR(counter.progress().repeated_at_mark, 2 * step.size(), step.size());
+    EXPECT_EQ(counter.progress().step_ns, kSecond);
   }
 }
 
 TEST(StepCounterTest, FindsNoStepsWhereNothingRepeats) {
   StepCounter counter(256);
   for (uint64_t i = 0; i < 2000; ++i) counter.Add(Collective(1, 4096 + i));
-  EXPECT_EQ(counter.pace().period, 0);
-  EXPECT_EQ(counter.pace().steps(), 0);
+  EXPECT_EQ(counter.progress().period, 0);
+  EXPECT_EQ(counter.progress().steps(), 0);
 }
 
 // The first agent makes a step a batch, and as many are found in its recording as it has recorded.

@@ -1,5 +1,3 @@
-#include "cli/doctor/hosts.h"
-
 #include <algorithm>
 #include <fstream>
 #include <map>
@@ -9,6 +7,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
+#include "cli/doctor/check.h"
 
 namespace ndtrace {
 namespace {

@@ -1,5 +1,3 @@
-#include "cli/doctor/libraries.h"
-
 #include <cuda.h>
 #include <dlfcn.h>
 #include <glob.h>
@@ -17,6 +15,7 @@
 #include "agent/core/libraries.h"
 #include "agent/cupti/api.h"
 #include "base/text.h"
+#include "cli/doctor/check.h"
 
 namespace ndtrace {
 namespace {
@@ -43,11 +42,9 @@ void* OpenLibrary(const std::string& path) { return dlopen(path.c_str(), RTLD_NO
 // Glob patterns of the folders in which pip and conda put NVIDIA's libraries for the python3 on the PATH.
 std::vector<std::string> PythonLibraryFolders() {
   // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
-  FILE* python = popen(
-      "timeout 20 python3 -c 'import sys; print(*(p + \"/nvidia/*/lib\" for p in sys.path if p), sys.prefix + "
-      "\"/lib\", "
-      "sep=\"\\n\")' </dev/null 2>/dev/null",
-      "r");
+  FILE* python = popen(R"(timeout 20 python3 -c 'import sys; print(*(p + "/nvidia/*/lib" for p in sys.path if p), )"
+                       R"sh(sys.prefix + "/lib", sep="\n")' </dev/null 2>/dev/null)sh",
+                       "r");
   if (python == nullptr) return {};
   std::string text(64 << 10, '\0');
   text.resize(std::fread(text.data(), 1, text.size(), python));
@@ -225,9 +222,9 @@ Checks CheckLibraries(const absl::StatusOr<std::filesystem::path>& own_agent) {
                       "KINETO_USE_DAEMON lets dynolog start torch.profiler, which takes CUPTI from a recording",
                       "unset KINETO_USE_DAEMON, or do not trace with both at once"});
   }
-  const auto is_rival = [](const Check& check) { return check.name == "profilers"; };
-  std::stable_partition(checks.begin(), checks.end(), std::not_fn(is_rival));
-  if (!is_rival(checks.back())) {
+  const auto is_about_profilers = [](const Check& check) { return check.name == "profilers"; };
+  std::stable_partition(checks.begin(), checks.end(), std::not_fn(is_about_profilers));
+  if (!is_about_profilers(checks.back())) {
     checks.push_back(checks.back().state == Check::kFailed
                          ? Check{"profilers", Check::kSkipped, "the agent did not start"}
                          : Check{"profilers", Check::kOk, "none is set up in this environment"});
