@@ -6,33 +6,24 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "base/duration.h"
+#include "base/host_list.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "base/system.h"
 #include "base/text.h"
 #include "base/unix_socket.h"
-#include "cli/command.h"
-#include "cli/diff.h"
-#include "cli/doctor.h"
-#include "cli/export.h"
-#include "cli/fetch.h"
-#include "cli/hang.h"
-#include "cli/import.h"
-#include "cli/jobs.h"
-#include "cli/report.h"
-#include "cli/run.h"
-#include "cli/sql.h"
-#include "cli/start.h"
-#include "cli/status.h"
-#include "cli/stop.h"
-#include "daemon/peer/host_list.h"
-#include "daemon/server/duration.h"
-#include "daemon/server/worker.h"
+#include "cli/commands.h"
 
 namespace ndtrace {
 namespace {
 
 constexpr int kExitFailed = 1;
 constexpr int kExitUsage = 2;
+
+// What the chosen subcommand does; its callback sets this while the command line is parsed. The result is the exit
+// code. An error is printed and gives exit code 1; wrong usage, which the parser finds, gives 2.
+using Command = std::function<absl::StatusOr<int>()>;
 
 // Adds an option whose text `parse` turns into `value`, or into a usage error.
 template <typename Value, typename Parse>
@@ -86,9 +77,7 @@ std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const
 
 void AddRuntimeDirOption(CLI::App& sub, std::filesystem::path& runtime_dir) {
   runtime_dir = kDefaultRuntimeDir;
-  sub.add_option_function<std::string>(
-         "--runtime-dir", [&](const std::string& text) { runtime_dir = text; },
-         "Where the daemon's sockets are (default /run/ndtrace)")
+  sub.add_option("--runtime-dir", runtime_dir, "Where the daemon's sockets are (default /run/ndtrace)")
       ->envname("NDTRACE_RUNTIME_DIR");
 }
 
@@ -125,9 +114,7 @@ void AddRecordingOptions(CLI::App& sub, pb::Level& level, RecordingLength& lengt
 }
 
 void AddOutputOption(CLI::App& sub, std::filesystem::path& output) {
-  sub.add_option_function<std::string>(
-      "-o,--output", [&](const std::string& text) { output = text; },
-      "The capture's folder (default: a new one in the working directory)");
+  sub.add_option("-o,--output", output, "The capture's folder (default: a new one in the working directory)");
 }
 
 absl::StatusOr<std::vector<int>> ParseFetchedRanks(const std::string& text) {
@@ -209,9 +196,7 @@ absl::StatusOr<std::string> CheckedMesh(const std::string& text) {
 }
 
 void AddTimelineOptions(CLI::App& sub, std::filesystem::path& capture, TimelineOptions& options) {
-  sub.add_option_function<std::string>(
-         "capture", [&](const std::string& text) { capture = text; }, "The capture's folder")
-      ->required();
+  sub.add_option("capture", capture, "The capture's folder")->required();
   AddParsed(sub, "--mesh", options.mesh, CheckedMesh, "The job's axes, slowest-varying first, such as pp=2,dp=4,tp=8");
   sub.add_option_function<uint32_t>(
       "--attempt", [&](uint32_t attempt) { options.attempt = attempt; },
@@ -239,10 +224,7 @@ void AddExportCommand(CLI::App& app, Command& command) {
                                                   "Write a timeline for Perfetto, or tables as Parquet", RunExport);
   ExportOptions& output = options.output;
   AddTimelineOptions(sub, options.capture, options.timeline);
-  sub.add_option_function<std::string>(
-         "-o,--output", [&output](const std::string& text) { output.path = text; },
-         "The file, or for Parquet the folder")
-      ->required();
+  sub.add_option("-o,--output", output.path, "The file, or for Parquet the folder")->required();
   AddParsed(sub, "--format", options.format, ParseExportFormat,
             "perfetto, json or parquet (default: by the file's extension)");
   AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp or tp");
@@ -281,12 +263,11 @@ void AddImportCommand(CLI::App& app, Command& command) {
 }
 
 int Fail(std::string_view message, int exit_code) {
-  std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(message).c_str());
+  PrintMessage("ndtrace-cli", message);
   return exit_code;
 }
 
 int Main(int argc, char** argv) {
-  if (const std::optional<int> exit_code = RunIfWorker(argc, argv)) return *exit_code;
   CLI::App app("Traces distributed GPU jobs, with no change to their code.", "ndtrace-cli");
   app.set_version_flag("--version", "ndtrace-cli " NDTRACE_VERSION);
   app.require_subcommand(0, 1);

@@ -1,9 +1,8 @@
-#include "cli/run.h"
-
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -13,14 +12,15 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/clock.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "cli/report.h"
-#include "cli/shared_folder.h"
-#include "daemon/server/download.h"
-#include "daemon/server/host.h"
-#include "daemon/server/server.h"
-#include "daemon/server/worker.h"
+#include "base/system.h"
+#include "cli/commands.h"
+#include "cli/private_daemon.h"
+#include "daemon/store/capture.h"
+#include "daemon/store/download.h"
+#include "daemon/store/membership.h"
 
 namespace ndtrace {
 namespace {
@@ -29,8 +29,11 @@ namespace {
 constexpr int kExitCannotRun = 126;
 constexpr int kExitNotFound = 127;
 constexpr int kExitSignalBase = 128;
+// The job's nodes stay allocated while one of them waits or computes.
+constexpr uint32_t kMostRanksToReport = 256;
+constexpr int64_t kOtherNodesWaitNs = 5 * kSecond;
 
-void TellUser(const std::string& line) { std::fprintf(stderr, "ndtrace-cli: %s\n", Printable(line).c_str()); }
+void TellUser(const std::string& line) { PrintMessage("ndtrace-cli", line); }
 
 absl::StatusOr<std::filesystem::path> MakeRuntimeDir() {
   std::error_code error;
@@ -56,15 +59,7 @@ absl::StatusOr<std::filesystem::path> PrepareOutput(const RunOptions& options) {
   return options.output;
 }
 
-std::vector<char*> CStrings(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& each : strings) pointers.push_back(each.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-// Blocks the signals that are meant for the job, in threads started later too, until it is destroyed.
+// Blocks the signals that are meant for the job, in the private daemon too, until it is destroyed.
 class SignalRelay {
  public:
   SignalRelay() {
@@ -84,7 +79,7 @@ class SignalRelay {
     pthread_sigmask(SIG_UNBLOCK, &relayed_, nullptr);
   }
 
-  // Gives the exit code. Nothing if the command could not be started, with errno set.
+  // Returns the exit code. If the command cannot be started, it returns nothing and sets errno.
   std::optional<int> Run(std::vector<std::string> command, const std::map<std::string, std::string>& variables) const {
     std::vector<std::string> environment;
     for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -123,14 +118,15 @@ struct RunOutcome {
   bool recorded = false;
 };
 
-absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, const std::filesystem::path& agent) {
+absl::StatusOr<RunOutcome> RecordCommand(const RunOptions& options, const std::filesystem::path& agent,
+                                         const std::filesystem::path& output, PrivateDaemon& daemon) {
   const SignalRelay relay;
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path runtime_dir, MakeRuntimeDir());
   const absl::Cleanup remove = [&] {
     std::error_code ignored;
     std::filesystem::remove_all(runtime_dir, ignored);
   };
-  NDT_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(host, {.runtime_dir = runtime_dir}));
+  NDT_RETURN_IF_ERROR(daemon.Start(runtime_dir, output, options.length));
   const std::optional<int> exit_code =
       relay.Run(options.command, {{"CUDA_INJECTION64_PATH", agent},
                                   {"NDTRACE_RUNTIME_DIR", runtime_dir},
@@ -139,11 +135,35 @@ absl::StatusOr<RunOutcome> ServeCommand(Host& host, const RunOptions& options, c
   if (!exit_code) {
     const int error = errno;
     TellUser(absl::StrCat("cannot run ", options.command.front(), ": ", std::strerror(error)));
+    daemon.Stop().IgnoreError();
     return RunOutcome{.exit_code = error == ENOENT ? kExitNotFound : kExitCannotRun};
   }
-  const bool recorded = host.Stop({.admin = true}, {}, host.now()).ok();
-  host.SaveOwnSnapshot();
-  return RunOutcome{*exit_code, true, recorded};
+  const absl::StatusOr<bool> recorded = daemon.Stop();
+  if (!recorded.ok()) TellUser(absl::StrCat(recorded.status().message(), ", so the capture may lack its end"));
+  return RunOutcome{*exit_code, true, recorded.value_or(true)};
+}
+
+bool HasEndedWithDigests(const Part& part) {
+  return part.manifest.end_ns() != 0 &&
+         std::ranges::none_of(part.processes, [](const ProcessFiles& files) { return files.digest.empty(); });
+}
+
+// Several runs, each on a node of its own, may write into one folder. This tells whether the one that has just finished
+// the part `own` is to print the report. If it is, this first gives the other nodes a few seconds to finish theirs.
+bool AwaitTurnToReport(const std::filesystem::path& folder, const pb::Manifest& own) {
+  const ClaimedRanks claimed = ClaimedRanksOf(own);
+  if (claimed.world_size != 0 && claimed.ranks.size() >= claimed.world_size) return true;
+  if (claimed.world_size > kMostRanksToReport || (!claimed.ranks.empty() && !claimed.ranks.contains(0))) return false;
+  for (const int64_t deadline_ns = MonotonicNs() + kOtherNodesWaitNs;; absl::SleepFor(absl::Milliseconds(200))) {
+    const absl::StatusOr<Capture> capture = OpenCapture(folder);
+    if (!capture.ok()) return true;  // The report says why.
+    const std::vector<Part>& parts = capture->parts;
+    const auto is_own = [&](const Part& part) { return part.manifest.part() == own.part(); };
+    // Without ranks, the first part's run takes it.
+    if (claimed.ranks.empty() ? !is_own(parts.front()) : std::ranges::none_of(parts, is_own)) return false;
+    const auto ready = [&](const Part& part) { return is_own(part) || HasEndedWithDigests(part); };
+    if (std::ranges::all_of(parts, ready) || MonotonicNs() >= deadline_ns) return true;
+  }
 }
 
 // No failure of this may change the command's exit code.
@@ -161,7 +181,7 @@ void ReportOnRun(const std::filesystem::path& capture, bool json) {
 
 absl::StatusOr<std::filesystem::path> FindAgent() {
   std::error_code error;
-  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+  const std::filesystem::path folder = ProgramFolder();
   std::vector<std::filesystem::path> places = {folder.parent_path() / "lib/ndtrace/libagent.so",
                                                folder.parent_path() / "lib/libagent.so", folder / "libagent.so"};
   if (const char* chosen = std::getenv("NDTRACE_AGENT"); chosen != nullptr && *chosen != '\0') places = {chosen};
@@ -175,17 +195,8 @@ absl::StatusOr<std::filesystem::path> FindAgent() {
 absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path agent, FindAgent());
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path output, PrepareOutput(options));
-  Host host({.name = HostName(),
-             .clock_id = HostClockId(),
-             .time_namespace_offset_ns = TimeNamespaceOffsetNs(),
-             .state_dir = output,
-             .single_recording = true,
-             .launch = LaunchName(),
-             .self_started_length = options.length,
-             .write_digests = [](const auto& part) { return DigestInChild(part, kDefaultWorkerMemoryMib); },
-             .count_steps = [](const auto& part) { return CountStepsInChild(part, kDefaultWorkerMemoryMib); },
-             .log = TellUser});
-  const absl::StatusOr<RunOutcome> outcome = ServeCommand(host, options, agent);
+  PrivateDaemon daemon;
+  const absl::StatusOr<RunOutcome> outcome = RecordCommand(options, agent, output, daemon);
   if (!outcome.ok() || !outcome->recorded) {
     // A folder that the user named may be about to get another run's part.
     if (options.output.empty()) rmdir(output.c_str());
@@ -198,9 +209,8 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
     return outcome->exit_code;
   }
 
-  // The files are in place already; this makes their digests. Readers make those that are missing.
-  const absl::StatusOr<PartFiles> own = host.Fetch({.admin = true}, {});
-  if (!own.ok() || TakesReport(output, own->head.manifest())) {
+  const std::optional<pb::Manifest> own = daemon.AwaitManifest();
+  if (!own || AwaitTurnToReport(output, *own)) {
     TellUser("saved in " + output.string());
     ReportOnRun(output, options.json);
   } else {
