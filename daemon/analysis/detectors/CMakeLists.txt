@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_detectors ndtrace_breakdown)
+ndtrace_library(ndtrace_detectors ndtrace_what_if)
