@@ -55,8 +55,11 @@ std::vector<Finding> FindSlowGpus(const DetectorInput& input, const PeerGroups& 
   std::vector<StepSeries> slowdowns(speeds.size()), own(speeds.size());
   for (size_t rank = 0; rank < speeds.size(); ++rank) {
     const double usual_ns = Median(speeds[rank].own);
+    const double best_ns = Quantile(speeds[rank].own, kThresholds.baseline_quantile);
     for (size_t step = 0; step < input.steps.size(); ++step) {
-      slowdowns[rank].push_back(speeds[rank].ratio(step) - 1);
+      // A rank with no peer also compares worse while another stage is at its best, without being slower itself.
+      const double most = speeds[rank].group.size() == 1 ? Share(speeds[rank].own[step], best_ns) : HUGE_VAL;
+      slowdowns[rank].push_back(std::min(speeds[rank].ratio(step), most) - 1);
       own[rank].push_back(std::sqrt(2.0) * Share(speeds[rank].own[step], usual_ns));
     }
   }

@@ -108,8 +108,10 @@ WhatIf CheckReplay(const Timeline& timeline, const Replay& replay, const ReplayW
                  .replayed_ns = window.MeanStepNs(replayed_ns),
                  .error = Median(std::move(errors))};
   double unmatched_ns = 0, ranks = 0;
-  for (const RankTasks& rank : replay.ranks()) unmatched_ns += rank.unmatched_ns, ranks += !rank.tasks.empty();
-  if (ranks > 1 && unmatched_ns > kThresholds.max_replay_error * ranks * window.count * what_if.measured_ns) {
+  for (const RankTasks& rank : replay.ranks())
+    unmatched_ns = std::max(unmatched_ns, rank.unmatched_ns), ranks += !rank.tasks.empty();
+  // One rank's wait is enough to hold the whole step at its measured length.
+  if (ranks > 1 && unmatched_ns > kThresholds.max_replay_error * window.count * what_if.measured_ns) {
     what_if.doubt = WhatIf::Doubt::kUnmatchedCommunication;
   } else if (what_if.error > kThresholds.max_replay_error) {
     what_if.doubt = WhatIf::Doubt::kUnexplainedWaits;

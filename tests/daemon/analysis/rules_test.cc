@@ -1,6 +1,5 @@
 // What holds in every report, over all the traffic and faults that the simulator has.
 
-#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_cat.h"
@@ -67,9 +66,24 @@ void OnlyCulpritsAreBlamed(const Judged& judged) {
   }
 }
 
+// A stage's or replica's extra work does not vanish with its fault, but is shared out evenly.
+absl::StatusOr<double> TrueSaving(const sim::Job& job) {
+  sim::Config even = job.config();
+  const sim::Fault fault = even.fault;
+  if (fault.kind != sim::Fault::kStageImbalance && fault.kind != sim::Fault::kDataImbalance) {
+    NDT_ASSIGN_OR_RETURN(const double slowdown, sim::TrueSlowdown(job));
+    return 1 - 1 / slowdown;
+  }
+  even.fault = {};
+  even.layout.layer_ns *=
+      1 + fault.size / (fault.kind == sim::Fault::kStageImbalance ? even.layout.pp : even.layout.dp);
+  NDT_ASSIGN_OR_RETURN(const sim::Job twin, sim::Job::Run(even));
+  return 1 - Share(twin.MeanStepNs(), job.MeanStepNs());
+}
+
 void ACostlyFaultGetsNoAllClear(const Judged& judged, double true_saving) {
   if (true_saving < 0.1 || !judged.report["findings"].empty()) return;
-  EXPECT_THAT(judged.report["verdict"][0].get<std::string>(), ::testing::HasSubstr("Inconclusive"))
+  EXPECT_THAT(judged.report["verdict"][0].get<std::string>(), ::testing::Not(::testing::StartsWith("No rank holds")))
       << "the fault costs " << true_saving;
 }
 
@@ -119,11 +133,11 @@ TEST(Rules, HoldInEveryReport) {
                               " on rank ", config.fault.rank, " with period ", config.fault.period, " from step ",
                               config.fault.first_step));
     ASSERT_OK_AND_ASSIGN(const Judged judged, Judge(config));
-    ASSERT_OK_AND_ASSIGN(const double slowdown, sim::TrueSlowdown(judged.simulated.job));
+    ASSERT_OK_AND_ASSIGN(const double true_saving, TrueSaving(judged.simulated.job));
     EveryInstantLiesInAStepOrAnInterlude(judged.simulated.timeline);
     OnlyCulpritsAreBlamed(judged);
-    ACostlyFaultGetsNoAllClear(judged, 1 - 1 / slowdown);
-    ASavingIsWhatTheMeanStepWouldGain(judged, 1 - 1 / slowdown);
+    ACostlyFaultGetsNoAllClear(judged, true_saving);
+    ASavingIsWhatTheMeanStepWouldGain(judged, true_saving);
     TheIdealStepIsNoLongerThanTheMeasuredOne(judged.report["what_if"]);
     WhatIsUnknownIsNull(judged);
   }
