@@ -21,7 +21,11 @@ std::vector<Delays> DifferencesFromEvenWork(const WorkAndSpeed& ranks, std::span
     for (const int step : rank.steps) uneven[step] = true;
   }
   std::map<int, StepSeries> means;  // By the first rank of each group.
-  const auto work_ns = [&](size_t rank, size_t step) { return ranks.time[rank].peers[step] * ranks.work[rank][step]; };
+  const auto work_ns = [&](size_t rank, size_t step) {
+    // Where half the ranks are loaded, the others' median peer is a loaded one.
+    const double ns = ranks.time[rank].peers[step] * ranks.work[rank][step];
+    return ranks.blocks_vary ? ns : std::min(ns, ranks.time[rank].own[step]);
+  };
   for (size_t rank = 0; rank < ranks.time.size(); ++rank) {
     const std::span<const int> group = ranks.time[rank].group;
     StepSeries& mean = means.try_emplace(group.front(), uneven.size()).first->second;
