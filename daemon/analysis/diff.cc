@@ -99,19 +99,21 @@ Diff::Times CompareTimes(const Analysed& before, const StepTimes& old_times, con
                     .median = {"median", Median(old_ns), Median(new_ns)},
                     .mean = {"mean", MeanOf(old_ns), MeanOf(new_ns)},
                     .p99 = {"p99", p99_ns(old_times, old_ns), p99_ns(new_times, new_ns)}};
-  const auto noise_ns = [&](double old_deviation_ns, double new_deviation_ns) {
-    const double error_ns =
-        std::hypot(old_deviation_ns / std::sqrt(old_ns.size()), new_deviation_ns / std::sqrt(new_ns.size()));
-    return std::max(kThresholds.change_standard_errors * error_ns, kThresholds.step_change * times.median.before_ns);
-  };
   constexpr double kNormalDeviations = 1.48;  // A normal distribution's standard deviation over its median deviation.
   const double old_spread_ns = kNormalDeviations * old_times.deviation_ns,
                new_spread_ns = kNormalDeviations * new_times.deviation_ns;
-  // Runs drift as their steps do, so however many steps there are, distributions that overlap show no change.
-  const double median_noise_ns = std::max(noise_ns(old_spread_ns, new_spread_ns), old_spread_ns + new_spread_ns);
-  // Long steps that only the slower capture has are the change, so they must not count as its variation.
+  const auto [least_drift, most_drift] = kThresholds.run_drift_share;
+  const double drift_ns = std::clamp(kThresholds.run_drift_deviations * std::max(old_spread_ns, new_spread_ns),
+                                     least_drift * times.median.before_ns, most_drift * times.median.before_ns);
+  const auto noise_ns = [&](double old_deviation_ns, double new_deviation_ns) {
+    const double error_ns =
+        std::hypot(old_deviation_ns / std::sqrt(old_ns.size()), new_deviation_ns / std::sqrt(new_ns.size()));
+    return std::max(kThresholds.change_standard_errors * error_ns, drift_ns);
+  };
+  // Long steps that only the slower capture has are the change, so they must not count as the mean's variation.
   const double deviation_ns = StandardDeviation(times.mean.growth_ns() > 0 ? old_ns : new_ns);
-  const double mean_noise_ns = std::max(median_noise_ns, noise_ns(deviation_ns, deviation_ns));
+  const double median_noise_ns = noise_ns(old_spread_ns, new_spread_ns),
+               mean_noise_ns = noise_ns(deviation_ns, deviation_ns);
   const double median_ns = std::abs(times.median.growth_ns()), mean_ns = std::abs(times.mean.growth_ns());
   if (median_ns > median_noise_ns && (mean_ns <= mean_noise_ns || median_ns >= kThresholds.most_of_excess * mean_ns)) {
     times.outcome = Diff::Times::kShifted;

@@ -111,13 +111,13 @@ Json StepsJson(const Timeline& timeline, const Report& report) {
   }
   const auto known = [&](int64_t ns) { return report.steady.steps.empty() ? Json() : Json(ns); };
   return {{"count", timeline.steps.size()},
-          {"median_ns", report.steady.median_ns},
+          {"median_ns", known(report.steady.median_ns)},
           {"mean_ns", known(Ns(report.steady.mean_ns))},
           {"p99_ns", known(report.steady.p99_ns)},
           {"kinds", kinds},
           {"schedule", NameOrNull(timeline.schedule.name())},
           {"warm_up", report.warm_up_steps},
-          {"microbatches", timeline.microbatches},
+          {"microbatches", timeline.microbatches > 0 ? Json(timeline.microbatches) : Json()},
           {"source", timeline.step_source},
           {"outliers", outliers},
           {"list", list}};

@@ -75,7 +75,10 @@ struct Thresholds {
   double long_backward_ratio = 4;        // Backward normally takes two to three times as long as forward.
   double max_replay_error = 0.1;      // A replay that leaves more of a step unexplained could be off by a whole fault.
   double min_stated_saving = 0.005;   // A smaller saving is within the replay's error.
-  double step_change = 0.01;          // Runs of one job differ by this much, however steady their steps are.
+
+  // Two captures. However many steps they have, runs of one job drift apart as their steps do, within these shares.
+  double run_drift_deviations = 2;
+  double run_drift_share[2] = {0.02, 0.05};
   double change_standard_errors = 4;  // Steps are not independent, so the usual 2 or 3 would be too few.
   double overlap_change = 0.05;       // Overlap moves by a few points between runs of one job.
 };
