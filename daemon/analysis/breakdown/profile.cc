@@ -58,6 +58,23 @@ double CertainWaitNs(const Timeline& timeline, size_t own, const RankTimeline& r
   return std::max(wait_ns, 0.0);
 }
 
+double HostBusyNs(const std::vector<Span>& spans, const RankStep& step) {
+  double busy_ns = 0, delays_ns = 0;
+  int64_t done_ns = -kMaxTime;
+  for (uint32_t index = std::max(step.first_span, 1U); index < step.end_span; ++index) {
+    const Span &before = spans[index - 1], &span = spans[index];
+    done_ns = std::max(done_ns, before.end_ns());
+    delays_ns += span.launch_delay_ns;
+    if (before.launch_ns == 0 || span.launch_ns == 0) continue;
+    // A host that launches only when all its work is done has waited for that, but may have been slow in its last span.
+    const int64_t own_ns = before.communicates() ? 0 : before.duration_ns;
+    const int64_t from_ns = span.launch_ns >= done_ns ? std::max(done_ns - own_ns, before.launch_ns) : before.launch_ns;
+    busy_ns += std::max<int64_t>(span.launch_ns - from_ns, 0);
+  }
+  // With a full queue, launches block, and that wait cannot be told from work.
+  return delays_ns > kThresholds.full_queue_kernels * (step.end_ns - step.start_ns) ? 0 : busy_ns;
+}
+
 // For the reductions among spans `first` to `end`, which hold no forward work.
 ExposedReductions ExplainReductions(const Timeline& timeline, size_t own, const RankTimeline& rank, uint32_t first,
                                     uint32_t end) {
@@ -168,6 +185,7 @@ void RankProfiler::AddHostDelays(const RankTimeline& rank, const RankStep& step)
     own.late_ns += std::max(std::exchange(unspent_ns, 0) - CertainWaitNs(timeline_, index_, rank, index), 0.0);
   }
   own.late_ns += unspent_ns;
+  own.host_busy_ns = HostBusyNs(spans, step);
 
   auto pass = std::ranges::lower_bound(rank.passes, step.first_span, {}, &Pass::first_span);
   for (; pass != rank.passes.end() && pass->end_span <= step.end_span; ++pass) {

@@ -32,6 +32,7 @@ struct StepProfile {
   double blocks = 0;  // Thread blocks of its compute kernels.
   double kernels = 0;
   Breakdown time;
+  double host_busy_ns = 0;  // The host's time between launches, less its waits for the GPU. 0 if it is far ahead.
   // These are parts of time.idle_host.
   double late_ns = 0;       // What the rank would not have spent waiting for a peer anyway.
   double paused_ns = 0;     // Of each long gap between launches, what exceeds an ordinary one.

@@ -25,6 +25,7 @@ struct Thresholds {
   // An excess in single steps.
   double spike_jitters = 6;           // Jitter has longer tails than a normal distribution.
   double min_share_in_spikes = 0.02;  // Of all steps' time. Every rank has a bad step now and then.
+  double share_times_spikes = 0.1;    // The fewer they are, the more they must cost: two 5%, and five 2%.
   double spikes_over_others = 4;      // A rank is named if it has this many times the others' spikes.
   size_t min_wandering_steps = 3;     // With fewer, spikes on several ranks may be unrelated,
   double min_wandering_share = 0.05;  // and with less cost they are the jitter of a busy machine.
@@ -44,11 +45,13 @@ struct Thresholds {
   // Of hosts that all barely keep up, the slowest for the moment gets all the idle time, in many short gaps. Such idle
   // time must exceed what the usual rank reaches in its bad steps.
   double bad_step_quantile = 0.9;
-  double ordinary_gap_share = 0.03;     // Of a step. Python's own work between two launches takes up to this long.
-  double min_pause_share = 0.1;         // Of a step. A shorter pause in single steps is jitter,
-  double min_drag_share = 0.5;          // and so is less than this in many short gaps.
-  double min_wandering_pause_ns = 1e7;  // The scheduler takes any thread off its core for a few milliseconds.
-  double begun_pass_share = 0.001;      // Of its thread blocks. A gap before that may be a wait for the batch.
+  double launch_bound_compute_share = 0.5;  // Where GPUs compute less than this, the host must also be busy longer.
+  double full_queue_kernels = 200;          // Queued on average. CUDA blocks launches at about a thousand.
+  double ordinary_gap_share = 0.03;         // Of a step. Python's own work between two launches takes up to this long.
+  double min_pause_share = 0.1;             // Of a step. A shorter pause in single steps is jitter,
+  double min_drag_share = 0.5;              // and so is less than this in many short gaps.
+  double min_wandering_pause_ns = 1e7;      // The scheduler takes any thread off its core for a few milliseconds.
+  double begun_pass_share = 0.001;          // Of its thread blocks. A gap before that may be a wait for the batch.
 
   int min_link_samples = 3;          // Fewer have no median that one delay could not move.
   double min_link_bytes = 64 << 10;  // A smaller operation's time is latency, and says little about the link.

@@ -82,7 +82,8 @@ std::vector<Delays> TakeFrequentSpikes(const DetectorInput& input, std::vector<D
     // How many spikes of this rank's size one of the others has. Several ranks come out on top by chance more easily.
     const double usual = others_ns / static_cast<double>(ranks - count) / (last.total_ns / last.steps.size());
     const double needed = MinDelayedSteps(ranks) + (count > 1) + std::round(kThresholds.spikes_over_others * usual);
-    if (fewest >= needed) named = count;
+    const bool costly = last.total_ns * last.steps.size() >= kThresholds.share_times_spikes * input.total_ns();
+    if (fewest >= needed && costly) named = count;
   }
   std::vector<Delays> frequent(spikes.begin(), spikes.begin() + named);
   spikes.erase(spikes.begin(), spikes.begin() + named);

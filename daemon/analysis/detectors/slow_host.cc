@@ -8,7 +8,7 @@ namespace ndtrace {
 namespace {
 
 struct HostTimes {
-  std::vector<Comparison> idle;
+  std::vector<Comparison> idle, busy;
   // By comparison: the excess over the peers in all idle time and in long gaps, as far as it made the rank late.
   std::vector<StepSeries> late, paused;
   double jitter = 0, paused_jitter = 0;
@@ -27,6 +27,7 @@ HostTimes CompareHosts(const DetectorInput& input, const PeerGroups& peers) {
     return std::max(step.paused_ns - step.new_shape_ns, 0.0);
   };
   HostTimes hosts{CompareWithPeers(input, peers, shapes ? known : all)};
+  hosts.busy = CompareWithPeers(input, peers, [](const StepProfile& step) { return step.host_busy_ns; });
   const std::vector<Comparison> paused = CompareWithPeers(input, peers, shapes ? known_paused : all_paused);
   std::vector<StepSeries> own, own_paused;
   std::vector<double> bad_steps_ns;
@@ -58,7 +59,13 @@ Delays LastingHostDelays(const DetectorInput& input, const HostTimes& hosts, siz
   const double above_peers_ns = (kThresholds.slow_host_ratio - 1) * Median(idle.peers);
   std::vector<int> steps = StepsOfLastingExcess(
       hosts.late[rank], std::max({least_ns, above_peers_ns, hosts.bad_step_ns}), hosts.jitter, hosts.idle.size());
-  if (steps.empty()) {
+  // Its peers' hosts are nearly as slow, and only their waits for this one keep them ahead of their GPUs.
+  const Measurement wait = idle.Measure("", Measurement::kNanoseconds, steps),
+                    busy = hosts.busy[rank].Measure("", Measurement::kNanoseconds, steps);
+  const bool barely_last = compute_ns<kThresholds.launch_bound_compute_share * input.median_step_ns&& * busy.peers> 0 &&
+                           busy.value > 0 &&
+                           busy.value - *busy.peers < kThresholds.most_of_excess * (wait.value - *wait.peers);
+  if (steps.empty() || barely_last) {
     steps =
         StepsOfLastingExcess(hosts.paused[rank], high * input.median_step_ns, hosts.paused_jitter, hosts.idle.size());
   }

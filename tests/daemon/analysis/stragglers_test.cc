@@ -160,6 +160,24 @@ TEST(Hosts, ADelayThatNobodyWaitedForIsNoFinding) {
   EXPECT_THAT(job.Found(), IsEmpty());
 }
 
+TEST(Hosts, TheBarelySlowestOfALaunchBoundJobIsNoFinding) {
+  ProfiledJob job({.tp = 2});
+  job.ForEachRankAndStep([&](int rank, int step) {
+    job.at(rank, step).time.compute /= 5;
+    job.at(rank, step).host_busy_ns = rank == 1 ? 104e6 : 100e6;
+    if (rank == 1) job.Drag(rank, step, 30);
+  });
+  EXPECT_THAT(job.Found(), IsEmpty());
+  for (int step = 0; step < ProfiledJob::kSteps; ++step) job.at(1, step).host_busy_ns = 130e6;
+  EXPECT_THAT(job.Found(), ElementsAre("slow_host ranks=1 steps=0-29"));
+}
+
+TEST(Hosts, TwoShortPausesAreNoFinding) {
+  ProfiledJob job({.dp = 4});
+  for (const int step : {20, 21}) job.Pause(2, step, 80);
+  EXPECT_THAT(job.Found(), IsEmpty());
+}
+
 TEST(Hosts, RanksThatPauseTogetherAreAllNamed) {
   ProfiledJob job({.dp = 8});
   job.ForEachRankAndStep([&](int rank, int step) {
