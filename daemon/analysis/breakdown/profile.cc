@@ -266,7 +266,7 @@ void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
   profile_.phase_exposed_ns[phase] += span.exposed_ns;
   SampleLink(timeline_, index_, rank, index, profile_);
   if (timeline_.capabilities.launches && CouldOverlap(rank, index)) {
-    profile_.overlappable_ns += span.duration_ns;
+    profile_.overlappable_ns += span.duration_ns - exposed.waited_ns;  // No compute could hide a straggler.
     profile_.overlappable_hidden_ns += span.hidden_ns;
   }
 }

@@ -76,8 +76,8 @@ struct Thresholds {
   double outlier_step_ratio = 1.15;      // In a very steady job, a step that barely stands out is of no interest,
   double outlier_step_deviations = 5;    // and in a noisy one it must exceed this many median deviations.
   double long_backward_ratio = 4;        // Backward normally takes two to three times as long as forward.
-  double max_replay_error = 0.1;      // A replay that leaves more of a step unexplained could be off by a whole fault.
-  double min_stated_saving = 0.005;   // A smaller saving is within the replay's error.
+  double max_replay_error = 0.1;     // A replay that leaves more of a step unexplained could be off by a whole fault.
+  double min_stated_saving = 0.005;  // A smaller saving is within the replay's error.
 
   // Two captures. However many steps they have, runs of one job drift apart as their steps do, within these shares.
   double run_drift_deviations = 2;
