@@ -59,8 +59,9 @@ absl::Status PrivateDaemon::Start(const std::filesystem::path& runtime_dir, cons
 
 absl::StatusOr<bool> PrivateDaemon::Stop() {
   shutdown(socket_.get(), SHUT_WR);
-  NDT_ASSIGN_OR_RETURN(const std::string reply, ReadReply());
-  return reply == kPrivateDaemonRecorded;
+  const absl::StatusOr<std::string> reply = ReadReply();
+  if (!reply.ok()) return reply.status();
+  return *reply == kPrivateDaemonRecorded;
 }
 
 std::optional<pb::Manifest> PrivateDaemon::AwaitManifest() {
