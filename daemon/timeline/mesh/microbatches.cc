@@ -141,9 +141,10 @@ Microbatching FindMicrobatching(const RecordedJob& job, const Mesh& mesh, std::s
     if (pipelined) count = CountOnStage(own, uses, rank.rank, mesh);
     if (count.first > 0) (mesh.Coordinate(rank.rank, kPp) == 0 ? counted_first : counted).push_back(count);
   }
-  if (!counted_first.empty()) counted = std::move(counted_first);
-  if (counted.empty()) return {};
-  const auto [microbatches, chunks] = Median(counted);
+  std::vector<std::pair<int, int>>& counts = counted_first.empty() ? counted : counted_first;
+  if (counts.empty()) return {};
+  std::ranges::sort(counts);
+  const auto [microbatches, chunks] = counts[(counts.size() - 1) / 2];
   return {microbatches, chunks, {.kind = chunks > 1 ? Schedule::kInterleaved : Schedule::kUnknown}};
 }
 
