@@ -79,10 +79,13 @@ absl::StatusOr<Digest> LazyDigest::ReadRows() const {
 }
 
 absl::Status DigestWindow::ReadSpans(std::string_view columns) {
-  ClockCursor starts(clock_), launches(clock_);
+  ClockCursor starts(clock_), ends(clock_), launches(clock_);
   const auto accept = [&](Span& span) {
     if (!SpanIsSound(span)) return false;
+    // Where clocks drift, a long kernel would otherwise end after the next one on its stream has begun.
+    const int64_t end_ns = ends(span.end_ns());
     span.start_ns = starts(span.start_ns);
+    span.duration_ns = std::max<int64_t>(end_ns - span.start_ns, 0);
     if (span.launch_ns != 0) span.launch_ns = launches(span.launch_ns);
     return true;
   };

@@ -62,8 +62,9 @@ Delays LastingHostDelays(const DetectorInput& input, const HostTimes& hosts, siz
   // Its peers' hosts are nearly as slow, and only their waits for this one keep them ahead of their GPUs.
   const Measurement wait = idle.Measure("", Measurement::kNanoseconds, steps),
                     busy = hosts.busy[rank].Measure("", Measurement::kNanoseconds, steps);
-  const bool barely_last = compute_ns<kThresholds.launch_bound_compute_share * input.median_step_ns&& * busy.peers> 0 &&
-                           busy.value > 0 &&
+  const bool launch_bound = compute_ns < kThresholds.launch_bound_compute_share * input.median_step_ns ||
+                            *wait.peers > high * input.median_step_ns;
+  const bool barely_last = launch_bound && std::min(busy.value, *busy.peers) > 0 &&
                            busy.value - *busy.peers < kThresholds.most_of_excess * (wait.value - *wait.peers);
   if (steps.empty() || barely_last) {
     steps =

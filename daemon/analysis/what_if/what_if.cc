@@ -98,15 +98,12 @@ WhatIf CheckReplay(const Timeline& timeline, const Replay& replay, const ReplayW
   };
   const auto [replayed_ns, predicted_ns] = replay.RunMixed<2>(without_gaps, [](uint32_t, const Task&) { return 1; });
   const std::vector<double> measured_ns = MeasuredStepsNs(timeline, replay, window);
-  std::vector<double> errors;
-  for (int step = 0; step < window.count; ++step) {
-    if (window.weights[step] == 0) continue;
-    errors.push_back(Share(std::abs(predicted_ns[step] - measured_ns[step]), measured_ns[step]));
-  }
+  std::vector<double> errors_ns;
+  for (int step = 0; step < window.count; ++step) errors_ns.push_back(std::abs(predicted_ns[step] - measured_ns[step]));
   WhatIf what_if{.steps = window.count,
                  .measured_ns = window.MeanStepNs(measured_ns),
                  .replayed_ns = window.MeanStepNs(replayed_ns),
-                 .error = Median(std::move(errors))};
+                 .error = Share(window.MeanStepNs(errors_ns), window.MeanStepNs(measured_ns))};
   double unmatched_ns = 0, ranks = 0;
   for (const RankTasks& rank : replay.ranks())
     unmatched_ns = std::max(unmatched_ns, rank.unmatched_ns), ranks += !rank.tasks.empty();
