@@ -89,6 +89,32 @@ Delays HostSpikes(const DetectorInput& input, const HostTimes& hosts, size_t ran
   return spikes;
 }
 
+// A host that waits for a straggler gets ahead of its GPU, and its peers then look late by their ordinary gaps. So a
+// delay counts only where no other rank's, on its host or its GPU, is far longer.
+void DropDelaysBesideLongerOnes(const DetectorInput& input, const PeerGroups& peers, const HostTimes& hosts,
+                                std::vector<Delays>& named) {
+  if (named.empty()) return;
+  StepSeries host_ns(input.steps.size()), gpu_ns(input.steps.size());
+  for (const Delays& rank : named) {
+    for (size_t i = 0; i < rank.steps.size(); ++i)
+      host_ns[rank.steps[i]] = std::max(host_ns[rank.steps[i]], rank.lost_ns[i]);
+  }
+  for (const Comparison& rank : CompareWithPeers(input, peers, ComputeTime)) {
+    for (size_t step = 0; step < gpu_ns.size() && rank.group.size() > 1; ++step)
+      gpu_ns[step] = std::max(gpu_ns[step], rank.excess(step));
+  }
+  std::erase_if(named, [&](const Delays& rank) {
+    double beside_ns = 0;
+    for (size_t i = 0; i < rank.steps.size(); ++i) {
+      const int step = rank.steps[i];
+      const bool pause = hosts.paused[rank.rank][step] >= kThresholds.most_of_excess * rank.lost_ns[i];
+      const double longest_ns = std::max(host_ns[step], pause ? 0 : gpu_ns[step]);
+      if (longest_ns >= kThresholds.dominant_delay_ratio * rank.lost_ns[i]) beside_ns += rank.lost_ns[i];
+    }
+    return beside_ns > kThresholds.max_share_beside_longer * rank.total_ns;
+  });
+}
+
 Finding SlowHostFinding(const DetectorInput& input, const HostTimes& hosts, std::span<const Delays> delays,
                         bool wander) {
   Finding finding = FindingOfDelays(input, "slow_host", "launch_wait", hosts.idle, delays, wander);
@@ -123,7 +149,11 @@ Detections DetectSlowHost(const DetectorInput& input) {
     }
     named.push_back(std::move(lasting));
   }
+  std::erase_if(spikes, [](const Delays& rank) {
+    return rank.steps.size() <= kThresholds.min_steps && Median(rank.lost_ns) < kThresholds.min_wandering_pause_ns;
+  });
   std::ranges::move(TakeFrequentSpikes(input, spikes, hosts.idle.size()), std::back_inserter(named));
+  DropDelaysBesideLongerOnes(input, peers, hosts, named);
   std::erase_if(spikes, [](const Delays& rank) { return Median(rank.lost_ns) < kThresholds.min_wandering_pause_ns; });
 
   Detections found;
