@@ -1,4 +1,4 @@
-"""Reports on real frameworks' jobs, against what their own flags and logs say. docs/testing.md describes the folders."""
+"""Reports on real frameworks' jobs, against their own flags and logs. docs/testing.md describes the folders."""
 
 import os
 from collections import Counter
@@ -165,3 +165,10 @@ def test_an_interlude_is_no_fault_of_a_host(product, kind, after_steps):
     assert [(each["kind"], each["after_step"]) for each in report["interludes"]] == [(kind, s) for s in after_steps]
     assert not [finding for finding in report["findings"] if finding["kind"] == "slow_host"]
     assert max(step["duration_ns"] for step in report["steps"]["list"]) < 1.25 * report["steps"]["median_ns"]
+
+
+def test_a_send_that_waits_for_room_in_the_buffers_is_no_transfer(product):
+    """Rank 3 pauses in every sixth step, and rank 1's sends to it stand still until its first receive."""
+    query = "SELECT max(transfer_ns), max(wait_ns) FROM phases WHERE rank = 1 AND step = 11 AND phase = 'forward-send'"
+    [(transfer_ns, wait_ns)] = rows(product, PYTORCH / "pp2-fsdp2-pauses", query)
+    assert transfer_ns < 15e6 and wait_ns > 200e6

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/clock.h"
 #include "base/text.h"
 
 namespace ndtrace {
@@ -10,6 +11,8 @@ namespace {
 
 // Numbers that were counted from the start of each trace are not believed if this share of them leads to nonsense.
 constexpr double kMostContradictions = 0.1;
+constexpr int64_t kShortestBlockedSendNs = kMillisecond;
+constexpr int kMostBufferedSends = 16;
 
 }  // namespace
 
@@ -141,9 +144,23 @@ const MatchTable::Collective* MatchTable::Lookup(const CollectiveKey& key, Recen
   return chunk != nullptr ? &chunk->collectives[key.sequence % kChunk] : nullptr;
 }
 
+// A send ends before its receive starts if NCCL's buffers can hold it. When they are full, it stands still until an
+// earlier receive empties them, and then ends at once.
+static auto FindReceiveThatMadeRoom(CollectiveKey key, const SpanOperation& operation, const Span& span, auto look_up)
+    -> decltype(look_up(key)) {
+  if (operation.function != pb::FUNCTION_SEND || span.duration_ns < kShortestBlockedSendNs) return nullptr;
+  for (int back = 0; back < kMostBufferedSends && key.sequence-- > 0; ++back) {
+    const auto* earlier = look_up(key);
+    if (earlier == nullptr || earlier->last_start_ns < span.start_ns + span.duration_ns / 2) break;
+    if (earlier->last_start_ns <= span.end_ns()) return earlier;
+  }
+  return nullptr;
+}
+
 std::vector<Match> MatchTable::Find(const RecordedJob& job, const Rank& rank, const Digest& digest) const {
   CollectiveKeyMaker keys(job, rank);
   RecentChunks recent{};
+  const auto look_up = [&](const CollectiveKey& key) { return Lookup(key, recent); };
   std::vector<Match> matches;
   matches.reserve(digest.operations.size());
   for (const SpanOperation& operation : digest.operations) {
@@ -151,7 +168,7 @@ std::vector<Match> MatchTable::Find(const RecordedJob& job, const Rank& rank, co
     const CollectiveKey* key = keys.Of(operation);
     Match& match = matches.emplace_back(Match{keys.group(), keys.peer()});
     if (key == nullptr || span.has(Span::kUnfinished) || misnumbered_[key->group]) continue;
-    const Collective* collective = Lookup(*key, recent);
+    const Collective* collective = look_up(*key);
     const Group& group = job.groups[key->group];
     const bool is_pair = IsPointToPoint(operation.function);
     const int size = is_pair ? 2 : group.size();
@@ -165,6 +182,8 @@ std::vector<Match> MatchTable::Find(const RecordedJob& job, const Rank& rank, co
     if (NeedsEveryRank(operation.function) || collective->last_start_ns <= span.end_ns()) {
       match.needs_last = true;
       match.waited_for = collective->last, match.all_started_ns = JobTime{collective->last_start_ns};
+    } else if (const Collective* earlier = FindReceiveThatMadeRoom(*key, operation, span, look_up)) {
+      match.waited_for = earlier->last, match.all_started_ns = JobTime{earlier->last_start_ns};
     } else if (collective->source >= 0) {
       // It was over before the last rank came, so it did not need that one.
       match.waited_for = collective->source, match.all_started_ns = JobTime{collective->source_start_ns};
