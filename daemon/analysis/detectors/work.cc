@@ -109,12 +109,12 @@ WorkAndSpeed DivideWorkAndSpeed(const DetectorInput& input, const PeerGroups& pe
     StepSeries& work = ranks.work.emplace_back();
     for (size_t step = 0; step < input.steps.size(); ++step) {
       const double ratio = time.ratio(step), more_blocks = blocks.ratio(step) - 1;
-      if (handicap.empty() && !cause.empty()) {
+      const bool has_more_blocks =
+          !ranks.blocks_vary && ratio > 1 && more_blocks > kThresholds.most_of_excess * (ratio - 1);
+      if (handicap.empty() && (!cause.empty() || has_more_blocks)) {
         work.push_back(ratio);
       } else if (ranks.blocks_vary) {
         work.push_back(std::pow(blocks.ratio(step), power));
-      } else if (handicap.empty() && ratio > 1 && more_blocks > kThresholds.most_of_excess * (ratio - 1)) {
-        work.push_back(ratio);
       } else {
         work.push_back(packed ? std::max(ratio / usual_ratio, 1.0) : 1);
       }

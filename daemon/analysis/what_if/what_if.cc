@@ -165,7 +165,7 @@ void AddCauses(const Timeline& timeline, std::span<const KnownFault> faults, std
 
 WhatIf EstimateWhatIf(const Timeline& timeline, const Replay& replay, const ReplayWindow& window,
                       std::span<const KnownFault> faults) {
-  const WhatIf nothing{.doubt = WhatIf::Doubt::kNoSteps};
+  WhatIf nothing{.doubt = WhatIf::Doubt::kNoSteps};
   if (replay.tasks() == 0) return nothing;
   std::future<WhatIf> checked = std::async(std::launch::async, [&] { return CheckReplay(timeline, replay, window); });
   const UsualHosts hosts(timeline, replay, window.count);

@@ -125,7 +125,7 @@ Microbatching FindMicrobatching(const RecordedJob& job, const Mesh& mesh, std::s
   const auto summary_of = [&](int stage) -> std::optional<StageSummary> {
     for (const Rank& rank : job.ranks) {
       if (mesh.Coordinate(rank.rank, kPp) != stage) continue;
-      const StageSummary summary = Summarize(traffic[rank.index], uses, mesh);
+      StageSummary summary = Summarize(traffic[rank.index], uses, mesh);
       if (summary.sends > 0 && summary.first_backward_ns && !summary.sends_to.contains(-1)) return summary;
     }
     return std::nullopt;
