@@ -50,10 +50,12 @@ struct Thresholds {
   double ordinary_gap_share = 0.03;         // Of a step. Python's own work between two launches takes up to this long.
   double min_pause_share = 0.1;             // Of a step. A shorter pause in single steps is jitter,
   double min_drag_share = 0.5;              // and so is less than this in many short gaps.
-  double dominant_delay_ratio = 2;          // Beside a delay this much longer, a host's own may be a mere side effect.
-  double max_share_beside_longer = 0.33;    // A fault of its own would show in the other steps too.
-  double min_wandering_pause_ns = 1e7;      // The scheduler takes any thread off its core for a few milliseconds.
-  double begun_pass_share = 0.001;          // Of its thread blocks. A gap before that may be a wait for the batch.
+  double spell_share_of_steps = 0.75;       // A host that is late in fewer steps than this
+  double min_spell_share = 0.08;    // must be late by this share of a step, since a neighbour on its core can cost 5%.
+  double dominant_delay_ratio = 2;  // Beside a delay this much longer, a host's own may be a mere side effect.
+  double max_share_beside_longer = 0.33;  // A fault of its own would show in the other steps too.
+  double min_wandering_pause_ns = 1e7;    // The scheduler takes any thread off its core for a few milliseconds.
+  double begun_pass_share = 0.001;        // Of its thread blocks. A gap before that may be a wait for the batch.
 
   int min_link_samples = 3;          // Fewer have no median that one delay could not move.
   double min_link_bytes = 64 << 10;  // A smaller operation's time is latency, and says little about the link.

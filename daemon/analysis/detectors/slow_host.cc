@@ -72,7 +72,10 @@ Delays LastingHostDelays(const DetectorInput& input, const HostTimes& hosts, siz
   }
   Delays delays{rank};
   for (const int step : steps) delays.Add(step, std::max(idle.excess(step), 0.0));
-  return delays.total_ns >= low * input.total_ns() ? delays : Delays{rank};
+  // Hosts have slow spells, so a delay that comes or goes must be larger than one that is always there.
+  const bool spell = steps.size() < kThresholds.spell_share_of_steps * input.steps.size() &&
+                     Median(delays.lost_ns) < kThresholds.min_spell_share * input.median_step_ns;
+  return !spell && delays.total_ns >= low * input.total_ns() ? delays : Delays{rank};
 }
 
 Delays HostSpikes(const DetectorInput& input, const HostTimes& hosts, size_t rank) {
