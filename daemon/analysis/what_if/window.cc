@@ -44,7 +44,7 @@ ReplayWindow ChooseWindow(const Timeline& timeline) {
   const auto duration_of = [&](int step) { return timeline.steps[step].duration_ns; };
   const int slowest = std::ranges::max(usable, {}, duration_of);
   window.first = usable.back() + 1 - window.count;
-  const auto last_ones = std::ranges::subrange(std::ranges::lower_bound(usable, window.first), usable.end());
+  const std::vector<int> last_ones(std::ranges::lower_bound(usable, window.first), usable.end());
   if (duration_of(slowest) >
       kThresholds.outlier_step_ratio * duration_of(std::ranges::max(last_ones, {}, duration_of))) {
     window.first = std::max(usable.front(), slowest + 1 - window.count);
@@ -59,8 +59,9 @@ ReplayWindow ChooseWindow(const Timeline& timeline) {
     int like = step;
     if (step < window.first || step >= window.first + window.count) {
       const auto above = std::ranges::lower_bound(replayed, duration_of(step), {}, duration_of);
-      like = std::ranges::min({above[above == replayed.begin() ? 0 : -1], above[above == replayed.end() ? -1 : 0]}, {},
-                              [&](int other) { return std::abs(duration_of(other) - duration_of(step)); });
+      const int shorter = above[above == replayed.begin() ? 0 : -1], longer = above[above == replayed.end() ? -1 : 0];
+      const auto distance = [&](int other) { return std::abs(duration_of(other) - duration_of(step)); };
+      like = distance(longer) < distance(shorter) ? longer : shorter;
     }
     window.weights[like - window.first] += Share(1, usable.size());
   }

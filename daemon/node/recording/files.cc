@@ -87,7 +87,7 @@ void RestoreRecording(const NodeOptions& options, const Part& part, bool same_bo
     superseded->head.set_end_ns(std::max(superseded->head.begin_ns(), manifest.begin_ns()));
   }
   Recording& recording = locked->recordings.emplace_back(
-      Recording{manifest.recording(), std::make_shared<PartFolder>(part.folder), manifest});
+      Recording{manifest.recording(), std::shared_ptr<PartFolder>(new PartFolder{part.folder}), manifest});
   recording.head.clear_processes();
   for (const pb::ProcessEntry& entry : manifest.processes())
     recording.processes[entry.instance()] = FromManifestEntry(entry);

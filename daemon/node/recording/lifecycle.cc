@@ -128,7 +128,7 @@ Recording& OpenRecording(const NodeOptions& options, JobState& job, const Record
 
   std::filesystem::path capture = options.state_dir;
   if (!options.single_recording) capture /= absl::StrFormat("%016x", plan.id);
-  recording.folder = std::make_shared<PartFolder>(capture / PartName(head.part()));
+  recording.folder = std::shared_ptr<PartFolder>(new PartFolder{capture / PartName(head.part())});
   for (const auto& [instance, process] : job.processes) {
     if (!process.ended()) recording.Enroll(process);
   }

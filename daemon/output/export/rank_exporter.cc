@@ -179,8 +179,8 @@ void RankExporter::WriteSteps() {
     writer_.AddSlice(TrackOf(kSteps), {step.start_ns, step.end_ns - step.start_ns, name, Slice::kStep, arguments});
     const RankStep& next = (&step)[&step != &data_.steps.back()];
     if (next.step != step.step + 1 || !ShowsStep(next.step, next.start_ns)) continue;
-    const auto interludes = std::ranges::equal_range(timeline.interludes, step.step, {}, &Interlude::after_step);
-    for (const Interlude& each : interludes) {
+    for (const Interlude& each : timeline.interludes) {
+      if (each.after_step != step.step) continue;
       const JobTime from = std::max(each.start_ns, step.end_ns), to = std::min(each.end_ns, next.start_ns);
       const std::string kind(InterludeKindName(each.kind));
       if (from < to)
