@@ -16,7 +16,8 @@ link_libraries(-Wl,-z,undefs)
 # Gives everything that links ndtrace_base the wrappers that tell the thread sanitizer about absl::Mutex.
 function(ndtrace_wrap_abseil_mutex)
   target_sources(ndtrace_base PRIVATE ${PROJECT_SOURCE_DIR}/tests/support/tsan_mutex.cc)
-  foreach(method 5Mutex4LockEv 5Mutex7TryLockEv 5Mutex6UnlockEv 7CondVar15WaitWithTimeoutEPNS0_5MutexENS0_8DurationE)
+  foreach(method 5Mutex4LockEv 5Mutex7TryLockEv 5Mutex6UnlockEv 7CondVar4WaitEPNS0_5MutexE
+                 7CondVar15WaitWithTimeoutEPNS0_5MutexENS0_8DurationE)
     set(symbol _ZN4absl7debian3${method})
     target_link_options(ndtrace_base INTERFACE -Wl,--wrap=${symbol},--undefined=__wrap_${symbol})
   endforeach()

@@ -28,6 +28,12 @@ NDT_WRAP(void, Unlock, "5Mutex6UnlockEv", absl::Mutex* mutex) {
   RealUnlock(mutex);
 }
 
+NDT_WRAP(void, WaitForever, "7CondVar4WaitEPNS0_5MutexE", absl::CondVar* changed, absl::Mutex* mutex) {
+  __tsan_release(mutex);
+  RealWaitForever(changed, mutex);
+  __tsan_acquire(mutex);
+}
+
 NDT_WRAP(bool, Wait, "7CondVar15WaitWithTimeoutEPNS0_5MutexENS0_8DurationE", absl::CondVar* changed, absl::Mutex* mutex,
          absl::Duration timeout) {
   __tsan_release(mutex);

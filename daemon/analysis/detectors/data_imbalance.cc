@@ -106,7 +106,7 @@ Detections DetectDataImbalance(const DetectorInput& input) {
   // Ranks are named only if the others' long steps add little.
   const double least_ns = kThresholds.min_share_of_step * input.total_ns();
   const double named_ns = JointLossNs(input, always), all_ns = JointLossNs(input, all);
-  if (named_ns >= std::max(least_ns, kThresholds.confined_share * all_ns) &&
+  if (!always.empty() && named_ns >= std::max(least_ns, kThresholds.confined_share * all_ns) &&
       !(ranks.blocks_vary && JointLossNs(input, at_times) > least_ns))
     return {{ImbalanceFinding(input, peers, ranks, always, /*wander=*/false)}};
   if (all_ns < least_ns || all.size() < 2) return {};

@@ -59,7 +59,7 @@ StepSeries MedianSeriesOf(const DetectorInput& input, std::span<const int> indic
 PeerGroups GroupPeers(const DetectorInput& input) {
   const Timeline& timeline = input.timeline;
   PeerGroups peers;
-  for (int index = 0; index < timeline.ranks.size() && input.has_enough_steps(); ++index) {
+  for (int index = 0; index < timeline.ranks.size() && input.has_enough_steps() && input.total_ns() > 0; ++index) {
     const Rank& rank = timeline.ranks[index];
     const auto present = [&](int step) { return input.profiles[index].steps[step].present; };
     if (!std::ranges::all_of(input.steps, present) || !rank.comparable()) {
