@@ -111,7 +111,7 @@ if ! command -v apt-get >/dev/null; then
 fi
 install_packages g++ cmake ninja-build dpkg-dev xz-utils patch file python3 libgrpc++-dev libgrpc-dev protobuf-compiler \
   protobuf-compiler-grpc libprotobuf-dev libabsl-dev libre2-dev libc-ares-dev libssl-dev zlib1g-dev libzstd-dev \
-  libcli11-dev nlohmann-json3-dev libsimdjson-dev libprotozero-dev libcpp-httplib-dev "$@"
+  libcli11-dev nlohmann-json3-dev libsimdjson-dev libcpp-httplib-dev "$@"
 build_static_libraries
 install_httplib
 install_cuda_headers

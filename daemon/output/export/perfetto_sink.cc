@@ -3,45 +3,12 @@
 // Track groups are plain tracks, not processes: the UI sorts processes by how many slices they have, but these by name.
 // Sibling tracks of one name are drawn as one row, which is what lanes need.
 
+#include <bit>
 #include <cstring>
-#include <protozero/basic_pbf_writer.hpp>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/output/export/sink.h"
-
-namespace ndtrace {
-
-// Room for one packet in the file's buffer. Writing through protozero's own buffer types is slower.
-struct PacketBuffer {
-  char* data;
-  size_t size = 0;
-};
-
-}  // namespace ndtrace
-
-// Each function sets `size` before it stores bytes, which the compiler must assume to overlap it.
-template <>
-struct protozero::buffer_customization<ndtrace::PacketBuffer> {
-  using Buffer = ndtrace::PacketBuffer;
-
-  static char* Extend(Buffer* buffer, size_t count) {
-    return buffer->data + std::exchange(buffer->size, buffer->size + count);
-  }
-  static size_t size(const Buffer* buffer) { return buffer->size; }
-  static char* at_pos(Buffer* buffer, size_t position) { return buffer->data + position; }
-  static void push_back(Buffer* buffer, char byte) { *Extend(buffer, 1) = byte; }
-  static void append(Buffer* buffer, const char* data, size_t count) {
-    std::memcpy(Extend(buffer, count), data, count);
-  }
-  static void append_zeros(Buffer* buffer, size_t count) { std::memset(Extend(buffer, count), 0, count); }
-  static void resize(Buffer* buffer, size_t size) { buffer->size = size; }
-  static void reserve_additional(Buffer* /*buffer*/, size_t /*count*/) {}
-  static void erase_range(Buffer* buffer, size_t from, size_t to) {
-    buffer->size -= to - from;
-    std::memmove(buffer->data + from, buffer->data + to, buffer->size - from);
-  }
-};
 
 namespace ndtrace {
 namespace {
@@ -59,23 +26,68 @@ enum Interned { kCategories = 1, kNames = 2, kKeys = 3, kTexts = 29 };
 enum Entry { kIid = 1, kEntryText = 2 };
 }  // namespace wire
 
-// Upper bounds on what is written, since PacketBuffer checks none.
+// Upper bounds on what is written, since ProtoCursor checks none.
 constexpr size_t kPacketBound = 128;
 constexpr size_t kArgumentBound = 24;
 constexpr size_t kOperationBound = 10 * kArgumentBound;
 constexpr size_t kFlowBound = 10;
 
-using ProtoWriter = protozero::basic_pbf_writer<PacketBuffer>;
+// With protozero in its place, an export takes a quarter longer.
+class ProtoCursor {
+ public:
+  explicit ProtoCursor(char* at) : at_(at) {}
 
-void AddMessage(ProtoWriter& parent, int field, auto fill) {
-  ProtoWriter message(parent, field);
-  fill(message);
-}
+  [[gnu::always_inline]] void Number(int field, uint64_t value) {
+    Varint(field << 3);
+    Varint(value);
+  }
+
+  void Fixed64(int field, uint64_t value) {
+    static_assert(std::endian::native == std::endian::little);
+    Varint(field << 3 | 1);
+    Bytes(&value, sizeof value);
+  }
+
+  void Text(int field, std::string_view text) {
+    Varint(field << 3 | 2);
+    Varint(text.size());
+    Bytes(text.data(), text.size());
+  }
+
+  // Most messages' lengths fit one byte; the others are moved up once their length is known.
+  void Message(int field, auto fill) {
+    Varint(field << 3 | 2);
+    char* const length_at = at_++;
+    fill();
+    const size_t length = at_ - length_at - 1;
+    if (length >= 0x80) std::memmove(length_at + (std::bit_width(length) + 6) / 7, length_at + 1, length);
+    at_ = length_at;
+    Varint(length);
+    at_ += length;
+  }
+
+  char* at() const { return at_; }
+
+ private:
+  [[gnu::always_inline]] void Varint(uint64_t value) {
+    char* at = at_;  // A store through at_ might change at_ itself, for all that the compiler knows.
+    for (; value >= 0x80; value >>= 7) *at++ = static_cast<char>(value | 0x80);
+    *at++ = static_cast<char>(value);
+    at_ = at;
+  }
+
+  void Bytes(const void* data, size_t size) {
+    std::memcpy(at_, data, size);
+    at_ += size;
+  }
+
+  char* at_;
+};
 
 class PerfettoSink final : public Sink {
  public:
   explicit PerfettoSink(TraceFile& file) : file_(file) {
-    Packet(0, wire::kStateCleared, [](ProtoWriter& /*out*/) {});
+    Packet(0, wire::kStateCleared, [](ProtoCursor& /*out*/) {});
     for (size_t i = 0; i < Slice::kCategoryNames.size(); ++i)
       Define(wire::kCategories, i + 1, Slice::kCategoryNames[i]);
   }
@@ -83,11 +95,11 @@ class PerfettoSink final : public Sink {
   void DefineName(uint32_t id, std::string_view text) override { Define(wire::kNames, id, text); }
 
   void DefineGroup(const TrackGroup& group) override {
-    Packet(group.name.size(), 0, [&](ProtoWriter& out) {
-      AddMessage(out, wire::kDescriptor, [&](ProtoWriter& out) {
-        out.add_uint64(wire::kUuid, GroupUuid(group));
-        out.add_string(wire::kTrackName, group.name.data(), group.name.size());
-        out.add_uint64(wire::kChildOrdering, wire::kExplicit);
+    Packet(group.name.size(), 0, [&](ProtoCursor& out) {
+      out.Message(wire::kDescriptor, [&] {
+        out.Number(wire::kUuid, GroupUuid(group));
+        out.Text(wire::kTrackName, group.name);
+        out.Number(wire::kChildOrdering, wire::kExplicit);
       });
     });
   }
@@ -96,12 +108,12 @@ class PerfettoSink final : public Sink {
     // v47 knows no explicit order, and sorts tracks by name. Only a rank's tracks do not sort so by themselves.
     std::string name(lane.track_name);
     if (lane.group->rank >= 0) name = absl::StrCat(lane.track_order, " ", name);
-    Packet(name.size(), 0, [&](ProtoWriter& out) {
-      AddMessage(out, wire::kDescriptor, [&](ProtoWriter& out) {
-        out.add_uint64(wire::kUuid, lane.id);
-        out.add_string(wire::kTrackName, name.data(), name.size());
-        out.add_uint64(wire::kParent, GroupUuid(*lane.group));
-        out.add_uint64(wire::kSiblingRank, lane.track_order);
+    Packet(name.size(), 0, [&](ProtoCursor& out) {
+      out.Message(wire::kDescriptor, [&] {
+        out.Number(wire::kUuid, lane.id);
+        out.Text(wire::kTrackName, name);
+        out.Number(wire::kParent, GroupUuid(*lane.group));
+        out.Number(wire::kSiblingRank, lane.track_order);
       });
     });
   }
@@ -109,19 +121,19 @@ class PerfettoSink final : public Sink {
   // Perfetto sorts events by time, and keeps the file's order among equal times. A flow goes from the earlier event
   // to the later, so it arrives with its slice's end: a transfer begins at the very time that its last peer does.
   // Flows are never terminated: with some 700,000 terminating ids, v47 takes minutes to load what else takes seconds.
-  [[gnu::flatten]] void Add(uint32_t lane, const Slice& slice) override {
+  void Add(uint32_t lane, const Slice& slice) override {
     const bool instant = slice.duration_ns == 0;
-    const auto arrive = [&](ProtoWriter& out) {
-      for (const uint64_t id : slice.flows_in) out.add_fixed64(wire::kFlow, id);
+    const auto arrive = [&](ProtoCursor& out) {
+      for (const uint64_t id : slice.flows_in) out.Fixed64(wire::kFlow, id);
     };
     const size_t bound = slice.arguments.size() * kArgumentBound + slice.operations.size() * kOperationBound +
                          (slice.flows_out.size() + slice.flows_in.size()) * kFlowBound;
-    Event(lane, slice.start_ns, instant ? wire::kInstant : wire::kBegin, bound, [&](ProtoWriter& out) {
-      out.add_uint64(wire::kName, slice.name);
-      out.add_uint64(wire::kCategory, slice.category + 1);
+    Event(lane, slice.start_ns, instant ? wire::kInstant : wire::kBegin, bound, [&](ProtoCursor& out) {
+      out.Number(wire::kName, slice.name);
+      out.Number(wire::kCategory, slice.category + 1);
       for (const Slice::Argument& argument : slice.arguments) Annotate(out, wire::kAnnotation, argument);
       AnnotateOperations(out, slice.operations);
-      for (const uint64_t id : slice.flows_out) out.add_fixed64(wire::kFlow, id);
+      for (const uint64_t id : slice.flows_out) out.Fixed64(wire::kFlow, id);
       if (instant) arrive(out);
     });
     for (size_t i = 0; i < slice.child_count; ++i) Add(lane, slice.children[i]);
@@ -141,37 +153,36 @@ class PerfettoSink final : public Sink {
   static uint64_t GroupUuid(const TrackGroup& group) { return uint64_t{1} << 32 | group.order; }
 
   void Packet(size_t bound, int flags, auto fill) {
-    PacketBuffer buffer{file_.Reserve(kPacketBound + bound)};
-    ProtoWriter out(buffer);
-    AddMessage(out, wire::kPacket, [&](ProtoWriter& out) {
-      out.add_uint64(wire::kSequence, 1);
-      if (flags != 0) out.add_uint64(wire::kFlags, flags);
+    ProtoCursor out(file_.Reserve(kPacketBound + bound));
+    out.Message(wire::kPacket, [&] {
+      out.Number(wire::kSequence, 1);
+      if (flags != 0) out.Number(wire::kFlags, flags);
       fill(out);
     });
-    if (undefined_.empty()) return file_.Advance(buffer.data + buffer.size);
+    if (undefined_.empty()) return file_.Advance(out.at());
     // The packet was the first to use some text, whose definition must come before it.
-    const std::string packet(buffer.data, buffer.size);
+    const std::string packet(file_.Reserve(0), out.at());
     for (const Definition& entry : std::exchange(undefined_, {})) Define(entry.table, entry.id, entry.text);
     file_.Append(packet);
   }
 
   void Define(int table, uint32_t id, std::string_view text) {
-    Packet(text.size(), wire::kNeedsState, [&](ProtoWriter& out) {
-      AddMessage(out, wire::kInterned, [&](ProtoWriter& out) {
-        AddMessage(out, table, [&](ProtoWriter& out) {
-          out.add_uint64(wire::kIid, id);
-          out.add_string(wire::kEntryText, text.data(), text.size());
+    Packet(text.size(), wire::kNeedsState, [&](ProtoCursor& out) {
+      out.Message(wire::kInterned, [&] {
+        out.Message(table, [&] {
+          out.Number(wire::kIid, id);
+          out.Text(wire::kEntryText, text);
         });
       });
     });
   }
 
   void Event(uint32_t lane, int64_t time_ns, wire::Type type, size_t bound, auto fill) {
-    Packet(bound, type == wire::kEnd ? 0 : wire::kNeedsState, [&](ProtoWriter& out) {
-      out.add_uint64(wire::kTimestamp, time_ns);
-      AddMessage(out, wire::kEvent, [&](ProtoWriter& out) {
-        out.add_uint64(wire::kType, type);
-        out.add_uint64(wire::kTrack, lane);
+    Packet(bound, type == wire::kEnd ? 0 : wire::kNeedsState, [&](ProtoCursor& out) {
+      out.Number(wire::kTimestamp, time_ns);
+      out.Message(wire::kEvent, [&] {
+        out.Number(wire::kType, type);
+        out.Number(wire::kTrack, lane);
         fill(out);
       });
     });
@@ -191,20 +202,20 @@ class PerfettoSink final : public Sink {
     return id;
   }
 
-  void Annotate(ProtoWriter& out, int field, const Slice::Argument& argument) {
+  void Annotate(ProtoCursor& out, int field, const Slice::Argument& argument) {
     const auto& value = argument.value;
     const auto* text = std::get_if<std::string_view>(&value);
     if (std::holds_alternative<std::monostate>(value) || (text != nullptr && text->empty())) return;
-    AddMessage(out, field, [&](ProtoWriter& out) {
-      out.add_uint64(wire::kKey, InternKey(argument.key));
-      if (text != nullptr) out.add_uint64(wire::kText, Intern(wire::kTexts, *text));
-      if (const auto* flag = std::get_if<bool>(&value)) out.add_uint64(wire::kBool, *flag ? 1 : 0);
-      if (const auto* integer = std::get_if<int64_t>(&value)) out.add_int64(wire::kInt, *integer);
-      if (const auto* real = std::get_if<double>(&value)) out.add_double(wire::kDouble, *real);
+    out.Message(field, [&] {
+      out.Number(wire::kKey, InternKey(argument.key));
+      if (text != nullptr) out.Number(wire::kText, Intern(wire::kTexts, *text));
+      if (const auto* flag = std::get_if<bool>(&value)) out.Number(wire::kBool, *flag ? 1 : 0);
+      if (const auto* integer = std::get_if<int64_t>(&value)) out.Number(wire::kInt, *integer);
+      if (const auto* real = std::get_if<double>(&value)) out.Fixed64(wire::kDouble, std::bit_cast<uint64_t>(*real));
     });
   }
 
-  void AnnotateOperation(ProtoWriter& out, int field, const Slice::Operation& operation) {
+  void AnnotateOperation(ProtoCursor& out, int field, const Slice::Operation& operation) {
     Annotate(out, field, {"function", operation.function});
     Annotate(out, field, {"bytes", static_cast<int64_t>(operation.bytes)});
     Annotate(out, field, {"sequence", static_cast<int64_t>(operation.sequence)});
@@ -216,13 +227,13 @@ class PerfettoSink final : public Sink {
     Annotate(out, field, {"group", operation.communicator->member_list});
   }
 
-  void AnnotateOperations(ProtoWriter& out, std::span<const Slice::Operation> operations) {
+  void AnnotateOperations(ProtoCursor& out, std::span<const Slice::Operation> operations) {
     if (operations.empty()) return;
     if (operations.size() == 1) return AnnotateOperation(out, wire::kAnnotation, operations.front());
-    AddMessage(out, wire::kAnnotation, [&](ProtoWriter& out) {
-      out.add_uint64(wire::kKey, InternKey("operations"));
+    out.Message(wire::kAnnotation, [&] {
+      out.Number(wire::kKey, InternKey("operations"));
       for (const Slice::Operation& operation : operations) {
-        AddMessage(out, wire::kElement, [&](ProtoWriter& out) { AnnotateOperation(out, wire::kEntry, operation); });
+        out.Message(wire::kElement, [&] { AnnotateOperation(out, wire::kEntry, operation); });
       }
     });
   }
