@@ -1,26 +1,39 @@
-# Everything but glibc and zlib is linked statically. The packages' own CMake files would bring in shared libraries, so
-# the archives are named here. deploy/install-deps.sh provides them.
+# Everything but glibc is linked statically. The packages' own CMake files would bring in shared libraries, so
+# the archives are named here. deploy/install-deps.sh provides them. A new library takes a line here, its Debian package
+# in that script's `libraries`, and a row in THIRD-PARTY.md.
 
 set(default_deps ${PROJECT_SOURCE_DIR}/.deps)
 if(DEFINED ENV{NDTRACE_DEPS})
   set(default_deps $ENV{NDTRACE_DEPS})
 endif()
 set(NDTRACE_DEPS ${default_deps} CACHE PATH "Where deploy/install-deps.sh put its libraries")
-if(NOT EXISTS ${NDTRACE_DEPS}/static/stamp)
-  message(FATAL_ERROR "${NDTRACE_DEPS} holds no static libraries. Run deploy/install-deps.sh first.")
+# Those that are built for the target's processor.
+set(NDTRACE_TARGET_DEPS ${NDTRACE_DEPS})
+set(install_deps deploy/install-deps.sh)
+if(CMAKE_CROSSCOMPILING)
+  string(APPEND NDTRACE_TARGET_DEPS /${CMAKE_SYSTEM_PROCESSOR})
+  string(APPEND install_deps " --cross ${CMAKE_SYSTEM_PROCESSOR}")
+  set(debian ${NDTRACE_TARGET_DEPS}/debian/usr)
+  list(PREPEND CMAKE_PREFIX_PATH ${debian})
+  include_directories(SYSTEM ${debian}/include ${debian}/include/${CMAKE_LIBRARY_ARCHITECTURE})
+endif()
+if(NOT EXISTS ${NDTRACE_TARGET_DEPS}/static/stamp)
+  message(FATAL_ERROR "${NDTRACE_TARGET_DEPS} holds no static libraries. Run ${install_deps} first.")
 endif()
 
 find_package(Threads REQUIRED)
-find_package(ZLIB REQUIRED)
 find_program(PROTOC protoc PATHS /usr/bin NO_DEFAULT_PATH REQUIRED)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin PATHS /usr/bin NO_DEFAULT_PATH REQUIRED)
+
+set(rebuilt ${NDTRACE_TARGET_DEPS}/static/lib)
 
 # Defines ext::NAME from archives that may refer to each other in any order.
 function(ndtrace_archives name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ARCHIVES;DEPS")
   set(paths)
   foreach(archive IN LISTS arg_ARCHIVES)
-    find_library(ARCHIVE_${archive} lib${archive}.a HINTS ${NDTRACE_DEPS}/static/lib REQUIRED)
+    find_library(ARCHIVE_${archive} lib${archive}.a PATHS ${rebuilt} NO_DEFAULT_PATH)
+    find_library(ARCHIVE_${archive} lib${archive}.a REQUIRED)
     list(APPEND paths ${ARCHIVE_${archive}})
   endforeach()
   list(JOIN paths "," group)
@@ -28,17 +41,20 @@ function(ndtrace_archives name)
   target_link_libraries(ext::${name} INTERFACE "-Wl,--start-group,${group},--end-group" ${arg_DEPS})
 endfunction()
 
-file(GLOB abseil RELATIVE ${NDTRACE_DEPS}/static/lib ${NDTRACE_DEPS}/static/lib/libabsl_*.a)
+file(GLOB abseil RELATIVE ${rebuilt} ${rebuilt}/libabsl_*.a)
 list(TRANSFORM abseil REPLACE "^lib(.*)\\.a$" "\\1")
 ndtrace_archives(abseil ARCHIVES ${abseil} DEPS Threads::Threads)
 ndtrace_archives(protobuf ARCHIVES protobuf-lite)
+ndtrace_archives(zlib ARCHIVES z)
 ndtrace_archives(zstd ARCHIVES zstd)
-ndtrace_archives(crypto ARCHIVES crypto DEPS ${CMAKE_DL_LIBS})
+# Debian 13's OpenSSL is built with both kinds of compression.
+ndtrace_archives(crypto ARCHIVES crypto DEPS ext::zlib ext::zstd ${CMAKE_DL_LIBS})
 ndtrace_archives(simdjson ARCHIVES simdjson)
+ndtrace_archives(sqlite ARCHIVES sqlite3 DEPS Threads::Threads ${CMAKE_DL_LIBS})
 ndtrace_archives(grpc_unsecure ARCHIVES grpc++_unsecure grpc_unsecure gpr upb address_sorting cares ${abseil}
-                 DEPS ext::protobuf ZLIB::ZLIB)
+                 DEPS ext::protobuf ext::zlib)
 ndtrace_archives(grpc ARCHIVES grpc++ grpc gpr upb address_sorting cares re2 ssl crypto ${abseil}
-                 DEPS ext::protobuf ZLIB::ZLIB ${CMAKE_DL_LIBS})
+                 DEPS ext::protobuf ext::zlib ext::zstd ${CMAKE_DL_LIBS})
 
 find_path(HTTPLIB_INCLUDE_DIR httplib.h PATHS ${NDTRACE_DEPS}/httplib NO_DEFAULT_PATH REQUIRED)
 add_library(ext::httplib INTERFACE IMPORTED)

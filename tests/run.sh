@@ -10,7 +10,7 @@ stage() { echo "== $1 (at $SECONDS s)"; }
 stage Install
 packages=(libgtest-dev libgmock-dev clang-format jq black flake8 mypy shellcheck eslint python3-pytest
   python3-pytest-xdist openssl iproute2 chromium fonts-liberation node-typescript systemd groff-base
-  libclang-rt-dev)
+  libclang-rt-dev zsh python3-yaml)
 command -v node >/dev/null || packages+=(nodejs)
 deploy/install-deps.sh "${packages[@]}"
 if ! compgen -G "$NDTRACE_DEPS/perfetto/conda-meta/viztracer-*" >/dev/null; then
@@ -33,12 +33,15 @@ if [[ ! -x $NDTRACE_DEPS/prometheus/usr/bin/promtool ]]; then
   )
 fi
 if ! compgen -G "$NDTRACE_DEPS/cupti12/conda-meta/cuda-cupti-dev-*" >/dev/null; then
-  micromamba create -q -y -p "$NDTRACE_DEPS/cupti12" -c conda-forge --no-deps cuda-cupti-dev=12.2.142 \
-    cuda-cudart-dev_linux-64=12.2.140 cuda-crt-dev_linux-64=12.2.140
+  micromamba create -q -y -p "$NDTRACE_DEPS/cupti12" -c conda-forge --no-deps --platform linux-64 \
+    cuda-cupti-dev=12.2.142 cuda-cudart-dev_linux-64=12.2.140 cuda-crt-dev_linux-64=12.2.140
 fi
 if [[ ! -x $NDTRACE_DEPS/tidy/bin/clang-tidy ]]; then
   # Debian's takes several times as long, since it searches the system's headers too.
   micromamba create -q -y -p "$NDTRACE_DEPS/tidy" -c conda-forge clang-tools=22.1.0 clang-22=22.1.0
+fi
+if [[ ! -x $NDTRACE_DEPS/helm/bin/helm ]]; then
+  micromamba create -q -y -p "$NDTRACE_DEPS/helm" -c conda-forge kubernetes-helm=3.19
 fi
 
 stage Build

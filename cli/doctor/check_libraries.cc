@@ -164,7 +164,7 @@ Checks CheckAgent(const absl::StatusOr<std::filesystem::path>& own_agent, bool h
   void* agent = OpenLibrary(path);
   if (agent == nullptr) {
     const std::string error = dlerror();
-    return fail(error, absl::StrContains(error, "GLIBC_") ? "Build ndtrace on a system with this glibc or an older one"
+    return fail(error, absl::StrContains(error, "GLIBC_") ? "Use glibc 2.28 or newer, and a build made with micromamba"
                                                           : use_own + ", or mount the agent into the container");
   }
   // Beside the site's NCCL plugin, the agent offers only the interfaces which that has.

@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_store ndtrace_proto ext::zstd ZLIB::ZLIB)
+ndtrace_library(ndtrace_store ndtrace_proto ext::zstd ext::zlib)

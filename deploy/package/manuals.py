@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Makes the man pages, the bash completion and the tables of docs/commands.md from the programs' own --help."""
+"""Makes the man pages, the shells' completions and the tables of docs/commands.md from the programs' own --help."""
 
 import argparse
 import re
+import shlex
 import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,13 +94,14 @@ def split_entries(lines: list[str]) -> list[tuple[str, str]]:
     ]
 
 
-def ask(program: Path, *words: str) -> str:
-    return subprocess.run([program, *words], check=True, capture_output=True, text=True).stdout
+def ask(program: list[str], *words: str) -> str:
+    """`program` is its path, after an emulator's command in a cross build."""
+    return subprocess.run([*program, *words], check=True, capture_output=True, text=True).stdout
 
 
-def read_command(program: Path, *words: str) -> Command:
+def read_command(program: list[str], *words: str) -> Command:
     opening, *blocks = ask(program, *words, "--help").strip().split("\n\n")
-    command = Command(words[-1] if words else program.name, opening.splitlines()[0].rstrip("."))
+    command = Command(words[-1] if words else Path(program[-1]).name, opening.splitlines()[0].rstrip("."))
     for block in blocks:
         title, *lines = block.strip("\n").splitlines()
         if title == "Subcommands:":
@@ -132,7 +134,7 @@ def man_page(program: Command, section: int, version: str, more: dict[str, str])
     return "\n".join(lines) + "\n"
 
 
-def completion(cli: Command, daemon: Command) -> str:
+def bash_completion(cli: Command, daemon: Command) -> str:
     def case(pattern: str, command: Command) -> str:
         names = [name for each in command.options for name in each.names]
         valued = [name for each in command.options if each.value for name in each.names]
@@ -161,6 +163,40 @@ complete -o default -F _ndtrace {cli.name} {daemon.name}
 """
 
 
+def zsh_completion(cli: Command, daemon: Command) -> str:
+    def case(pattern: str, command: Command) -> str:
+        specs = ["--help[Print the help]", "*:file:_files"]
+        for each in command.options:
+            text = re.sub(r"[][\\:]", r"\\\g<0>", each.text.partition(". ")[0])
+            value = "" if not each.value else f":{each.value}:{' ' if each.value == 'N' else '_files'}"
+            specs += [f"{name}{'=' * (bool(value) and name.startswith('--'))}[{text}]{value}" for name in each.names]
+        return f"  {pattern}) _arguments -S {shlex.join(specs)} ;;\n"
+
+    commands = shlex.join(f"{each.name}:{each.summary}" for each in cli.subcommands)
+    cases = [case(daemon.name, daemon), *(case(each.name, each) for each in cli.subcommands), case("*", cli)]
+    return f"""#compdef {cli.name} {daemon.name}
+local command=$service dashes=$words[(i)--]
+if [[ $words[2] == run ]] && ((dashes < CURRENT)); then
+  shift $dashes words
+  ((CURRENT -= dashes))
+  _normal
+  return
+elif [[ $service == {cli.name} ]]; then
+  if ((CURRENT > 2)); then
+    shift words
+    ((CURRENT--))
+    command=$words[1]
+  elif [[ $PREFIX != -* ]]; then
+    local commands=({commands})
+    _describe command commands
+    return
+  fi
+fi
+case $command in
+{"".join(cases)}esac
+"""
+
+
 def markdown(cli: Command, daemon: Command) -> str:
     def table(arguments: list[Argument]) -> str:
         rows = "".join(f"| `{each.label}` | {each.text.replace('|', '&#124;')} |\n" for each in arguments)
@@ -182,14 +218,17 @@ def main() -> None:
     parser.add_argument("bin", type=Path, help="the folder with ndtrace-cli and ndtraced")
     parser.add_argument("--into", type=Path, help="a folder for the man pages and the completion")
     parser.add_argument("--update", type=Path, metavar="PAGE", help="a copy of docs/commands.md to bring up to date")
+    parser.add_argument("--emulator", nargs=argparse.REMAINDER, default=[], help="the command that runs the programs")
     flags = parser.parse_args()
-    cli, daemon = (read_command(flags.bin.resolve() / name) for name in ("ndtrace-cli", "ndtraced"))
+    programs = [[*flags.emulator, str(flags.bin.resolve() / name)] for name in ("ndtrace-cli", "ndtraced")]
+    cli, daemon = map(read_command, programs)
     if flags.into:
-        version = ask(flags.bin.resolve() / cli.name, "--version").split()[-1]
+        version = ask(programs[0], "--version").split()[-1]
         flags.into.mkdir(parents=True, exist_ok=True)
         (flags.into / "ndtrace-cli.1").write_text(man_page(cli, 1, version, CLI_SECTIONS))
         (flags.into / "ndtraced.8").write_text(man_page(daemon, 8, version, DAEMON_SECTIONS))
-        (flags.into / "completion.bash").write_text(completion(cli, daemon))
+        (flags.into / "completion.bash").write_text(bash_completion(cli, daemon))
+        (flags.into / "completion.zsh").write_text(zsh_completion(cli, daemon))
     if flags.update:
         before, _, rest = flags.update.read_text().partition(BEGIN)
         flags.update.write_text(before + BEGIN + markdown(cli, daemon) + END + rest.partition(END)[2])

@@ -7,7 +7,7 @@ from harness.product import BUILD
 
 @pytest.fixture(scope="session")
 def packages(tmp_path_factory):
-    """A folder with the .deb and the tarball."""
+    """A folder with the .deb, the RPM and the tarball."""
     folder = tmp_path_factory.mktemp("packages")
     subprocess.run(["cpack", "--config", BUILD / "CPackConfig.cmake", "-B", folder], check=True)
     folder.chmod(0o755)

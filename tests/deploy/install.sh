@@ -9,17 +9,18 @@ mkdir -p "$deps"
 deploy/install-deps.sh python3-pytest python3-yaml git openssl iproute2 mmdebstrap cpio qemu-system-x86 pdsh podman \
   buildah crun
 
-# debian_root NAME [MMDEBSTRAP_OPTION...]
+# debian_root NAME RELEASE [MMDEBSTRAP_OPTION...]
 debian_root() {
   [[ ! -d $deps/$1 ]] || return 0
   echo "Making the Debian root '$1'"
   rm -rf "$deps/$1.new"
-  unshare --mount mmdebstrap --quiet --variant=minbase "${@:2}" bookworm "$deps/$1.new"
+  unshare --mount mmdebstrap --quiet --variant=minbase "${@:3}" "$2" "$deps/$1.new"
   mv "$deps/$1.new" "$deps/$1"
 }
-debian_root clean
-debian_root systemd --include=systemd-sysv,openssl
-debian_root cluster --include=munge,slurmctld,slurmd,slurm-client,openmpi-bin,mpich
+debian_root clean bookworm
+debian_root rpm trixie --include=rpm,systemd
+debian_root systemd bookworm --include=systemd-sysv,openssl
+debian_root cluster bookworm --include=munge,slurmctld,slurmd,slurm-client,openmpi-bin,mpich
 
 if [[ ! -f $deps/vmlinuz ]]; then
   kernel=$(apt-cache depends linux-image-cloud-amd64 | awk '$1 == "Depends:" { print $2; exit }')

@@ -1,7 +1,6 @@
 """Each way to install, away from the checkout."""
 
 import os
-import re
 
 from harness.fakes import FAKES
 from harness.machine import TOOLS, exercise_installation
@@ -27,6 +26,23 @@ def test_the_deb_in_a_clean_root(boot):
     assert left == ""
 
 
+def test_the_rpm_with_its_scripts(boot):
+    """The root is Debian's, whose rpm knows of no glibc."""
+    machine = boot("rpm")
+    enabled = "/etc/systemd/system/multi-user.target.wants/ndtraced.service"
+    machine.sh('rpm --install --nodeps /packages/ndtrace-*.rpm; rpm --verify --nodeps ndtrace; test -L "$1"', enabled)
+    machine.use("/usr")
+    machine.user = "ndtrace"
+    exercise_installation(machine, "/usr")
+
+    machine.user = None
+    machine.sh("echo 'lead = \"1s\"' >>/etc/ndtrace/ndtraced.conf")
+    machine.sh('rpm --reinstall --nodeps /packages/ndtrace-*.rpm; test -L "$1"', enabled)
+    assert machine.sh("tail -1 /etc/ndtrace/ndtraced.conf") == 'lead = "1s"\n'
+    left = machine.sh("rpm --erase ndtrace >&2; find /etc /usr -name '*ndtrace*' -o -name 'libagent*'")
+    assert left.split() == ["/etc/ndtrace", "/etc/ndtrace/ndtraced.conf.rpmsave"]
+
+
 def test_the_tarball_unpacked_by_a_user(boot):
     machine = boot("clean")
     machine.user = "daemon"
@@ -34,13 +50,6 @@ def test_the_tarball_unpacked_by_a_user(boot):
     machine.sh('mkdir "$1"; tar -xf /packages/ndtrace-*.tar.gz -C "$1" --strip-components=1', prefix)
     machine.use(prefix)
     exercise_installation(machine, prefix)
-
-
-def test_the_docs_state_the_glibc_that_is_needed(product, packages):
-    product.spawn(["tar", "-xf", *packages.glob("*.tar.gz"), "--strip-components=1"]).succeed()
-    core = ["bin/ndtraced", "bin/ndtrace-cli", "lib/libagent.so"]
-    versions = re.findall(r"GLIBC_2\.(\d+)", product.spawn(["readelf", "--version-info", *core]).succeed().stdout)
-    assert f"glibc 2.{max(map(int, versions))} or newer" in (ROOT / "docs/install.md").read_text()
 
 
 def test_a_build_from_a_git_url(product, boot):

@@ -36,6 +36,42 @@ def test_completion_offers_every_command_and_flag(product):
         assert complete(product, "ndtrace-cli", *words) == set()
 
 
+# Types each argument and a Tab into an interactive zsh, and prints a line of what is offered for it.
+ASK_ZSH = r"""
+zmodload zsh/zpty
+zpty shell zsh -fi
+zpty -w shell 'fpath=($PWD $fpath); autoload compinit; compinit -uD; zstyle ":completion:*" verbose no
+compadd() {
+  local found
+  if [[ " $* " == *" -"[ADO]" "* ]]; then builtin compadd "$@"; return; fi
+  builtin compadd -O found "$@"
+  offered+=($found)
+  builtin compadd "$@"
+}
+offer() { offered=(); _main_complete; compstate[list]= compstate[insert]=; echo -E $offered >>offers; echo ASKED$? }
+zle -C offer complete-word offer; bindkey -e; bindkey "^I" offer; print READY$?'
+zpty -r shell seen '*READY0*'
+for line; do
+  zpty -w -n shell $'\C-U'$line$'\t'
+  zpty -r shell seen '*ASKED0*'
+done
+zpty -d shell
+cat offers
+"""
+
+
+def test_zsh_offers_every_command_and_flag(product):
+    shutil.copy(BUILD / "manuals/completion.zsh", product.folder / "_ndtrace")
+    (product.folder / "capture-1").mkdir()
+    commands = commands_of(product)
+    expected = {f"ndtrace-cli {command} --": flags_of(product, CLI, command) | {"--help"} for command in commands}
+    expected["/usr/bin/ndtraced --"] = flags_of(product, DAEMON) | {"--help"}
+    expected |= {"ndtrace-cli ": set(commands), "ndtrace-cli sto": {"stop"}, "ndtrace-cli --v": {"--version"}}
+    expected |= {"ndtrace-cli report capt": {"capture-1"}, "ndtrace-cli run -- ndtrace-cli sto": {"stop"}}
+    lines = product.spawn(["zsh", "-fc", ASK_ZSH, "zsh", *expected]).succeed().stdout.splitlines()
+    assert dict(zip(expected, (set(line.split()) for line in lines))) == expected
+
+
 def test_the_man_pages_render_with_every_flag(product):
     def render(page):
         man = product.spawn(["groff", "-man", "-ww", "-Tascii", "-P-cbou", BUILD / "manuals" / page]).succeed()
@@ -79,7 +115,8 @@ def test_the_configuration_file_has_every_setting_and_is_accepted(product, clust
 
 def test_every_library_that_is_built_in_has_its_licence_listed():
     libraries = set(re.findall(r"\b[\w+-]+-dev\b", (ROOT / "deploy/install-deps.sh").read_text()))
-    libraries = {name for name in libraries if name.startswith(("lib", "nlohmann"))}
+    libraries = {name for name in libraries if name.startswith(("lib", "zlib", "nlohmann"))}
+    libraries -= {"libgtest-dev", "libgmock-dev"}
     assert "libssl-dev" in libraries
     assert libraries <= set(re.findall(r"`(.*?)`", (ROOT / "THIRD-PARTY.md").read_text()))
 

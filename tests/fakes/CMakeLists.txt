@@ -1,6 +1,7 @@
 # Stand-ins for NVIDIA's libraries under their real names, and a scriptable job that uses them. They are kept out of
 # lib/, and share the system's C++ library as the real ones' host would.
-set_directory_properties(PROPERTIES LINK_OPTIONS "")
+# That library may refer to a newer glibc than they are linked against.
+set_directory_properties(PROPERTIES LINK_OPTIONS -Wl,--allow-shlib-undefined)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fakes)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fakes)
 set(CMAKE_CXX_VISIBILITY_PRESET default)

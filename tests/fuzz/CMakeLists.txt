@@ -1,5 +1,9 @@
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
 # libFuzzer's engine is a plain archive, which g++ can link too. Only clang's build has coverage for it to follow.
-file(GLOB runtimes /usr/lib/llvm-14/lib/clang/*/lib/linux)
+file(GLOB runtimes /usr/lib/llvm-*/lib/clang/*/lib/linux)
 find_library(LIBFUZZER clang_rt.fuzzer_no_main-${CMAKE_SYSTEM_PROCESSOR} PATHS ${runtimes} REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)

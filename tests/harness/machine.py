@@ -1,13 +1,10 @@
 """Other machines, for tests/deploy: namespaces that have only loopback, some with a Debian root of their own."""
 
-import os
-from pathlib import Path
-
 from harness.fakes import FAKE_JOB, FAKES
 from harness.processes import descendants
-from harness.product import CLI, DAEMON, ROOT, Product, assert_complete
+from harness.product import CLI, DAEMON, DEPS, Product, assert_complete
 
-TOOLS = Path(os.environ.get("NDTRACE_DEPS", ROOT / ".deps")).resolve() / "deploy"
+TOOLS = DEPS / "deploy"
 
 BOOT = """
 if [ -n "$1" ]; then

@@ -11,6 +11,7 @@ from harness.processes import Process
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("NDTRACE_BUILD", ROOT / "build")).resolve()
+DEPS = Path(os.environ.get("NDTRACE_DEPS", ROOT / ".deps")).resolve()
 AGENT = BUILD / "lib/libagent.so"
 DAEMON = BUILD / "bin/ndtraced"
 CLI = BUILD / "bin/ndtrace-cli"

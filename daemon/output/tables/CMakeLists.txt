@@ -1,17 +1,21 @@
 # ndtrace-sql is the only program that needs DuckDB. Without that, the rest builds all the same.
-set(NDTRACE_DUCKDB ${NDTRACE_DEPS}/duckdb CACHE PATH "A folder with include/duckdb.h and lib/libduckdb.so")
-if(NOT EXISTS ${NDTRACE_DUCKDB}/include/duckdb.h)
-  message(STATUS "No DuckDB in ${NDTRACE_DUCKDB}, so ndtrace-sql is left out")
+set(duckdb ${NDTRACE_TARGET_DEPS}/duckdb-1.5)
+if(NOT EXISTS ${duckdb}/include/duckdb.h)
+  message(WARNING "${duckdb} holds no DuckDB, so SQL and Parquet are left out. With micromamba installed, "
+                  "deploy/install-deps.sh adds it.")
   return()
 endif()
-set(duckdb ${NDTRACE_DUCKDB}/lib/libduckdb.so)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(ndtrace-sql ${sources})
-target_include_directories(ndtrace-sql SYSTEM PRIVATE ${NDTRACE_DUCKDB}/include)
-target_link_libraries(ndtrace-sql PRIVATE ndtrace_analysis ndtrace_export ${duckdb})
-# DuckDB loads the system's C++ library, and a process should have only one.
-set_target_properties(ndtrace-sql PROPERTIES LINK_OPTIONS -Wl,--gc-sections INSTALL_RPATH $ORIGIN/../lib/ndtrace)
+target_include_directories(ndtrace-sql SYSTEM PRIVATE ${duckdb}/include)
+target_link_libraries(ndtrace-sql PRIVATE ndtrace_analysis ndtrace_export ${duckdb}/lib/libduckdb.so)
+# A process should have only one C++ library, so this one uses the one that comes with DuckDB. The old kind of search
+# path, DT_RPATH, keeps an older one in LD_LIBRARY_PATH from being chosen in its place.
+set_target_properties(ndtrace-sql PROPERTIES LINK_OPTIONS "-Wl,--gc-sections,--disable-new-dtags;-L${duckdb}/lib"
+                                             INSTALL_RPATH $ORIGIN/../lib/ndtrace/duckdb)
 
 install(TARGETS ndtrace-sql DESTINATION bin)
-install(FILES ${duckdb} DESTINATION lib/ndtrace)
+file(GLOB libraries ${duckdb}/lib/libduckdb.so ${duckdb}/lib/*.so.*)
+install(FILES ${libraries} DESTINATION lib/ndtrace/duckdb)
+install(DIRECTORY ${duckdb}/licences/ DESTINATION share/doc/ndtrace/third-party)

@@ -1,0 +1,13 @@
+# Run by CPack on the staged files: what the .deb and the RPM want elsewhere than in a relocatable tree.
+if(NOT CPACK_GENERATOR MATCHES "DEB|RPM")
+  return()
+endif()
+set(root ${CPACK_TEMPORARY_DIRECTORY})
+file(REMOVE ${root}/usr/lib/libagent.so)
+file(COPY ${root}/usr/share/ndtrace/ndtraced.conf DESTINATION ${root}/etc/ndtrace)
+file(GLOB pages ${root}/usr/share/man/man*/*)
+execute_process(COMMAND gzip -9n ${pages} COMMAND_ERROR_IS_FATAL ANY)
+if(CPACK_GENERATOR STREQUAL DEB)
+  file(RENAME ${root}/usr/share/doc/ndtrace/LICENSE ${root}/usr/share/doc/ndtrace/copyright)
+  file(RENAME ${root}/usr/share/zsh/site-functions ${root}/usr/share/zsh/vendor-completions)
+endif()
