@@ -6,7 +6,7 @@ import re
 import yaml
 from harness.fakes import FAKES
 from harness.machine import TOOLS, rank_script, trace_running_job
-from harness.product import ROOT
+from harness.product import DEPS, ROOT
 
 KUBERNETES = ROOT / "deploy/kubernetes"
 
@@ -92,3 +92,10 @@ def test_an_api_server_accepts_the_manifests(boot):
         machine.spawn([*kubectl, "apply", "--validate=strict", "-f", KUBERNETES / file]).succeed()
     service = json.loads(machine.spawn([*kubectl, "get", "-n", "ndtrace", "service/peers", "-ojson"]).succeed().stdout)
     assert {(port["port"], port["protocol"]) for port in service["spec"]["ports"]} >= {(7437, "TCP"), (7437, "UDP")}
+
+    helm = [DEPS / "helm/bin/helm", "--kube-apiserver=https://127.0.0.1:6443", "--kube-token=secret"]
+    helm += ["--kube-insecure-skip-tls-verify", "--namespace=tools"]
+    for step in (["install", "--create-namespace"], ["upgrade", "--set=image=site/ndtrace:2"]):
+        machine.spawn([*helm, *step, "ndtrace", KUBERNETES / "chart"], {"HOME": folder, "KUBECONFIG": None}).succeed()
+    image = "-ojsonpath={.spec.template.spec.containers[0].image}"
+    assert machine.spawn([*kubectl, "get", "-n", "tools", "ds/ndtraced", image]).succeed().stdout == "site/ndtrace:2"
