@@ -112,6 +112,12 @@ class SignalRelay {
   sigset_t original_;
 };
 
+// Another installation's agent is no other tool: the driver would not start it, so it would record nothing.
+bool NvtxGoesToAnotherTool() {
+  const char* path = std::getenv("NVTX_INJECTION64_PATH");
+  return path != nullptr && *path != '\0' && std::filesystem::path(path).filename() != "libagent.so";
+}
+
 struct RunOutcome {
   int exit_code = 0;
   bool started = false;
@@ -127,11 +133,14 @@ absl::StatusOr<RunOutcome> RecordCommand(const RunOptions& options, const std::f
     std::filesystem::remove_all(runtime_dir, ignored);
   };
   NDT_RETURN_IF_ERROR(daemon.Start(runtime_dir, output, options.length));
-  const std::optional<int> exit_code =
-      relay.Run(options.command, {{"CUDA_INJECTION64_PATH", agent},
-                                  {"NDTRACE_RUNTIME_DIR", runtime_dir},
-                                  {"NDTRACE_START", "1"},
-                                  {"NDTRACE_LEVEL", options.level == pb::LEVEL_FULL ? "full" : "kernels"}});
+  std::map<std::string, std::string> variables = {
+      {"CUDA_INJECTION64_PATH", agent},
+      {"NDTRACE_RUNTIME_DIR", runtime_dir},
+      {"NDTRACE_START", "1"},
+      {"NDTRACE_LEVEL", options.level == pb::LEVEL_FULL ? "full" : "kernels"}};
+  // NVTX reads this once, at its first use, which may come before the driver has loaded the agent.
+  if (!NvtxGoesToAnotherTool()) variables["NVTX_INJECTION64_PATH"] = agent;
+  const std::optional<int> exit_code = relay.Run(options.command, variables);
   if (!exit_code) {
     const int error = errno;
     TellUser(absl::StrCat("cannot run ", options.command.front(), ": ", std::strerror(error)));

@@ -41,6 +41,8 @@ spec:
           env:  # ndtrace
             - name: CUDA_INJECTION64_PATH
               value: /ndtrace/libagent.so
+            - name: NVTX_INJECTION64_PATH
+              value: /ndtrace/libagent.so
             - name: NDTRACE_JOB
               valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/job-name']"}}
             - name: NDTRACE_POD

@@ -5,13 +5,13 @@
 self=$(readlink -f -- "$0")
 agent=${self%/share/ndtrace/slurm/*}/lib/ndtrace/libagent.so
 
-case ${CUDA_INJECTION64_PATH:-} in
-  "")
-    [ ! -r "$agent" ] || echo "export CUDA_INJECTION64_PATH=$agent"
-    ;;
-  "$agent")
-    # srun hands on what the batch script got on another node.
-    [ -r "$agent" ] || echo "unset CUDA_INJECTION64_PATH"
-    ;;
-esac
+# The agent gets NVTX's ranges only where the driver loads it too. srun hands on what the batch script got, perhaps on
+# another node, so what does not hold here is taken back.
+if [ -r "$agent" ] && [ "${CUDA_INJECTION64_PATH:-$agent}" = "$agent" ]; then
+  [ -n "${CUDA_INJECTION64_PATH:-}" ] || echo "export CUDA_INJECTION64_PATH=$agent"
+  [ -n "${NVTX_INJECTION64_PATH:-}" ] || echo "export NVTX_INJECTION64_PATH=$agent"
+else
+  [ "${CUDA_INJECTION64_PATH:-}" != "$agent" ] || echo "unset CUDA_INJECTION64_PATH"
+  [ "${NVTX_INJECTION64_PATH:-}" != "$agent" ] || echo "unset NVTX_INJECTION64_PATH"
+fi
 exit 0

@@ -130,10 +130,14 @@ def test_an_installation_works_after_it_is_moved(product):
     product.spawn([prefix / "bin/ndtrace-cli", "run", "-o", "capture", "--", FAKE_JOB, "eager 7"], FAKE_ENV).succeed()
     assert product.json("report", "capture")["ranks"][0]["kernels"] == 7
 
-    def prolog(injected):
+    def prolog(cuda=None, nvtx=None):
         script = prefix / "share/ndtrace/slurm/task-prolog.sh"
-        return product.spawn([script], {"CUDA_INJECTION64_PATH": injected}).succeed().stdout
+        lines = product.spawn([script], {"CUDA_INJECTION64_PATH": cuda, "NVTX_INJECTION64_PATH": nvtx}).succeed().stdout
+        return lines.replace(str(agent), "AGENT").replace("_INJECTION64_PATH", "").splitlines()
 
-    assert (prolog(None), prolog(agent), prolog("/other.so")) == (f"export CUDA_INJECTION64_PATH={agent}\n", "", "")
+    assert prolog() == ["export CUDA=AGENT", "export NVTX=AGENT"]
+    assert (prolog(agent), prolog(agent, agent)) == (["export NVTX=AGENT"], [])
+    assert (prolog(None, "/other.so"), prolog("/other.so")) == (["export CUDA=AGENT"], [])
+    assert prolog("/other.so", agent) == ["unset NVTX"]
     agent.unlink()
-    assert (prolog(None), prolog(agent)) == ("", "unset CUDA_INJECTION64_PATH\n")
+    assert (prolog(), prolog(agent, agent)) == ([], ["unset CUDA", "unset NVTX"])
