@@ -13,6 +13,7 @@ namespace ndtrace::cupti {
 #define NDT_CUPTI_FUNCTIONS(X) \
   X(GetVersion)                \
   X(GetResultString)           \
+  X(GetLastError)              \
   X(GetTimestamp)              \
   X(Subscribe)                 \
   X(Unsubscribe)               \

@@ -63,4 +63,11 @@ std::optional<int64_t> LaunchGate::RunBetweenLaunches(int64_t max_wait_ns, const
   }
 }
 
+bool LaunchGate::AwaitEmpty(int64_t max_wait_ns) const {
+  for (const int64_t deadline_ns = MonotonicNs() + max_wait_ns; inside_ > 0; Doze(200 * kMicrosecond)) {
+    if (MonotonicNs() >= deadline_ns) return false;
+  }
+  return true;
+}
+
 }  // namespace ndtrace::cupti

@@ -25,6 +25,9 @@ class LaunchGate {
   // if some thread stayed inside a launch for `max_wait_ns`.
   std::optional<int64_t> RunBetweenLaunches(int64_t max_wait_ns, const std::function<void()>& change);
 
+  // Whether a moment came within `max_wait_ns` in which no thread was inside. It holds nobody back.
+  bool AwaitEmpty(int64_t max_wait_ns) const;
+
  private:
   std::atomic<uint32_t> generation_{1};
   std::atomic<int> inside_{0};

@@ -38,12 +38,15 @@ class LaunchWatcher {
   const PendingKernels& pending() const { return pending_; }
   // How many records a graph's launch gives is not known.
   bool saw_graph_launch() const { return saw_graph_launch_; }
+  // Whether a launching thread has asked for the subscriber slot since this took it.
+  bool saw_refused_subscriber() const { return saw_refused_subscriber_; }
 
  private:
   static constexpr size_t kCallbackIds = 2048;
 
   static void CUPTIAPI OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data);
   void OnLaunch(LaunchKind kind, const CUpti_CallbackData& call);
+  void CheckForRefusedSubscriber(int64_t now_ns);
   void OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph);
 
   const Api& api_;
@@ -52,6 +55,7 @@ class LaunchWatcher {
   std::atomic<LaunchKind> kinds_[kCallbackIds]{};
   std::atomic<bool> expecting_{false};
   std::atomic<bool> saw_graph_launch_{false};
+  std::atomic<bool> saw_refused_subscriber_{false};
   std::atomic<int64_t> last_expected_ns_{0};
   PendingKernels pending_;
 };

@@ -20,6 +20,22 @@ constexpr int64_t kNotableSilenceNs = 10 * kSecond;
 constexpr int64_t kDrainNs = 5 * kSecond;
 constexpr int64_t kNoDaemonLimitNs = 60 * kSecond;
 
+constexpr char kLateProblem[] =
+    "its start was put off until a thread returns from a copy or launch of over 3 s, such as Tensor.tolist() behind a "
+    "long kernel; CUPTI cannot safely start beside one";
+// Kineto asks for the slot once in a process's life, and leaves the GPU alone for good if it is refused.
+constexpr char kRefusedProblem[] =
+    "another profiler was refused CUPTI during the recording. If that was torch.profiler, it sees no kernels until the "
+    "process restarts; next time, use it once before the first `start`, and not under `run`";
+
+bool IsOver(const pb::Directive& directive, uint64_t recording, int64_t now_ns) {
+  return directive.recording() != recording || (directive.stop_ns() != 0 && now_ns >= directive.stop_ns());
+}
+
+bool HasLostDaemon(const ControlState::State& state, int64_t now_ns) {
+  return state.no_daemon_since_ns != 0 && now_ns - state.no_daemon_since_ns > kNoDaemonLimitNs;
+}
+
 }  // namespace
 
 void Recorder::BeginNow(const pb::Directive& directive) {
@@ -54,9 +70,9 @@ void Recorder::ApplyControlState(const ControlState::State& state) {
   const pb::Directive& directive = state.directive;
   const int64_t now_ns = MonotonicNs();
   if (phase_ != Phase::kIdle) {
-    if (directive.recording() != recording_ || (directive.stop_ns() != 0 && now_ns >= directive.stop_ns())) {
+    if (IsOver(directive, recording_, now_ns)) {
       End("", kDrainNs);
-    } else if (state.no_daemon_since_ns != 0 && now_ns - state.no_daemon_since_ns > kNoDaemonLimitNs) {
+    } else if (HasLostDaemon(state, now_ns)) {
       End("the recording ended after a minute without a daemon", kDrainNs);
     } else if (tracer_ != nullptr && tracer_->short_of_buffers()) {
       End("the recording ended because CUPTI held some 700 MiB of unfinished records", kDrainNs);
@@ -68,6 +84,7 @@ void Recorder::ApplyControlState(const ControlState::State& state) {
   const bool force = directive.forced_flushes() > std::exchange(forced_flushes_, directive.forced_flushes());
   if (phase_ == Phase::kRecording) {
     if (tracer_ != nullptr) tracer_->DecodeCompleted();
+    NoteRefusedProfiler();
     if (force || now_ns >= next_flush_ns_) {
       if (tracer_ != nullptr) tracer_->Flush(force);
       if (tracer_ != nullptr && tracer_->silence_ns() > kNotableSilenceNs && !std::exchange(noted_silence_, true)) {
@@ -85,11 +102,11 @@ void Recorder::ApplyControlState(const ControlState::State& state) {
 
 void Recorder::Prepare(const pb::Directive& directive) {
   recording_ = directive.recording();
-  no_cupti_.clear();
+  problem_.clear();
   if (tracer_ == nullptr) {
     const absl::StatusOr<Api> api = OpenApi(search_);
     if (!api.ok()) {
-      no_cupti_ = absl::StrCat("NCCL's operations are recorded, but no kernels or times: ", api.status().message());
+      problem_ = absl::StrCat("NCCL's operations are recorded, but no kernels or times: ", api.status().message());
     } else {
       on_new_exit_handlers_();
       tracer_ = new Tracer(*api, outbox_, backlog_bytes_);
@@ -105,7 +122,7 @@ void Recorder::Prepare(const pb::Directive& directive) {
   outbox_.EditStatus([&](pb::AgentStatus& status) {
     status.set_recording(recording_);
     status.set_level(directive.level());
-    status.set_problem(outcome.ok() ? no_cupti_ : absl::StrCat(outcome.message()));
+    status.set_problem(outcome.ok() ? problem_ : absl::StrCat(outcome.message()));
     status.set_state(outcome.ok() ? pb::AGENT_RECORDING : pb::AGENT_STOPPED);
   });
   ready_ns_ = MonotonicNs() + kSettleNs;
@@ -121,7 +138,9 @@ void Recorder::Begin() {
     outbox_.NoteUncountedLoss(pb::RECORD_ACTIVITY);
     journal.epoch = ++epochs_;
   } else {
-    const absl::Status outcome = tracer_->Enable(++epochs_);
+    const absl::Status outcome = tracer_->Enable(++epochs_, [this] { return WaitsToBegin(); });
+    if (absl::IsUnavailable(outcome)) outbox_.NoteUncountedLoss(pb::RECORD_ACTIVITY);
+    if (outcome.ok()) SetProblem("");
     if (!std::exchange(has_enabled_, true)) on_new_exit_handlers_();
     if (!outcome.ok()) return End(absl::StrCat(outcome.message()), 0);
   }
@@ -137,6 +156,24 @@ void Recorder::Begin() {
   if (tracer_->held_ns() > kNotableHoldNs && recording_ != kSelfStarted) {
     Note(absl::StrCat("starting CUPTI held the job's launches for ", tracer_->held_ns() / kMillisecond, " ms"));
   }
+}
+
+bool Recorder::WaitsToBegin() {
+  if (recording_ == kSelfStarted) return false;  // This is the job's own thread.
+  SetProblem(kLateProblem);
+  const ControlState::State state = control_.Await({}, 0);
+  const int64_t now_ns = MonotonicNs();
+  return !state.exiting && !IsOver(state.directive, recording_, now_ns) && !HasLostDaemon(state, now_ns);
+}
+
+void Recorder::NoteRefusedProfiler() {
+  if (tracer_ != nullptr && tracer_->refused_a_profiler()) SetProblem(kRefusedProblem);
+}
+
+void Recorder::SetProblem(std::string_view problem) {
+  if (problem_ == problem) return;
+  problem_ = problem;
+  outbox_.EditStatus([&](pb::AgentStatus& status) { status.set_problem(problem_); });
 }
 
 void Recorder::Drain(int64_t deadline_ns) {
@@ -160,6 +197,7 @@ void Recorder::End(const std::string& problem, int64_t drain_ns) {
   const int64_t end_ns = MonotonicNs();
   if (tracer_ != nullptr) Drain(end_ns + drain_ns);
   journal.epoch = 0;
+  NoteRefusedProfiler();
   call_stacks_.Resolve(outbox_);
   collector_.Collect();
   if (const uint32_t count = journal.shortened_names.exchange(0); count > 0) {
@@ -168,7 +206,7 @@ void Recorder::End(const std::string& problem, int64_t drain_ns) {
   if (!problem.empty()) Note(problem);
   outbox_.EditStatus([&](pb::AgentStatus& status) {
     status.set_state(tracer_ != nullptr ? pb::AGENT_STOPPED : pb::AGENT_WATCHING);
-    status.set_problem(problem.empty() ? no_cupti_ : problem);
+    status.set_problem(problem.empty() ? problem_ : problem);
   });
   outbox_.EndRecording(end_ns);
   phase_ = Phase::kIdle;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <string_view>
 
 #include "agent/core/call_stack.h"
 #include "agent/core/collector.h"
@@ -39,6 +40,10 @@ class Recorder {
   void ApplyControlState(const ControlState::State& state);
   void Prepare(const pb::Directive& directive);
   void Begin();
+  // Called while a thread of the job keeps CUPTI from starting. Returns whether the recording is still wanted.
+  bool WaitsToBegin();
+  void NoteRefusedProfiler();
+  void SetProblem(std::string_view problem);
   void Drain(int64_t deadline_ns);
   void End(const std::string& problem, int64_t drain_ns);
   void Note(const std::string& note);
@@ -51,7 +56,7 @@ class Recorder {
   const std::function<void()> on_new_exit_handlers_;
   CallStackResolver call_stacks_;
   Tracer* tracer_ = nullptr;  // Null until CUPTI has been opened. Without it, the ledger and ranges are recorded.
-  std::string no_cupti_;      // The message for the user if CUPTI could not be opened.
+  std::string problem_;       // What `status` says of the current recording, or the last.
 
   bool has_enabled_ = false;
   bool noted_silence_ = false;

@@ -13,6 +13,7 @@ namespace {
 // Buffers whose pages stay with the process during a recording.
 constexpr size_t kWarmBuffers = 64;
 constexpr int64_t kEnablePatienceNs = 3 * kSecond;
+constexpr int64_t kLateEnablePollNs = 10 * kMillisecond;
 constexpr int64_t kDisablePatienceNs = 100 * kMillisecond;
 
 // A busy thread's latest buffer always holds an unfinished kernel, so it comes back only some time after it is full,
@@ -80,7 +81,7 @@ absl::Status Tracer::Prepare(pb::Level level) {
                     "cuptiActivityRegisterCallbacks");
 }
 
-absl::Status Tracer::Enable(uint32_t epoch) {
+absl::Status Tracer::Enable(uint32_t epoch, const std::function<bool()>& keep_waiting) {
   // With no decoder yet, this throws away whatever came late for an earlier recording.
   if (BuffersHeldByCupti() > 0) Flush(/*forced=*/true);
   for (std::atomic<uint64_t>& count : discarded_) count = 0;
@@ -101,7 +102,7 @@ absl::Status Tracer::Enable(uint32_t epoch) {
                              CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL});
 
   absl::Status outcome;
-  const std::optional<int64_t> held_ns = watcher_.gate().RunBetweenLaunches(kEnablePatienceNs, [&] {
+  const auto enable = [&] {
     journal.epoch = epoch;
     for (const CUpti_ActivityKind kind : kinds) {
       outcome = api_.Check(api_.ActivityEnable(kind), "cuptiActivityEnable");
@@ -110,9 +111,15 @@ absl::Status Tracer::Enable(uint32_t epoch) {
     }
     watcher_.ExpectRecords(true);
     decoder_->ExpectRecords(true);
-  });
+  };
+  LaunchGate& gate = watcher_.gate();
+  std::optional<int64_t> held_ns = gate.RunBetweenLaunches(kEnablePatienceNs, enable);
+  // This may take long, so the other threads are now held only when the gate has been seen empty.
+  while (!held_ns && keep_waiting()) {
+    if (gate.AwaitEmpty(kLateEnablePollNs)) held_ns = gate.RunBetweenLaunches(0, enable);
+  }
   if (!held_ns) {
-    return absl::UnavailableError("a thread is stuck in a launch, and CUPTI cannot safely start beside that");
+    return absl::UnavailableError("it recorded no kernels, as a thread stayed in one copy or launch until the end");
   }
   held_ns_ = *held_ns;
   return outcome;

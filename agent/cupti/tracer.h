@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -26,7 +27,9 @@ class Tracer {
 
   // Does the slow part of starting. After a failure of this or Enable, call Disable and Finish.
   absl::Status Prepare(pb::Level level);
-  absl::Status Enable(uint32_t epoch);  // Sets journal.epoch.
+  // Sets journal.epoch. If a thread stays inside one launch or copy for 3 s, this goes on waiting for as long as
+  // `keep_waiting` says so, and is then Unavailable.
+  absl::Status Enable(uint32_t epoch, const std::function<bool()>& keep_waiting);
 
   // Decodes the buffers that CUPTI has given back.
   void DecodeCompleted();
@@ -47,6 +50,8 @@ class Tracer {
   // registering its own buffer callbacks or by turning records off.
   bool was_cut_off() const { return cut_off_; }
   bool sees_launch_callbacks() const { return subscribed_; }
+  // Whether another profiler has been refused CUPTI's callbacks during this recording.
+  bool refused_a_profiler() const { return watcher_.saw_refused_subscriber(); }
   // How long Enable held back the job's launches.
   int64_t held_ns() const { return held_ns_; }
 

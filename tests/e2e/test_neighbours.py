@@ -6,11 +6,12 @@ import shutil
 import pytest
 from harness.fakes import FAKE_ENV, FAKE_JOB, FAKES, record, spooled_kernels, start_job
 from harness.processes import wait_until
-from harness.product import AGENT, BUILD, assert_complete, assert_warns
+from harness.product import AGENT, BUILD, assert_complete, assert_warns, kernel_counts
 
 MS = 1_000_000
 PROFILER = f"load {FAKES}/libprofiler.so.1"
 START, STOP = "call FakeProfilerStart", "call FakeProfilerStop"
+REFUSED = "it sees no kernels until the process restarts"
 CUT_OFF = "records stopped before the recording did"
 
 
@@ -39,13 +40,41 @@ def test_a_profiler_before_and_after_a_recording(product):
         assert_warns(assert_exact_recording(product, job), "another profiler holds CUPTI's callbacks")
 
 
-def test_a_profiler_that_finds_the_slot_taken_changes_nothing(product):
+def test_a_profiler_that_finds_the_slot_taken_changes_nothing_and_is_named(product):
     job = profiled_job(product)
     product.start(1)
-    job.do("eager 5", START, "eager 7", STOP, "eager 5")
+    job.do("eager 5")
+    assert product.ranks()[0]["problem"] == ""
+    assert job.do(START, "kernel work 20000 7", "eager 6", STOP) == "0"
+    wait_until(lambda: REFUSED in product.ranks()[0]["problem"], "`status` to say it")
     report = product.stop().report()
     assert_complete(report, ranks=1)
-    assert report["ranks"][0]["kernels"] == 17
+    assert (report["ranks"][0]["kernels"], report["ranks"][0]["complete"]) == (12, True)
+    assert_warns(report, REFUSED)
+    assert REFUSED in product.ranks()[0]["problem"]
+
+
+def test_a_recording_begins_after_a_long_blocking_copy(product):
+    product.daemon("--lead", "2s")
+    (job,) = start_job(product)
+    release = product.new_path("release")
+    job.do("load libcupti.so.13")
+    job.send(f"call FakeCuptiAwaitCallbacks; tolist {release}")
+    (late,) = product.start(1)["limited"]
+    assert "Tensor.tolist()" in late["problem"]
+    wait_until(lambda: "put off" in product.ranks()[0]["problem"], "`status` to say it")
+    release.touch()
+
+    def has_kernels():
+        job.do("eager 1")
+        return any(spooled_kernels(product))
+
+    wait_until(has_kernels, "the first kernel")
+    job.do("repeat 7 kernel later 1 7")
+    report = product.stop().report()
+    assert_complete(report, ranks=1)
+    assert kernel_counts(report["ranks"][0])["later"] == 7
+    assert_warns(report, "put off")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include <cupti_driver_cbid.h>
 #include <dlfcn.h>
 #include <semaphore.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -107,6 +108,12 @@ void Launch(const Work& work) {
   } else {
     call.Execute(work, 0);
   }
+}
+
+void CopyToHost(const std::string& until_file) {
+  const ScopedCall call(CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2);
+  while (access(until_file.c_str(), F_OK) != 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  call.Execute({WorkKind::kCopy}, 0);
 }
 
 void Synchronize() {

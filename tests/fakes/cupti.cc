@@ -1,5 +1,5 @@
 // A fake libcupti.so.13 with the real one's rules: one subscriber, a buffer for each thread, buffers held back until
-// all their work has ended, and zero times for what a forced flush finds unfinished.
+// all their work has ended, zero times for what a forced flush finds unfinished, and no flush during a blocking copy.
 //
 //   FAKE_CUPTI_FAIL=FUNCTION  that function fails; for cuptiSubscribe, as if another profiler had subscribed
 //   FAKE_CUPTI_TICKS=1        the clock counts twice a nanosecond from another epoch, as after torch.profiler has run
@@ -23,6 +23,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "tests/fakes/gpu.h"
@@ -50,6 +51,7 @@ const char* DriverFunctionName(uint32_t id) {
     NAME(cuLaunchKernelEx);
     NAME(cuGraphLaunch);
     NAME(cuMemcpyHtoDAsync_v2);
+    NAME(cuMemcpyDtoHAsync_v2);
     NAME(cuMemsetD8Async);
     NAME(cuCtxSynchronize);
     NAME(cuStreamBeginCapture_v2);
@@ -101,10 +103,12 @@ class Cupti final : public Tool {
   void Enter(Call& call) override {
     CallBack(call, CUPTI_API_ENTER);
     launching += call.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel;
+    copying += call.id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2;
   }
 
   void Exit(Call& call) override {
     launching -= call.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel;
+    copying -= call.id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2;
     CallBack(call, CUPTI_API_EXIT);
     const uint32_t thread = thread_ids == CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM ? gettid() : pthread_self();
     const CUpti_ActivityAPI api{
@@ -180,6 +184,7 @@ class Cupti final : public Tool {
   std::atomic<CUpti_ActivityThreadIdType> thread_ids = CUPTI_ACTIVITY_THREAD_ID_TYPE_DEFAULT;
   std::atomic<size_t> dropped = 0;
   std::atomic<int> launching = 0;
+  std::atomic<int> copying = 0;
 
   std::mutex mutex;  // Guards the fields below.
   CUpti_CallbackFunc callback = nullptr;
@@ -263,6 +268,7 @@ class Cupti final : public Tool {
 };
 
 std::atomic<int> calls = 0;
+thread_local CUptiResult last_error = CUPTI_SUCCESS;
 
 // The real library's exit handlers leave it unfit to be called.
 std::atomic<bool> torn_down = false;
@@ -297,6 +303,17 @@ extern "C" const char* FakeCuptiState() {
   return cupti.callback == nullptr && cupti.kinds.empty() ? "idle" : "in-use";
 }
 
+// Returns once a tool has the callbacks of blocking copies on.
+extern "C" const char* FakeCuptiAwaitCallbacks() {
+  Cupti& cupti = fake::Instance();
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    const std::lock_guard lock(cupti.mutex);
+    if (cupti.callbacks.contains({CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2})) return "";
+  }
+}
+
+CUptiResult cuptiGetLastError() { return std::exchange(fake::last_error, CUPTI_SUCCESS); }
+
 CUptiResult cuptiGetVersion(uint32_t* version) {
   return Entry(__func__, [&](Cupti&) { *version = fake::Setting("FAKE_CUPTI_VERSION", CUPTI_API_VERSION); });
 }
@@ -327,7 +344,7 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFun
     cupti.user_data = user_data;
     *subscriber = reinterpret_cast<CUpti_SubscriberHandle>(&cupti);
   });
-  return granted ? CUPTI_SUCCESS : CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  return granted ? CUPTI_SUCCESS : fake::last_error = CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
 }
 
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle subscriber) {
@@ -383,6 +400,7 @@ CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) {
 CUptiResult cuptiActivityFlushAll(uint32_t flags) {
   ++fake::calls;
   if (fake::torn_down) _exit(139);
+  while (fake::Instance().copying > 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
   const bool forced = (flags & CUPTI_ACTIVITY_FLAG_FLUSH_FORCED) != 0;
   fake::Instance().Deliver(forced ? fake::Delivery::kForced : fake::Delivery::kComplete);
   return CUPTI_SUCCESS;

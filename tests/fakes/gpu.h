@@ -54,6 +54,8 @@ int64_t NowNs();
 // For the calling thread. FAKE_CUDA_DEVICES says how many there are; the default is 1.
 void SetDevice(int device);
 void Launch(const Work& work);
+// A copy to pageable memory, which waits for the GPU inside the call. It returns once that file exists.
+void CopyToHost(const std::string& until_file);
 // Waits for all streams that are not stuck.
 void Synchronize();
 // Runs the function on the driver's callback thread, now or, during a capture, at each replay.

@@ -1,5 +1,6 @@
 // A job on the fake libraries that does what it is told to. Its script is its arguments or, without any, its input.
 // A line holds commands with ";" between. After each line it waits for the GPU and prints "done" and any answer.
+// FAKE_BEFORE_INIT is a line that comes before cuInit.
 //
 //   eager N, copy N, memset N        N of each, a microsecond long
 //   kernel NAME MICROSECONDS STREAM  NAME in hex if it begins with "0x"; a negative time never ends
@@ -13,7 +14,9 @@
 //   fork N                           children that exit at once; answers how many did so with code 0
 //   spawn N COMMAND                  new processes of this program, one after another; answers likewise
 //   exec COMMAND                     becomes such a process
-//   device N                         for this thread
+//   device N                         for this thread; each GPU has its own communicators
+//   gpu N COMMAND                    on a new thread of that GPU, as XLA has one for each
+//   tolist FILE                      a copy that blocks its thread until the file exists
 //   load PATH                        loads a library, for all to see
 //   call FUNCTION                    one that such a library has; answers the text that it returns
 //   cupti                            answers "absent", "untouched", "idle" or "in-use"
@@ -47,10 +50,16 @@ using Words = std::istringstream;
 
 // Threads in the background use these two until the very end.
 // Of equal hashes, commands mean the latest.
-std::map<uint64_t, std::vector<Communicator*>>& communicators = *new std::map<uint64_t, std::vector<Communicator*>>;
+auto& communicators = *new std::map<std::pair<CUdevice, uint64_t>, std::vector<Communicator*>>;
 std::string& answer = *new std::string;
 
 void Execute(const std::string& command);
+
+std::pair<CUdevice, uint64_t> OnThisGpu(uint64_t hash) {
+  CUdevice device = 0;
+  cuCtxGetDevice(&device);
+  return {device, hash};
+}
 
 template <typename T = int64_t>
 T Next(Words& words) {
@@ -97,11 +106,12 @@ void Comm(Words& words) {
   const int64_t hash = Next(words), rank = Next(words), size = Next(words);
   const auto name = Next<std::string>(words);
   const Transport network = name == "network" ? Transport::kNetwork : Transport::kBusyNetwork;
-  communicators[hash].push_back(CreateCommunicator(hash, rank, size, name.empty() ? Transport::kNvlink : network));
+  communicators[OnThisGpu(hash)].push_back(
+      CreateCommunicator(hash, rank, size, name.empty() ? Transport::kNvlink : network));
 }
 
 void Nccl(Words& words) {
-  Communicator* communicator = communicators.at(Next(words)).back();
+  Communicator* communicator = communicators.at(OnThisGpu(Next(words))).back();
   const int64_t duration_ns = NextDurationNs(words);
   std::vector<Task> tasks;
   for (std::string word; words >> word;) {
@@ -132,6 +142,13 @@ void Background(Words& words) {
 void Autograd(Words& words) {
   std::thread([&] {
     pthread_setname_np(pthread_self(), "pt_autograd_0");
+    Execute(Rest(words));
+  }).join();
+}
+
+void OnGpuThread(Words& words) {
+  std::thread([&] {
+    SetDevice(Next(words));
     Execute(Rest(words));
   }).join();
 }
@@ -193,7 +210,7 @@ void Execute(const std::string& command) {
       {"end-capture", [](Words&) { EndCaptureAndInstantiate(); }},
       {"replay", [](Words& w) { Repeat(Next(w), ReplayGraph); }},
       {"comm", Comm},
-      {"destroy", [](Words& w) { DestroyCommunicator(communicators.at(Next(w)).back()); }},
+      {"destroy", [](Words& w) { DestroyCommunicator(communicators.at(OnThisGpu(Next(w))).back()); }},
       {"nccl", Nccl},
       {"push", [](Words& w) { nvtxRangePushA(NextName(w).c_str()); }},
       {"pop", [](Words&) { nvtxRangePop(); }},
@@ -207,6 +224,8 @@ void Execute(const std::string& command) {
       {"spawn", Spawn},
       {"exec", [](Words& w) { Become(Rest(w)); }},
       {"device", [](Words& w) { SetDevice(Next(w)); }},
+      {"gpu", OnGpuThread},
+      {"tolist", [](Words& w) { CopyToHost(Rest(w)); }},
       {"cupti", CuptiState},
       {"sync", [](Words&) { Synchronize(); }},
       {"exit", [](Words& w) { std::exit(Next(w)); }},
@@ -240,6 +259,7 @@ extern "C" [[gnu::visibility("default")]] int __lsan_is_turned_off() { return ge
 #endif
 
 int main(int argc, char** argv) {
+  if (const char* early = std::getenv("FAKE_BEFORE_INIT")) fake::ExecuteLine(early);
   if (cuInit(0) != CUDA_SUCCESS) return 1;
   for (int i = 1; i < argc; ++i) fake::ExecuteLine(argv[i]);
   for (std::string line; argc == 1 && std::getline(std::cin, line);) fake::ExecuteLine(line);

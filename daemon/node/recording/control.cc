@@ -15,6 +15,7 @@ namespace {
 
 // This counts from the recording's start. An agent's first recording loads CUPTI, which can take seconds.
 constexpr int64_t kAnswerWaitNs = 5 * kSecond;
+constexpr int64_t kHeartbeatsCeasedNs = kSecond;
 constexpr int64_t kLeastSamplingNs = 5 * kSecond;
 constexpr int64_t kProbeSaveNs = 2 * kSecond;
 
@@ -47,6 +48,12 @@ bool HasAnswered(const Recording& recording, const RecordedProcess& recorded) {
   return recorded.began || (recorded.prepared && recording.window.waiting);
 }
 
+// Why a process that was asked to record has not begun, where its agent has not said.
+std::string WhyNotBegun(const TracedProcess& process, HostTime now) {
+  if (now - process.last_batch_at > kHeartbeatsCeasedNs) return "it did not answer in time; it may be stopped or stuck";
+  return "it did not begin in time: CUPTI is slow to start, or waits for a copy such as Tensor.tolist() to return";
+}
+
 pb::HostStart DescribeStart(const JobState& job, const Recording& recording, HostTime now) {
   pb::HostStart result;
   *result.mutable_job() = job.Summary(now);
@@ -68,7 +75,13 @@ pb::HostStart DescribeStart(const JobState& job, const Recording& recording, Hos
       continue;
     } else {
       status.set_problem(found->second.ManifestEntry().problem());
-      if (status.problem().empty()) status.set_problem("it did not answer in time; it may be stopped or stuck");
+      if (status.problem().empty()) status.set_problem(WhyNotBegun(process, now));
+      if (found->second.prepared && now - process.last_batch_at <= kHeartbeatsCeasedNs) {
+        // It has taken the recording on, and begins once CUPTI lets it.
+        result.set_answered(result.answered() + 1);
+        *result.add_limited() = std::move(status);
+        continue;
+      }
     }
     *result.add_failed() = std::move(status);
   }
