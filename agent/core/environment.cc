@@ -123,6 +123,8 @@ LauncherRank ReadLauncherRank() {
     const int size = NumberVariable(size_name).value_or(-1);
     // A batch script has SLURM_PROCID=0 too, but it is no task of a step.
     if (rank >= kMaxRanks || (rank_name == "SLURM_PROCID" && size < 0)) continue;
+    // Ray's workers inherit what srun or mpirun gave `ray start`. Ray Train sets RANK.
+    if (rank_name != "RANK" && !Variable("RAY_RAYLET_PID").empty()) break;
     return {rank, size > rank && size <= kMaxRanks ? size : -1};
   }
   return {};

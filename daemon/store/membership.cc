@@ -19,6 +19,7 @@ struct PartPeriod {
   double begin_ns;
   double end_ns;
   ClaimedRanks claimed;
+  uint32_t attempt = 0;
 };
 
 PartPeriod PeriodOf(const pb::Manifest& manifest) {
@@ -28,10 +29,72 @@ PartPeriod PeriodOf(const pb::Manifest& manifest) {
   return {&manifest, wall(manifest.begin_ns()), wall(end_ns), ClaimedRanksOf(manifest)};
 }
 
+// Parts that were written during one attempt of a job.
+class ConcurrentParts {
+ public:
+  // `period` began no earlier than those that were added.
+  bool Admits(const PartPeriod& period) const {
+    const pb::Manifest& manifest = *period.manifest;
+    if (manifest.recording() != 0 && recordings_.contains(manifest.recording())) return true;
+    const auto count = restart_counts_.find(manifest.clock_id());
+    if (count != restart_counts_.end() && count->second != manifest.restart_count()) return false;
+    return period.begin_ns <= end_ns_ && period.claimed.world_size == claimed_.world_size &&
+           std::ranges::none_of(period.claimed.ranks, [&](int rank) { return claimed_.ranks.contains(rank); });
+  }
+
+  void Add(PartPeriod& period) {
+    end_ns_ = periods_.empty() ? period.end_ns : std::max(end_ns_, period.end_ns);
+    periods_.push_back(&period);
+    recordings_.insert(period.manifest->recording());
+    if (!period.manifest->clock_id().empty()) {
+      restart_counts_[period.manifest->clock_id()] = period.manifest->restart_count();
+    }
+    claimed_.world_size = period.claimed.world_size;
+    claimed_.ranks.insert(period.claimed.ranks.begin(), period.claimed.ranks.end());
+  }
+
+  // `previous` is the launch's attempt before, if any, and has been numbered.
+  void Number(const ConcurrentParts* previous) {
+    for (const PartPeriod* period : periods_) attempt_ = std::max(attempt_, period->manifest->restart_count());
+    const auto has_risen = [&](const auto& count) {
+      const auto before = previous->restart_counts_.find(count.first);
+      return before != previous->restart_counts_.end() && count.second > before->second;
+    };
+    if (previous != nullptr && std::ranges::any_of(restart_counts_, has_risen)) {
+      attempt_ = std::max(attempt_, previous->attempt_ + 1);
+    }
+    for (PartPeriod* period : periods_) period->attempt = attempt_;
+  }
+
+ private:
+  std::vector<PartPeriod*> periods_;
+  std::set<uint64_t> recordings_;
+  std::map<std::string, uint32_t> restart_counts_;  // By node, which its clock tells.
+  ClaimedRanks claimed_;
+  double end_ns_ = 0;
+  uint32_t attempt_ = 0;
+};
+
+void NumberAttempts(std::vector<PartPeriod>& periods) {
+  std::vector<PartPeriod*> oldest_first;
+  oldest_first.reserve(periods.size());
+  for (PartPeriod& period : periods) oldest_first.push_back(&period);
+  std::ranges::stable_sort(oldest_first, {}, &PartPeriod::begin_ns);
+  std::map<std::string, std::vector<ConcurrentParts>> by_launch;
+  for (PartPeriod* period : oldest_first) {
+    std::vector<ConcurrentParts>& attempts = by_launch[period->manifest->launch()];
+    if (attempts.empty() || !attempts.back().Admits(*period)) attempts.emplace_back();
+    attempts.back().Add(*period);
+  }
+  for (auto& [launch, attempts] : by_launch) {
+    for (size_t i = 0; i < attempts.size(); ++i) attempts[i].Number(i > 0 ? &attempts[i - 1] : nullptr);
+  }
+}
+
 // Whether `older` had ended before `newer` began, and cannot be another node or an earlier attempt of the same job.
 bool Precedes(const PartPeriod& older, const PartPeriod& newer) {
-  if (older.end_ns >= newer.begin_ns || older.manifest->restart_count() < newer.manifest->restart_count()) return false;
-  if (older.manifest->restart_count() > newer.manifest->restart_count()) return true;
+  if (older.end_ns >= newer.begin_ns || older.attempt < newer.attempt) return false;
+  if (older.attempt > newer.attempt) return true;
   if (older.claimed.world_size != newer.claimed.world_size) return true;
   if (older.claimed.ranks.empty()) return older.manifest->clock_id() == newer.manifest->clock_id();
   return std::ranges::any_of(older.claimed.ranks, [&](int rank) { return newer.claimed.ranks.contains(rank); });
@@ -45,8 +108,7 @@ std::vector<const PartPeriod*> LatestRun(const std::vector<PartPeriod>& periods)
     const PartPeriod& period = periods[i];
     if (period.manifest->launch() != newest.manifest->launch()) continue;
     // A requeued job comes back after any time.
-    const bool requeued =
-        !period.manifest->launch().empty() && period.manifest->restart_count() < kept.back()->manifest->restart_count();
+    const bool requeued = !period.manifest->launch().empty() && period.attempt < kept.back()->attempt;
     const bool long_before = !requeued && period.end_ns + kWallClockSlackNs < kept.back()->begin_ns;
     if (long_before || std::ranges::any_of(kept, [&](const PartPeriod* newer) { return Precedes(period, *newer); })) {
       // The earlier run begins here. One of its nodes may have seemed to fill a gap in the latest.
@@ -72,6 +134,16 @@ ClaimedRanks ClaimedRanksOf(const pb::Manifest& manifest) {
   return claimed;
 }
 
+std::vector<uint32_t> AttemptsOfParts(const std::vector<Part>& parts) {
+  std::vector<PartPeriod> periods;
+  periods.reserve(parts.size());
+  for (const Part& part : parts) periods.push_back(PeriodOf(part.manifest));
+  NumberAttempts(periods);
+  std::vector<uint32_t> attempts(parts.size());
+  std::ranges::transform(periods, attempts.begin(), &PartPeriod::attempt);
+  return attempts;
+}
+
 void KeepLatestRun(Capture& capture) {
   if (std::ranges::none_of(capture.parts, [](const Part& part) { return part.manifest.has_launch(); })) return;
   std::vector<PartPeriod> periods;
@@ -79,6 +151,7 @@ void KeepLatestRun(Capture& capture) {
     // A part without a manifest has a warning of its own.
     if (!part.manifest.source().empty() || part.manifest.has_launch()) periods.push_back(PeriodOf(part.manifest));
   }
+  NumberAttempts(periods);
   std::ranges::stable_sort(periods, std::greater(), &PartPeriod::begin_ns);
   std::set<const pb::Manifest*> others;
   for (const PartPeriod& period : periods) others.insert(period.manifest);

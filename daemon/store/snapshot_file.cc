@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "daemon/store/block_file.h"
 #include "daemon/store/capture.h"
+#include "daemon/store/membership.h"
 
 namespace ndtrace {
 namespace {
@@ -54,12 +55,14 @@ absl::StatusOr<pb::JobSnapshot> ReadSnapshot(const std::filesystem::path& folder
       folder.string(), " holds no snapshot of the ledgers; `ndtrace-cli hang -o DIR` and `ndtrace-cli run` save one"));
   const absl::StatusOr<Capture> capture = OpenCapture(folder);
   if (!capture.ok()) return absl::IsNotFound(capture.status()) ? none : capture.status();
-  uint32_t latest = 0;
-  for (const Part& part : capture->parts) latest = std::max(latest, part.manifest.restart_count());
+  if (capture->parts.empty()) return none;
+  const std::vector<uint32_t> attempts = AttemptsOfParts(capture->parts);
+  const uint32_t latest = std::ranges::max(attempts);
   pb::JobSnapshot whole;
   bool found = false;
-  for (const Part& part : capture->parts) {
-    if (part.manifest.restart_count() != latest) continue;
+  for (size_t i = 0; i < attempts.size(); ++i) {
+    if (attempts[i] != latest) continue;
+    const Part& part = capture->parts[i];
     const absl::StatusOr<pb::JobSnapshot> own = ReadSnapshotFile(part.folder);
     if (own.ok()) {
       found |= !own->hosts().empty();
@@ -71,6 +74,7 @@ absl::StatusOr<pb::JobSnapshot> ReadSnapshot(const std::filesystem::path& folder
     }
   }
   if (!found) return none;
+  whole.set_attempt(std::max(whole.attempt(), latest));
   DropStaleHosts(whole);
   return whole;
 }

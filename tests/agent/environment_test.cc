@@ -36,6 +36,9 @@ TEST(EnvironmentTest, TheRankComesFromTheInnermostLauncher) {
   EXPECT_EQ(rank({"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE=4"}), std::pair(0, 4));
   EXPECT_EQ(rank({"SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=2"}), std::pair(1, 2));
   EXPECT_EQ(rank({"SLURM_PROCID=0"}), std::pair(-1, 0)) << "a batch script is no rank";
+  EXPECT_EQ(rank({"SLURM_PROCID=1", "SLURM_STEP_NUM_TASKS=2", "RAY_RAYLET_PID=9"}), std::pair(-1, 0));
+  EXPECT_EQ(rank({"PMI_RANK=1", "PMI_SIZE=2", "RAY_RAYLET_PID=9"}), std::pair(-1, 0));
+  EXPECT_EQ(rank({"RANK=3", "WORLD_SIZE=4", "RAY_RAYLET_PID=9"}), std::pair(3, 4));
   EXPECT_EQ(rank({"RANK=5", "WORLD_SIZE=2"}), std::pair(5, 0));
   for (const char* bad : {"RANK=-1", "RANK=", "RANK=one", "RANK=131072", "RANK=99999999999"}) {
     EXPECT_EQ(rank({bad, "WORLD_SIZE=2"}), std::pair(-1, 0)) << bad;

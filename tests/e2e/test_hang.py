@@ -81,6 +81,70 @@ def test_a_recording_names_the_stuck_kernel(product):
     assert roots(product.json("hang")) == roots(answer)
 
 
+def test_status_and_hang_say_what_to_do_when_a_blocking_copy_hides_the_kernel(product):
+    product.daemon()
+    job = start_job(product, ranks=2)
+    product.start(2)
+    train(job)
+    release = product.new_path("release")
+    job[0].send(f"kernel spin -1 7; {calls(CALLS[0])}; tolist {release}")
+    job[1].send(f"nccl 1 -1 {CALLS[0]}; tolist {release}")
+    wait_until(lambda: "cuda-gdb" in " ".join(product.json("hang")["quality"]["warnings"]), "the warning")
+    wait_until(lambda: all("torch.cuda.synchronize()" in rank["problem"] for rank in product.ranks()), "the advice")
+    answer = product.json("hang")
+    assert (answer["state"], answer["findings"]) == ("inconclusive", [])
+    release.touch()
+    wait_until(lambda: roots(product.json("hang")) == [("stuck_kernel", [0])], "the kernel")
+    wait_until(lambda: [rank["problem"] for rank in product.ranks()] == ["", ""], "the advice to go")
+
+
+def start_gpu_threads(product, one_world):
+    """Two processes with a thread for each of two GPUs. Each GPU has a communicator with its like in the other."""
+    job = start_job(product, ranks=2, env={"FAKE_CUDA_DEVICES": 2})
+    for number, process in enumerate(job):
+        for gpu in (0, 1):
+            process.do(f"gpu {gpu} comm {2 + gpu} {number} 2")
+            if one_world:
+                process.do(f"gpu {gpu} comm 1 {2 * number + gpu} 4")
+    return job
+
+
+def step_gpu_threads(job, one_world, order, but_for=None):
+    """The threads of the second process run in the other order."""
+    for number, process in enumerate(job):
+        for gpu in order[::-1] if number else order:
+            if 2 * number + gpu != but_for:
+                world = f"; gpu {gpu} nccl 1 5 AllReduce:1024" if one_world else ""
+                process.do(f"gpu {gpu} nccl {2 + gpu} 5 AllGather:4096{world}")
+
+
+@pytest.mark.parametrize("one_world", [True, False])
+def test_each_gpu_of_a_process_with_a_thread_for_each_is_a_rank(product, one_world):
+    product.daemon()
+    job = start_gpu_threads(product, one_world)
+    for order in [(0, 1), (0, 1), (1, 0), (0, 1), (1, 0), (1, 0), (1, 0)]:
+        step_gpu_threads(job, one_world, order)
+    answer = verdict(product, states=["inconclusive", "hung"])
+    assert (answer["state"], answer["findings"], answer["quality"]["missing_ranks"]) == ("inconclusive", [], [])
+    step_gpu_threads(job, one_world, (0, 1), but_for=3)
+    answer = verdict(product)
+    assert (roots(answer), answer["victims"]) == ([("never_entered", [3])], [0, 1, 2])
+    (root,) = answer["findings"][0]["roots"]
+    assert (root["pid"], root["gpu"]) == (job[1].pid, product.ranks()[1]["gpu"].split(",")[1])
+
+
+def test_a_stuck_kernel_is_put_down_to_its_own_gpu_of_the_process(product):
+    product.daemon()
+    job = start_gpu_threads(product, one_world=True)
+    product.start(2)
+    step_gpu_threads(job, True, (0, 1))
+    waits = "gpu 0 nccl 1 -1 AllReduce:1024; gpu 1 nccl 1 -1 AllReduce:1024"
+    job[0].do(waits)
+    job[1].do("gpu 0 nccl 1 -1 AllReduce:1024; gpu 1 kernel spin -1 20; gpu 1 nccl 1 5 AllReduce:1024")
+    answer = verdict(product)
+    assert (roots(answer), answer["findings"][0]["roots"][0]["kernel"]) == ([("stuck_kernel", [3])], "spin")
+
+
 def test_a_shared_pause_is_no_hang_and_a_recording_tells_it_from_a_stuck_network(product):
     product.daemon()
     job = start_job(product, ranks=2)

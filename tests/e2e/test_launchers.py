@@ -3,8 +3,9 @@
 import sys
 
 import pytest
-from harness.fakes import FAKE_ENV, FAKE_JOB
-from harness.product import assert_complete
+from harness.fakes import FAKE_ENV, FAKE_JOB, record, start_job
+from harness.processes import wait_until
+from harness.product import AGENT, assert_complete
 
 LAUNCHER = """
 import ctypes, os, subprocess, sys
@@ -18,6 +19,16 @@ for line in sys.stdin:
     for worker in workers:
         print(line, end="", file=worker.stdin, flush=True)
 """
+RESTARTING_LAUNCHER = """
+import ctypes, os, subprocess, sys
+ctypes.CDLL("libcuda.so.1").cuInit(0)
+for rank in "01":
+    env = {**os.environ, "WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": "0", "TORCHELASTIC_RESTART_COUNT": "0"}
+    worker = subprocess.Popen([sys.argv[1]], env=env, stdin=subprocess.PIPE)
+    input()
+    worker.communicate()
+"""
+RESTARTS = "TORCHELASTIC_RESTART_COUNT"
 
 
 @pytest.mark.parametrize(
@@ -63,6 +74,73 @@ def test_the_job_and_its_ranks_are_found(product, launcher):
         job = product.inject([FAKE_JOB], {**FAKE_ENV, **dict(v.split("=") for v in variables.format(rank).split())})
     product.wait_for_ranks(job, 2, "--job", name)
     assert sorted(rank["rank"] for rank in product.ranks("--job", name)) == [0, 1]
+
+
+def test_a_restart_that_torchrun_counts_on_one_node_only_loses_no_host(cluster):
+    """A node whose workers are restarted because of another node's keeps its count."""
+    nodes = cluster.start(2)
+    for process in cluster.start_job():
+        process.succeed()
+    common = {**FAKE_ENV, "NDTRACE_JOB": "job", "WORLD_SIZE": 2}
+    job = [node.inject([FAKE_JOB], {**common, "RANK": r, RESTARTS: r}) for r, node in enumerate(nodes)]
+    nodes[0].wait_for_ranks(job[0], 2, "--attempt", 1)
+    nodes[0].start(2)
+    for process in job:
+        process.do("eager 5")
+    report = nodes[0].stop().report()
+    assert_complete(report, ranks=2)
+    assert not any("restarted" in warning for warning in report["quality"]["warnings"])
+
+
+@pytest.mark.plain_build
+def test_workers_that_come_again_under_one_launcher_with_other_ranks_are_a_new_attempt(product):
+    product.daemon()
+    launcher = product.inject([sys.executable, "-c", RESTARTING_LAUNCHER, FAKE_JOB], {**FAKE_ENV, "NDTRACE_JOB": "j"})
+    launcher.wait_for(lambda: [rank["rank"] for rank in product.ranks()] == [0], "the first worker")
+    launcher.send("")
+    launcher.wait_for(lambda: [rank["rank"] for rank in product.ranks()] == [1], "the second worker alone")
+    assert product.json("status")["attempt"] == 1
+
+
+@pytest.mark.parametrize("env", [{}, {"RAY_RAYLET_PID": 1}], ids=["mp.spawn", "Ray"])
+def test_workers_that_inherit_their_tasks_number_are_ranks_of_their_own(product, env):
+    product.daemon("--lead", "1ms")
+    task = {**FAKE_ENV, "SLURM_JOB_ID": 7, "SLURM_STEP_NUM_TASKS": 2, **env}
+    job = [product.inject([FAKE_JOB], {**task, "SLURM_PROCID": rank // 2}) for rank in range(4)]
+    product.wait_for_ranks(job[0], 4)
+    product.start(4)
+    for rank, process in enumerate(job):
+        process.do(f"comm 1 {rank} 4; eager {rank + 1}; repeat {2 if rank == 3 else 3} nccl 1 5 AllReduce:8")
+    expected = [None] * 4 if env else [0, 1, 2, 3]
+    wait_until(lambda: [rank["rank"] for rank in product.ranks()] == expected, "the ranks")
+    report = product.stop().report()
+    assert_complete(report, ranks=4)
+    assert [rank["kernels"] for rank in report["ranks"]] == [4, 5, 6, 6]
+    (finding,) = wait_until(lambda: product.json("hang")["findings"], "the hang")
+    assert (finding["ranks"], finding["roots"][0]["pid"]) == ([3], job[3].pid)
+
+
+EARLY_NVTX = {"FAKE_BEFORE_INIT": "push import; pop"}
+IN_A_RANGE = "push step; eager 1; pop"
+
+
+def stored_ranges(capture):
+    return capture.report()["ranks"][0]["records"]["range"]["stored"]
+
+
+@pytest.mark.parametrize("path, stored", [(None, 2), ("/old/libagent.so", 2), ("/another/tool.so", 0)])
+def test_run_keeps_the_ranges_of_a_job_that_used_nvtx_before_cuda(product, path, stored):
+    assert stored_ranges(record(product, IN_A_RANGE, env={**EARLY_NVTX, "NVTX_INJECTION64_PATH": path})) == stored
+
+
+@pytest.mark.parametrize("path, stored", [(AGENT, 2), (None, 0)], ids=["set", "unset"])
+def test_nvtx_that_is_used_before_cuda_needs_its_own_variable(product, path, stored):
+    product.daemon("--lead", "1ms")
+    (job,) = start_job(product, env={**EARLY_NVTX, "NVTX_INJECTION64_PATH": path})
+    product.start(1)
+    job.send(IN_A_RANGE)
+    job.wait_for(lambda: len(job.answers()) == 2, "the range")
+    assert stored_ranges(product.stop()) == stored
 
 
 def test_reports_name_the_pod(product):

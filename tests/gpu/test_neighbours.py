@@ -4,13 +4,14 @@ import sys
 
 import pytest
 from harness.gpu import JOBS
+from harness.processes import wait_until
 from harness.product import assert_complete, assert_warns
 
 SPINS = 21
 
 
-def start_neighbours(product, *arguments):
-    product.daemon()
+def start_neighbours(product, *arguments, flags=()):
+    product.daemon(*flags)
     job = product.inject(
         [sys.executable, JOBS / "neighbours.py", *arguments], {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     )
@@ -68,8 +69,39 @@ def test_torch_profiler_first_used_during_a_recording(product):
     job = start_neighbours(product, "torch")
     job.do("spin 2")
     record_a_profile(product, job)
+    problem = product.ranks()[0]["problem"]
     assert_right_times(product, job, "afterwards")
-    print(f"torch.profiler then sees {profile(job)} of {SPINS} kernels")
+    seen = profile(job)
+    print(f"torch.profiler then sees {seen} of {SPINS} kernels")
+    assert ("refused CUPTI" in problem) == (seen == 0)
+    job.succeed()
+
+
+def test_start_beside_blocking_copies(product):
+    job = start_neighbours(product, "torch", flags=["--lead", "2s"])
+    job.do("tolist 0")
+    # The first copy is under way when the agent's callbacks come on, and the second when it is to begin.
+    job.send("tolist 1", "tolist 7")
+    print("\n", product.start(1)["limited"])
+    job.do("spin 2")
+    job.do(f"spin {SPINS}")
+    report = product.stop().report()
+    job.succeed()
+    assert_complete(report, ranks=1)
+    assert report["ranks"][0]["kernels"] >= SPINS
+
+
+def test_a_kernel_behind_tolist_is_named_or_status_says_why_not(product):
+    job = start_neighbours(product, "torch")
+    product.start(1)
+    job.do("spin 2")
+    job.send("tolist 10")
+
+    def explained():
+        named = any(finding["cause"] == "stuck_kernel" for finding in product.json("hang")["findings"])
+        return named or "Tensor.tolist()" in product.ranks()[0]["problem"]
+
+    wait_until(explained, "the kernel or the reason", timeout_s=9)
     job.succeed()
 
 

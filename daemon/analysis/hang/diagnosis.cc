@@ -140,7 +140,8 @@ class HangDiagnosis {
     const Nodes ended = NodesWhere([&](int node) { return job_.Ended(node); });
     // The job was cancelled, or came to its end.
     if (first.size() == job_.ranks.size() + job_.missing_ranks.size()) return;
-    const bool alone = first.size() == 1;
+    const bool alone = std::ranges::all_of(
+        first, [&](int node) { return job_.whole_processes[node] == job_.whole_processes[first[0]]; });
     std::set<const pb::HostSnapshot*> surviving;
     for (const int node : NodesWhere([&](int each) { return !job_.Ended(each); })) surviving.insert(job_.hosts[node]);
     // A launcher that ends some of its ranks ends them all.
@@ -364,7 +365,7 @@ class HangDiagnosis {
                        Name(*graph_.MissingCall(idle[0])), ". The ledgers cannot show whether those are waiting too"));
     } else if (!idle.empty()) {
       std::ranges::for_each(idle, add_root);
-      if (GpuOf(idle[0]) != Gpu::UNKNOWN) return;
+      if (GpuOf(idle[0]) != Gpu::UNKNOWN || ProcessOf(idle[0]).device().withheld()) return;
       hang_.warnings.emplace_back(
           "The ledger shows what hosts enqueued, not what GPUs ran. A rank that never entered may be held up on its "
           "host, or be waiting for a stuck GPU, its own or a peer's. A recording begun before the hang tells which.");

@@ -1,6 +1,7 @@
 #include "daemon/analysis/hang/hang.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -27,10 +28,11 @@ void SetStateAndSummary(const SnapshotRanks& job, Hang& hang, bool all_ended) {
       withheld.push_back(job.ranks[node]);
   }
   if (!withheld.empty()) {
-    hang.warnings.push_back(
-        absl::StrCat("CUPTI gives no records on ", NameRanks(withheld),
-                     ", so a stuck kernel there cannot be named. It does so while a thread waits for "
-                     "its GPU in a copy to pageable memory, as in Tensor.tolist()."));
+    hang.warnings.push_back(absl::StrCat(
+        "CUPTI gives no records on ", NameRanks(withheld),
+        ", so a stuck kernel there cannot be named. It does so while a thread waits for "
+        "its GPU in a copy to pageable memory, as in Tensor.tolist(). `info cuda kernels` in cuda-gdb names it; "
+        "for next time, call torch.cuda.synchronize() before such a copy."));
   }
   if (all_ended) {
     hang.state = "ended";
@@ -75,11 +77,12 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
 
   hang.quiet_ns = job.size() == 0 ? 0 : kMaxTime;
   int64_t step_ns = 0;
+  std::set<const pb::ProcessSnapshot*> counted;
   bool all_ended = job.size() > 0, all_busy = job.size() > 0, halted = false, communicates = false;
   for (int node = 0; node < job.size(); ++node) {
     const pb::ProcessSnapshot& process = *job.processes[node];
     hang.quiet_ns = std::min(hang.quiet_ns, process.quiet_ns());
-    hang.lost_operations += process.lost_operations();
+    if (counted.insert(job.whole_processes[node]).second) hang.lost_operations += process.lost_operations();
     step_ns = std::max(step_ns, process.step_ns());
     all_ended &= job.Ended(node);
     all_busy &= process.device().state() == pb::GpuSnapshot::BUSY;

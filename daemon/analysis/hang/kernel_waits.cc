@@ -15,10 +15,15 @@ std::optional<pb::JobSnapshot> WithKernelWaitsMarked(const pb::JobSnapshot& snap
   bool has_cause = false;
   for (const pb::HostSnapshot& host : snapshot.hosts()) {
     for (const pb::ProcessSnapshot& process : host.processes()) {
-      if (process.device().state() == pb::GpuSnapshot::STUCK) ++stuck_in[process.device().kernel()];
       // A rank's helpers, such as data loaders, are always idle.
-      if (process.communicators().empty() || process.state() == pb::ProcessSnapshot::UNWATCHED) continue;
-      has_cause |= process.state() != pb::ProcessSnapshot::RUNNING || process.device().state() == pb::GpuSnapshot::IDLE;
+      const bool is_rank = !process.communicators().empty() && process.state() != pb::ProcessSnapshot::UNWATCHED;
+      const auto count = [&](const pb::GpuSnapshot& gpu) {
+        if (gpu.state() == pb::GpuSnapshot::STUCK) ++stuck_in[gpu.kernel()];
+        has_cause |=
+            is_rank && (process.state() != pb::ProcessSnapshot::RUNNING || gpu.state() == pb::GpuSnapshot::IDLE);
+      };
+      if (process.gpus().empty()) count(process.device());
+      for (const auto& [ordinal, gpu] : process.gpus()) count(gpu);
     }
   }
   std::set<std::string> waits, shared;
@@ -39,12 +44,15 @@ std::optional<pb::JobSnapshot> WithKernelWaitsMarked(const pb::JobSnapshot& snap
     if (has_cause) waits.insert(kernel);
   }
   if (waits.empty()) return std::nullopt;
+  const auto mark = [&](pb::GpuSnapshot& gpu) {
+    if (gpu.state() == pb::GpuSnapshot::STUCK && waits.contains(gpu.kernel()))
+      gpu.set_state(pb::GpuSnapshot::COMMUNICATING);
+  };
   pb::JobSnapshot marked = snapshot;
   for (pb::HostSnapshot& host : *marked.mutable_hosts()) {
     for (pb::ProcessSnapshot& process : *host.mutable_processes()) {
-      if (process.device().state() == pb::GpuSnapshot::STUCK && waits.contains(process.device().kernel())) {
-        process.mutable_device()->set_state(pb::GpuSnapshot::COMMUNICATING);
-      }
+      mark(*process.mutable_device());
+      for (auto& [ordinal, gpu] : *process.mutable_gpus()) mark(gpu);
     }
   }
   return marked;

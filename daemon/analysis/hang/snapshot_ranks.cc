@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
+#include <numeric>
+#include <set>
 
 #include "base/clock.h"
 #include "base/limits.h"
+#include "daemon/analysis/hang/gpu_ranks.h"
+#include "daemon/store/rank_numbers.h"
 #include "proto/records.h"
 
 namespace ndtrace {
@@ -24,43 +27,106 @@ bool IsWellFormed(const pb::ProcessSnapshot& process) {
          std::ranges::all_of(ledger.history(), [&](uint32_t call) { return call / 2 < ledger.kinds().size(); });
 }
 
-// The launcher's RANK, or else the process's rank in its largest communicator. -1 if there is neither.
-int RankOfProcess(const pb::ProcessSnapshot& process) {
-  const auto& communicators = process.communicators();
-  const auto widest = std::ranges::max_element(communicators, {}, &pb::Communicator::size);
-  const int rank = process.has_rank() ? process.rank() : widest == communicators.end() ? -1 : widest->rank();
-  return rank < kMaxRanks ? rank : -1;
+bool HasEnded(const pb::ProcessSnapshot& process) {
+  return process.state() == pb::ProcessSnapshot::DEAD || process.state() == pb::ProcessSnapshot::EXITED;
+}
+
+struct HostedProcess {
+  const pb::ProcessSnapshot* process;
+  const pb::HostSnapshot* host;
+};
+
+// Under `ndtrace-cli run`, a launcher's restarts all fall into one snapshot. Each attempt has its own communicators.
+void DropEarlierAttempts(std::vector<HostedProcess>& all) {
+  std::map<const pb::HostSnapshot*, const pb::ProcessSnapshot*> last_heard;
+  for (const auto& [process, host] : all) {
+    if (process->communicators().empty()) continue;
+    const pb::ProcessSnapshot*& last = last_heard.try_emplace(host, process).first->second;
+    if (process->silent_ns() < last->silent_ns()) last = process;
+  }
+  std::set<uint64_t> present;
+  std::set<int> present_ranks;
+  const auto is_present = [&](const pb::ProcessSnapshot& process) {
+    return std::ranges::any_of(process.communicators(),
+                               [&](const auto& each) { return present.contains(each.hash()); });
+  };
+  for (const auto& [process, host] : all) {
+    if (HasEnded(*process) && last_heard[host] != process) continue;
+    for (const pb::Communicator& each : process->communicators()) present.insert(each.hash());
+  }
+  for (const auto& [process, host] : all) {
+    if (process->has_rank() && is_present(*process)) present_ranks.insert(process->rank());
+  }
+  std::erase_if(all, [&](const HostedProcess& each) {
+    const pb::ProcessSnapshot& process = *each.process;
+    return HasEnded(process) && !is_present(process) && process.has_rank() && present_ranks.contains(process.rank());
+  });
+}
+
+// A rank's helpers, such as data loaders, inherit its variables.
+void DropHelpers(std::vector<HostedProcess>& all) {
+  std::map<int, const pb::ProcessSnapshot*> main_processes;
+  const auto order = [](const pb::ProcessSnapshot* process) {
+    return std::pair(process->communicators().empty(), process->silent_ns());
+  };
+  for (const auto& [process, host] : all) {
+    if (!process->has_rank() || process->rank() < 0 || process->rank() >= kMaxRanks) continue;
+    const pb::ProcessSnapshot*& main = main_processes.try_emplace(process->rank(), process).first->second;
+    if (order(process) < order(main)) main = process;
+  }
+  std::erase_if(all, [&](const HostedProcess& each) {
+    return each.process->communicators().empty() && main_processes[each.process->rank()] != each.process;
+  });
+}
+
+RankEvidence EvidenceOf(const pb::ProcessSnapshot& process, int gpu, int gpus) {
+  return {process.has_rank() ? std::optional(process.rank()) : std::nullopt,
+          gpu,
+          gpus,
+          {process.communicators().pointer_begin(), process.communicators().pointer_end()}};
 }
 
 }  // namespace
 
 absl::StatusOr<SnapshotRanks> SnapshotRanks::FromSnapshot(const pb::JobSnapshot& snapshot) {
-  std::vector<std::tuple<int, const pb::ProcessSnapshot*, const pb::HostSnapshot*>> found;
-  int64_t world_size = 0;
+  std::vector<HostedProcess> all;
   for (const pb::HostSnapshot& host : snapshot.hosts()) {
     if (host.wall_ns() < 0 || host.wall_ns() > kMaxTime || !std::ranges::all_of(host.processes(), IsWellFormed)) {
       return absl::DataLossError("the snapshot is malformed; take another with `ndtrace-cli hang -o DIR`");
     }
-    for (const pb::ProcessSnapshot& process : host.processes()) {
-      const int rank = RankOfProcess(process);
-      if (rank >= 0) found.emplace_back(rank, &process, &host);
-      world_size = std::max<int64_t>({world_size, process.world_size(), rank + 1});
-      for (const auto& each : process.communicators()) world_size = std::max<int64_t>(world_size, each.size());
-    }
+    for (const pb::ProcessSnapshot& process : host.processes()) all.push_back({&process, &host});
   }
-  std::ranges::stable_sort(found, {}, [](const auto& each) {
-    const pb::ProcessSnapshot& process = *std::get<1>(each);
-    return std::tuple(std::get<0>(each), process.communicators().empty(), process.silent_ns());
-  });
+  DropEarlierAttempts(all);
+  int64_t world_size = 0;
+  for (const auto& [process, host] : all) world_size = std::max<int64_t>(world_size, process->world_size());
+  DropHelpers(all);
+
   SnapshotRanks job;
-  int previous = -1;
-  for (const auto& [rank, process, host] : found) {
-    // A rank's helpers, such as data loaders, inherit its variables.
-    if (std::exchange(previous, rank) == rank && process->communicators().empty()) continue;
+  std::vector<std::pair<const pb::ProcessSnapshot*, HostedProcess>> found;
+  std::vector<RankEvidence> evidence;
+  for (const HostedProcess& whole : all) {
+    std::vector<pb::ProcessSnapshot> gpus = SplitByGpu(*whole.process);
+    for (size_t gpu = 0; gpu < std::max<size_t>(gpus.size(), 1); ++gpu) {
+      if (!gpus.empty()) job.shares.push_back(std::make_unique<pb::ProcessSnapshot>(std::move(gpus[gpu])));
+      found.emplace_back(gpus.empty() ? whole.process : job.shares.back().get(), whole);
+      evidence.push_back(EvidenceOf(*found.back().first, gpu, std::max<size_t>(gpus.size(), 1)));
+    }
+    for (const auto& each : whole.process->communicators()) world_size = std::max<int64_t>(world_size, each.size());
+  }
+  const std::vector<NumberedRank> numbers = NumberRanks(evidence);
+  std::vector<size_t> order(found.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](size_t i) { return std::pair(numbers[i].rank, found[i].first->silent_ns()); });
+  for (const size_t i : order) {
+    const auto& [process, whole] = found[i];
+    const int64_t gpus = numbers[i].source == "order" ? evidence[i].gpus : 1;
+    world_size = std::max<int64_t>({world_size, numbers[i].rank + 1, gpus * process->world_size()});
     if (process->state() == pb::ProcessSnapshot::UNWATCHED) continue;
     job.processes.push_back(process);
-    job.hosts.push_back(host);
-    job.ranks.push_back(GlobalRank{rank});
+    job.whole_processes.push_back(whole.process);
+    job.hosts.push_back(whole.host);
+    job.ranks.push_back(numbers[i].rank);
   }
   for (int rank = 0; rank < std::min<int64_t>(world_size, kMaxRanks); ++rank) {
     if (!std::ranges::binary_search(job.ranks, GlobalRank{rank})) job.missing_ranks.push_back(GlobalRank{rank});
@@ -68,10 +134,7 @@ absl::StatusOr<SnapshotRanks> SnapshotRanks::FromSnapshot(const pb::JobSnapshot&
   return job;
 }
 
-bool SnapshotRanks::Ended(int node) const {
-  return processes[node]->state() == pb::ProcessSnapshot::DEAD ||
-         processes[node]->state() == pb::ProcessSnapshot::EXITED;
-}
+bool SnapshotRanks::Ended(int node) const { return HasEnded(*processes[node]); }
 
 std::vector<int> SnapshotRanks::FirstToEnd() const {
   const auto heard_ns = [&](int node) { return hosts[node]->wall_ns() - processes[node]->silent_ns(); };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -8,13 +9,15 @@
 
 namespace ndtrace {
 
-// The processes of a snapshot that are ranks. They are sorted by rank, and a "node" is an index into the first three
-// vectors, as in WaitGraph.
+// The ranks of a snapshot: its processes, or the GPUs of those that drive several. They are sorted by rank, and a
+// "node" is an index into the first four vectors, as in WaitGraph.
 struct SnapshotRanks {
-  std::vector<const pb::ProcessSnapshot*> processes;
+  std::vector<const pb::ProcessSnapshot*> processes;  // Of a GPU, its share of the process.
+  std::vector<const pb::ProcessSnapshot*> whole_processes;
   std::vector<const pb::HostSnapshot*> hosts;
   std::vector<GlobalRank> ranks;
   std::vector<GlobalRank> missing_ranks;
+  std::vector<std::unique_ptr<const pb::ProcessSnapshot>> shares;  // Owns the GPUs' shares.
 
   // Fails if any index or duration in the snapshot is out of range.
   static absl::StatusOr<SnapshotRanks> FromSnapshot(const pb::JobSnapshot& snapshot);

@@ -4,7 +4,7 @@
 // they are replayed together: a process completes a call once all participants have reached it, and blocks at the first
 // that it cannot complete. Participants without a ledger block nobody.
 //
-// A node is one process. A group is the calls between one ncclGroupStart and its ncclGroupEnd, or a single call.
+// A node is one rank. A group is the calls between one ncclGroupStart and its ncclGroupEnd, or a single call.
 
 #include <cstdint>
 #include <map>

@@ -79,11 +79,16 @@ void EnrollIfSelfStarted(const NodeOptions& options, const pb::Batch& batch, Job
 void UpdateProcess(const pb::Batch& batch, const ProcessData::Appended& appended, HostTime now, JobState& job,
                    TracedProcess& process) {
   process.last_batch_at = now;
-  process.rank = appended.rank;
+  const bool may_change_ranks = process.launcher_rank != appended.rank ||
+                                process.launcher_world_size != appended.world_size ||
+                                process.ledger.widest != appended.ledger.widest;
+  process.launcher_rank = appended.rank;
+  process.launcher_world_size = appended.world_size;
   if (std::exchange(process.ledger, appended.ledger).operations != appended.ledger.operations) {
     process.last_operation_at = now;
     job.stall.NoteProgress(now);
   }
+  if (may_change_ranks) job.UpdateRanks();
   if (!appended.gpus.empty()) process.gpus = appended.gpus;
   if (!batch.has_status()) return;
   process.status = batch.status();

@@ -39,10 +39,10 @@ void GpuProgress::Add(const pb::Activities& activities, uint64_t operations, Hos
   }
 }
 
-std::optional<Activity> GpuProgress::Earliest(uint64_t operations) const {
+std::optional<Activity> GpuProgress::Earliest(uint64_t operations, std::optional<uint32_t> device) const {
   std::optional<Activity> earliest;
   for (const auto& [key, stream] : unfinished_) {
-    if (stream.operations != operations) continue;
+    if (stream.operations != operations || key.first != device.value_or(key.first)) continue;
     if (!earliest || LaunchedBefore(stream.first, *earliest)) earliest = stream.first;
   }
   return earliest;

@@ -22,8 +22,8 @@ class GpuProgress {
   // When work last finished. It is unknown if none has been seen to, as in a recording that began during the hang.
   std::optional<HostTime> finished_at() const { return finished_at_; }
   // The unfinished work that was launched first. Streams of which nothing was heard since the ledger's last operation
-  // are left out.
-  std::optional<Activity> Earliest(uint64_t operations) const;
+  // are left out, and with `device` those of other GPUs.
+  std::optional<Activity> Earliest(uint64_t operations, std::optional<uint32_t> device = std::nullopt) const;
 
  private:
   struct Stream {

@@ -1,6 +1,7 @@
 #include "daemon/node/jobs/job.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -20,6 +21,11 @@ constexpr int64_t kPresumedDeadNs = 10 * kSecond;
 constexpr int64_t kLastBatchWaitNs = 7 * kSecond;
 constexpr int64_t kLeastBackoffNs = 2 * kSecond;
 constexpr int64_t kBackoffPerRankNs = 5 * kMillisecond;
+constexpr int64_t kFlushOverdueNs = kSecond;
+constexpr char kWithheldProblem[] =
+    "CUPTI gives no records, as happens while a thread waits for its GPU in a copy such as Tensor.tolist(), so `hang` "
+    "cannot name a stuck kernel. `info cuda kernels` in cuda-gdb can; for next time, call torch.cuda.synchronize() "
+    "before such a copy";
 constexpr size_t kMaxLossCauses = 32;
 constexpr size_t kMaxCauseBytes = 64;
 
@@ -59,8 +65,14 @@ pb::ProcessState TracedProcess::State(HostTime now) const {
 }
 
 bool TracedProcess::Launched(const TracedProcess& other) const {
-  return !ended() && uid == other.uid && (other.rank || other.ledger.has_communicators) &&
-         (!rank || (other.has_local_rank && !has_local_rank)) && std::ranges::count(other.ancestors, pid) > 0;
+  const bool has_own_rank =
+      other.ledger.has_communicators || (other.rank && (!rank || (!other.local_rank.empty() && local_rank.empty())));
+  return !ended() && uid == other.uid && has_own_rank && std::ranges::count(other.ancestors, pid) > 0;
+}
+
+bool TracedProcess::RecordsAreWithheld(HostTime now) const {
+  return State(now) == pb::PROCESS_RECORDING && forced_flushes > status.flushes_done() &&
+         last_batch_at - flush_asked_at >= kFlushOverdueNs;
 }
 
 bool TracedProcess::MayHaveDied(HostTime now) const {
@@ -126,6 +138,7 @@ void Recording::StopAt(HostTime time, HostTime now) {
 RecordedProcess& Recording::Enroll(const TracedProcess& process) {
   RecordedProcess& recorded = processes[process.instance];
   recorded.entry.set_instance(process.instance);
+  recorded.entry.clear_rank();
   if (process.rank) recorded.entry.set_rank(*process.rank);
   recorded.entry.set_world_size(process.world_size);
   recorded.entry.set_to_host_ns(process.to_host_ns);
@@ -162,6 +175,35 @@ Recording* JobState::FindRecording(const PartFolder& folder) {
 TracedProcess* JobState::FindProcess(uint64_t instance) {
   const auto found = processes.find(instance);
   return found != processes.end() ? &found->second : nullptr;
+}
+
+void JobState::UpdateRanks() {
+  std::map<std::pair<GlobalRank, uint64_t>, std::set<int>> comm_ranks;  // By launcher's rank and communicator.
+  std::map<std::pair<GlobalRank, bool>, std::set<uint64_t>> hashes;  // By launcher's rank, and whether they have ended.
+  std::set<GlobalRank> inherited;
+  for (const auto& [instance, process] : processes) {
+    if (!process.launcher_rank || !process.ledger.widest) continue;
+    std::set<int>& ranks = comm_ranks[{*process.launcher_rank, process.ledger.widest->hash}];
+    ranks.insert(process.ledger.widest->rank);
+    hashes[{*process.launcher_rank, process.ended()}].insert(process.ledger.widest->hash);
+    if (ranks.size() > 1) inherited.insert(*process.launcher_rank);
+  }
+  for (auto& [instance, process] : processes) {
+    process.rank = process.launcher_rank;
+    process.world_size = process.launcher_world_size;
+    if (!process.launcher_rank || !inherited.contains(*process.launcher_rank)) continue;
+    const std::optional<CommunicatorPlace>& widest = process.ledger.widest;
+    // The world has all of a task's workers, and more than those if there are more tasks.
+    const bool is_world =
+        widest && hashes[{*process.launcher_rank, process.ended()}].size() == 1 &&
+        (process.launcher_world_size <= 1 || widest->size != comm_ranks[{*process.launcher_rank, widest->hash}].size());
+    process.rank = is_world ? std::optional(GlobalRank{widest->rank}) : std::nullopt;
+    process.world_size = is_world ? widest->size : 0;
+  }
+  Recording* recording = running();
+  for (const auto& [instance, process] : processes) {
+    if (recording != nullptr && recording->processes.contains(instance)) recording->Enroll(process);
+  }
 }
 
 void StallState::NoteProgress(HostTime now) {
@@ -230,6 +272,7 @@ pb::ProcessStatus JobState::Describe(const TracedProcess& process, HostTime now)
   }
   result.set_lost_records(process.status.ledger_lost());
   result.set_problem(process.refusal.empty() ? process.status.problem() : process.refusal);
+  if (process.RecordsAreWithheld(now)) result.set_problem(kWithheldProblem);
   if (!recordings.empty() && recordings.back().processes.contains(process.instance)) {
     const RecordedProcess& recorded = recordings.back().processes.at(process.instance);
     result.set_lost_records(recorded.LostRecords());

@@ -25,12 +25,15 @@ struct TracedProcess {
   pid_t pid = 0;
   uint64_t start_ticks = 0;  // 0 if the pid cannot be used to tell whether it lives.
   int64_t to_host_ns = 0;    // Added to a ProcessTime, this gives the HostTime.
+  std::optional<GlobalRank> launcher_rank;
+  int launcher_world_size = 0;
+  // The launcher's, unless the process has only inherited those. See JobState::UpdateRanks.
   std::optional<GlobalRank> rank;
   int world_size = 0;
   std::string scheduler_hosts;  // SLURM_JOB_NODELIST.
   std::string gpus;
   std::vector<pid_t> ancestors;
-  bool has_local_rank = false;
+  std::string local_rank;    // LOCAL_RANK.
   bool has_workers = false;  // It is an ancestor of a rank.
   pb::AgentStatus status;
   std::string refusal;  // Why the daemon last closed its stream.
@@ -38,6 +41,7 @@ struct TracedProcess {
   HostTime last_operation_at{};  // Before its first operation, this is when it first connected.
   HostTime closed_at{};
   uint32_t forced_flushes = 0;
+  HostTime flush_asked_at{};  // When forced_flushes last rose.
   uint64_t stream = 0;        // The number of its open stream, or 0.
   bool self_started = false;  // It began to record by itself, and has been assigned a recording for that.
   bool dead = false;
@@ -51,6 +55,8 @@ struct TracedProcess {
   bool ended() const { return dead || status.exiting(); }
   ProcessTime OnOwnClock(HostTime time) const { return ProcessTime{static_cast<int64_t>(time) - to_host_ns}; }
   pb::ProcessState State(HostTime now) const;
+  // Whether its heartbeats go on while a forced flush does not return.
+  bool RecordsAreWithheld(HostTime now) const;
   // Whether it is silent or disconnected, so that its pid should be looked up.
   bool MayHaveDied(HostTime now) const;
   // `present_start_ticks` is what its pid has now.
@@ -151,6 +157,10 @@ struct JobState {
   Recording* running() { return is_recording() ? &recordings.back() : nullptr; }
   Recording* FindRecording(const PartFolder& folder);
   TracedProcess* FindProcess(uint64_t instance);
+
+  // Workers that a task has started, as with mp.spawn, all inherit the task's rank. Processes with one launcher's rank
+  // and different ranks in a communicator get the latter.
+  void UpdateRanks();
 
   // The longest step time of its processes, or 0.
   int64_t StepNs() const;

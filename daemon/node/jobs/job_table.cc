@@ -11,9 +11,27 @@ namespace ndtrace {
 namespace {
 
 constexpr size_t kMaxJobNameBytes = 1024;
+constexpr size_t kMaxLocalRankBytes = 16;
 
-bool HasRankOf(const JobState& job, const pb::Process& hello) {
-  return std::ranges::any_of(job.processes, [&](const auto& each) { return each.second.rank == RankOf(hello); });
+std::string LocalRankOf(const pb::Process& hello) {
+  const auto found = std::ranges::find(hello.settings(), "LOCAL_RANK", &pb::Setting::name);
+  return found != hello.settings().end() ? found->value().substr(0, kMaxLocalRankBytes) : "";
+}
+
+// Whether the job has had a worker in this one's place. At each restart, torchrun may give a node other ranks.
+bool HasPredecessorOf(const JobState& job, const pb::Process& hello) {
+  const std::string local_rank = LocalRankOf(hello);
+  return std::ranges::any_of(job.processes, [&](const auto& each) {
+    const TracedProcess& process = each.second;
+    return !process.is_launcher() &&
+           (process.launcher_rank == RankOf(hello) || (!local_rank.empty() && process.local_rank == local_rank));
+  });
+}
+
+// The launcher outlives its restarts.
+bool HasLiveWorker(const JobState& job) {
+  return std::ranges::any_of(job.processes,
+                             [](const auto& each) { return !each.second.ended() && !each.second.is_launcher(); });
 }
 
 bool IsOver(const JobState& job) { return !job.alive() && !job.is_recording(); }
@@ -68,24 +86,25 @@ absl::StatusOr<JobTable::Attached> JobTable::Attach(uid_t uid, pid_t pid, const 
   }
   {
     const LockedJob job(*attached.job);
-    const TracedProcess added{
-        .instance = hello.instance(), .uid = uid, .rank = RankOf(hello), .last_operation_at = now()};
+    const TracedProcess added{.instance = hello.instance(), .uid = uid, .last_operation_at = now()};
     TracedProcess& process = job->processes.try_emplace(hello.instance(), added).first->second;
     if (process.uid != uid && !options_.single_recording) {
       return absl::PermissionDeniedError("that instance id belongs to another user's process");
     }
-    process.world_size = std::clamp(hello.world_size(), 0, kMaxRanks);
+    process.launcher_rank = RankOf(hello);
+    process.launcher_world_size = std::clamp(hello.world_size(), 0, kMaxRanks);
     for (const pb::Setting& setting : hello.settings()) {
       if (setting.name() == "SLURM_JOB_NODELIST") process.scheduler_hosts = setting.value().substr(0, kMaxNameBytes);
     }
     process.pid = pid;
     process.start_ticks = start_ticks;
     process.ancestors = std::move(ancestors);
-    process.has_local_rank = std::ranges::count(hello.settings(), "LOCAL_RANK", &pb::Setting::name) > 0;
+    process.local_rank = LocalRankOf(hello);
     process.to_host_ns = options_.time_namespace_offset_ns - hello.time_namespace_offset_ns();
     process.stream = attached.stream;
     process.last_batch_at = now();
     process.dead = false;
+    job->UpdateRanks();
   }
   MarkLaunchers(*attached.job, hello.instance());
   return attached;
@@ -95,7 +114,7 @@ absl::StatusOr<JobTable::Attached> JobTable::Attach(uid_t uid, pid_t pid, const 
 void JobTable::DetectRestart(uid_t uid, const pb::Process& hello) const {
   const std::string name = JobNameOf(hello);
   const auto may_restart = [&](const JobState& job) {
-    return HasRankOf(job, hello) && !job.processes.contains(hello.instance());
+    return HasPredecessorOf(job, hello) && !job.processes.contains(hello.instance());
   };
   for (const auto& job : List()) {
     if (job->id().uid != uid || job->id().name != name) continue;
@@ -115,9 +134,10 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::JobFor(uid_t uid, const pb::Proce
     if (LockedJob(*job)->restart_count == hello.attempt()) latest = job;
   }
   if (latest) {
-    // A new attempt begins when a rank comes again after all processes have ended.
+    // A new attempt begins when a rank comes again after all have ended. torchrun's count stays as it is on a node
+    // whose workers it restarts because of another's.
     const LockedJob job(*latest);
-    if (!job->processes.empty() && (job->alive() || !HasRankOf(*job, hello))) return latest;
+    if (!job->processes.empty() && (HasLiveWorker(*job) || !HasPredecessorOf(*job, hello))) return latest;
   }
   if (count >= options_.max_jobs) {
     const auto oldest =

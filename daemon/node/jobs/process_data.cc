@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/limits.h"
 #include "daemon/store/kernel_kinds.h"
+#include "daemon/store/rank_numbers.h"
 
 namespace ndtrace {
 namespace {
@@ -20,6 +22,21 @@ std::string GpusOf(const Definitions& definitions) {
     }
   }
   return gpus;
+}
+
+// The state of one GPU or of them all, just after a flush. `history` is the length of the snapshot's.
+pb::GpuSnapshot DescribeGpu(const std::optional<Activity>& earliest, const Definitions& definitions,
+                            const RecentOperations& ledger, size_t history) {
+  pb::GpuSnapshot gpu;
+  gpu.set_state(pb::GpuSnapshot::IDLE);
+  if (!earliest) return gpu;
+  gpu.set_kernel(definitions.name(earliest->name));
+  const bool communicates =
+      KindOfKernel(gpu.kernel(), CommunicationNames::FromEnvironment()) == KernelKind::kCommunication;
+  gpu.set_state(communicates ? pb::GpuSnapshot::COMMUNICATING : pb::GpuSnapshot::STUCK);
+  const std::optional<size_t> after = ledger.CountAfter(earliest->correlation);
+  if (after && *after < history) gpu.set_operation(history - *after - 1);
+  return gpu;
 }
 
 }  // namespace
@@ -74,6 +91,7 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
   const absl::MutexLock lock(&mutex_);
   const pb::Records& records = batch.records();
   if (absl::Status status = definitions_.Merge(records.meta()); !status.ok()) return status;
+  if (!records.meta().communicators().empty()) NoteCommunicators();
   if (records.meta().begin_ns() != 0 && !repeated) ledger_.steps().Mark();
   if (CountRecords(records) != RecordCounts{} && !repeated) {
     sequence_ = batch.sequence();
@@ -86,11 +104,25 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
                              .operation_bytes = ledger_.total_bytes(),
                              .from_start = ledger_.from_start(),
                              .has_communicators = !definitions_.communicators().empty(),
+                             .widest = widest_,
                              .memory_bytes = definitions_.bytes() + ledger_.bytes(),
                              .progress = ledger_.steps().progress(),
                              .gpu_finished_at = gpu_.Earliest(ledger_.total()) ? std::nullopt : gpu_.finished_at()},
                   .rank = RankOf(definitions_.process()),
+                  .world_size = std::clamp(definitions_.process().world_size(), 0, kMaxRanks),
                   .gpus = new_gpus ? GpusOf(definitions_) : ""};
+}
+
+void ProcessData::NoteCommunicators() {
+  std::vector<const pb::Communicator*> communicators;
+  widest_.reset();
+  for (const auto& [id, each] : definitions_.communicators()) {
+    communicators.push_back(&each);
+    if (each.rank() < 0 || each.rank() >= kMaxRanks || (widest_ && each.size() <= widest_->size)) continue;
+    widest_ = {each.hash(), each.rank(), std::clamp(each.size(), 0, kMaxRanks)};
+  }
+  ledger_.SetGpus(GpusOfSeveralRanks(communicators));
+  if (!ledger_.gpus().empty()) widest_.reset();
 }
 
 void ProcessData::CloseSegmentIfIdle() {
@@ -111,15 +143,12 @@ void ProcessData::AddToSnapshot(size_t max_operations, bool flushed, pb::Process
   }
   const size_t history = (*snapshot.mutable_ledger() = ledger_.Snapshot(max_operations)).history_size();
   if (!flushed || !gpu_.finished_at()) return;
-  pb::GpuSnapshot& gpu = *snapshot.mutable_device();
-  const std::optional<Activity> earliest = gpu_.Earliest(ledger_.total());
-  if (!earliest) return gpu.set_state(pb::GpuSnapshot::IDLE);
-  gpu.set_kernel(definitions_.name(earliest->name));
-  const bool communicates =
-      KindOfKernel(gpu.kernel(), CommunicationNames::FromEnvironment()) == KernelKind::kCommunication;
-  gpu.set_state(communicates ? pb::GpuSnapshot::COMMUNICATING : pb::GpuSnapshot::STUCK);
-  const std::optional<size_t> after = ledger_.CountAfter(earliest->correlation);
-  if (after && *after < history) gpu.set_operation(history - *after - 1);
+  *snapshot.mutable_device() = DescribeGpu(gpu_.Earliest(ledger_.total()), definitions_, ledger_, history);
+  for (const auto& [communicator, ordinal] : ledger_.gpus()) {
+    if (snapshot.gpus().count(ordinal) > 0) continue;
+    (*snapshot.mutable_gpus())[ordinal] =
+        DescribeGpu(gpu_.Earliest(ledger_.total(), ordinal), definitions_, ledger_, history);
+  }
 }
 
 }  // namespace ndtrace

@@ -24,12 +24,22 @@ struct PartFolder {
   absl::Mutex manifest_mutex;           // Admits one writer of the manifest or snapshot, or the folder's removal.
 };
 
+// A process's place in a communicator.
+struct CommunicatorPlace {
+  uint64_t hash = 0;
+  int rank = 0;
+  int size = 0;  // 0 if unknown.
+
+  bool operator==(const CommunicatorPlace&) const = default;
+};
+
 // The totals of what a process has sent so far.
 struct LedgerSummary {
   uint64_t operations = 0;
   uint64_t operation_bytes = 0;
   bool from_start = false;  // The ledger begins with the process's first operation.
   bool has_communicators = false;
+  std::optional<CommunicatorPlace> widest;  // Absent if the process has none, or is several ranks.
   size_t memory_bytes = 0;
   StepProgress progress;
   std::optional<HostTime> gpu_finished_at;  // When its GPU last finished work, unless some is known to be unfinished.
@@ -46,8 +56,9 @@ class ProcessData {
   };
   struct Appended {
     LedgerSummary ledger;
-    std::optional<GlobalRank> rank;
-    std::string gpus;  // Empty unless the batch may have changed them.
+    std::optional<GlobalRank> rank;  // The launcher's,
+    int world_size = 0;              // and its world size.
+    std::string gpus;                // Empty unless the batch may have changed them.
     int64_t written_bytes = 0;
     RecordCounts lost{};
     absl::Status write_status;  // Why those records were lost.
@@ -70,6 +81,8 @@ class ProcessData {
   absl::StatusOr<Appended> UpdateMemory(const pb::Batch& batch, bool repeated, bool recorded, bool first, HostTime now)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  void NoteCommunicators() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Admits one batch at a time. It is held while segments are written, so no query takes it.
   absl::Mutex write_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
   uint64_t sequence_ ABSL_GUARDED_BY(write_mutex_) = 0;  // That of the latest batch with records.
@@ -81,6 +94,7 @@ class ProcessData {
   mutable absl::Mutex mutex_;
   Definitions definitions_ ABSL_GUARDED_BY(mutex_);
   RecentOperations ledger_ ABSL_GUARDED_BY(mutex_);
+  std::optional<CommunicatorPlace> widest_ ABSL_GUARDED_BY(mutex_);
   GpuProgress gpu_ ABSL_GUARDED_BY(mutex_);  // Covers the latest recording only.
 };
 

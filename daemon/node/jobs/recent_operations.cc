@@ -19,12 +19,18 @@ absl::Status RecentOperations::Add(const pb::Operations& operations) {
   total_ += rows.size();
   for (const Operation& row : rows) {
     total_bytes_ += row.bytes;
-    steps_.Add(row);
+    if (!first_communicator_) first_communicator_ = row.communicator;
+    if (GpuOf(row.communicator) == GpuOf(*first_communicator_)) steps_.Add(row);
     const bool in_graph = (row.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_REPLAYED)) != 0;
     graphs_ |= in_graph;
     if (!in_graph && (row.flags & pb::OPERATION_CALL_ONLY) == 0) Keep(row);
   }
   return absl::OkStatus();
+}
+
+uint32_t RecentOperations::GpuOf(uint32_t communicator) const {
+  const auto found = gpus_.find(communicator);
+  return found != gpus_.end() ? found->second : 0;
 }
 
 void RecentOperations::Keep(const Operation& operation) {
@@ -70,8 +76,14 @@ pb::LedgerSnapshot RecentOperations::Snapshot(size_t most) const {
       added.set_channel(entry.channel);
       if (key.second) added.set_bytes(entry.bytes);
     }
-    const bool joins = i > first && entry.group != 0 && ring_[i - 1].group == entry.group;
-    snapshot.set_history(i - first, 2 * kind->second + joins);
+    snapshot.set_history(i - first, 2 * kind->second);
+  }
+  absl::flat_hash_map<uint32_t, uint32_t> last_groups;  // By GPU.
+  for (size_t i = first; i < ring_.size(); ++i) {
+    const Entry& entry = ring_[i];
+    const uint32_t last_group =
+        std::exchange(last_groups[GpuOf(std::get<0>(channels_[entry.channel].key))], entry.group);
+    if (entry.group != 0 && entry.group == last_group) snapshot.set_history(i - first, snapshot.history(i - first) + 1);
   }
   return snapshot;
 }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -22,6 +23,10 @@ class RecentOperations {
   static constexpr size_t kMaxChannels = 16'384;
 
   absl::Status Add(const pb::Operations& operations);
+  // For a process that is several ranks, whose threads enqueue in any order: the GPU of each communicator. Groups then
+  // go by GPU, and steps are counted on the one that came first.
+  void SetGpus(std::map<uint32_t, uint32_t> gpus) { gpus_ = std::move(gpus); }
+  const std::map<uint32_t, uint32_t>& gpus() const { return gpus_; }
 
   // The snapshot's history has at most `most` operations.
   pb::LedgerSnapshot Snapshot(size_t most = kRingSize) const;
@@ -52,11 +57,14 @@ class RecentOperations {
   };
 
   void Keep(const Operation& operation);
+  uint32_t GpuOf(uint32_t communicator) const;
 
   std::deque<Entry> ring_;  // Oldest first, without a gap.
   // These outlast the ring, so that a quiet communicator is not forgotten beside a busy one.
   std::vector<Channel> channels_;
   absl::flat_hash_map<ChannelKey, uint32_t> channel_indices_;
+  std::map<uint32_t, uint32_t> gpus_;
+  std::optional<uint32_t> first_communicator_;
   StepCounter steps_;
   uint64_t total_ = 0;
   uint64_t total_bytes_ = 0;

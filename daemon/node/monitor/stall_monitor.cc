@@ -71,6 +71,7 @@ GpuChecks FlushIdleGpus(const JobTable& jobs, const LockedJob& job, int64_t flus
       gpus.busy.insert(instance);
     } else if (silent) {
       gpus.asked_to_flush.insert(instance);
+      if (process.forced_flushes <= process.status.flushes_done()) process.flush_asked_at = now;
       process.forced_flushes = process.status.flushes_done() + 1;
     }
   }

@@ -1,6 +1,7 @@
 #include "daemon/timeline/job/open_job.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -8,6 +9,8 @@
 #include "base/parallel.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/store/membership.h"
+#include "daemon/store/rank_numbers.h"
 #include "daemon/store/wild_times.h"
 
 namespace ndtrace {
@@ -15,11 +18,9 @@ namespace {
 
 bool IsRank(int rank) { return rank >= 0 && rank < kMaxRanks; }
 
-// Hosts number attempts by themselves, so only the launcher's count compares across hosts.
 absl::StatusOr<Capture> OneAttemptOf(Capture capture, std::optional<uint32_t> attempt) {
-  std::vector<Part>& parts = capture.parts;
-  std::set<uint32_t> attempts;
-  for (const Part& part : parts) attempts.insert(part.manifest.restart_count());
+  const std::vector<uint32_t> attempt_of_part = AttemptsOfParts(capture.parts);
+  const std::set<uint32_t> attempts(attempt_of_part.begin(), attempt_of_part.end());
   if (attempts.empty()) return capture;
   const uint32_t chosen = attempt.value_or(*attempts.rbegin());
   const std::string held = FormatNumberList({attempts.begin(), attempts.end()});
@@ -30,7 +31,10 @@ absl::StatusOr<Capture> OneAttemptOf(Capture capture, std::optional<uint32_t> at
     capture.warnings.push_back(
         absl::StrCat("The job restarted. This is the last of attempts ", held, "; --attempt chooses another."));
   }
-  std::erase_if(parts, [&](const Part& part) { return part.manifest.restart_count() != chosen; });
+  std::vector<Part> parts = std::exchange(capture.parts, {});
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (attempt_of_part[i] == chosen) capture.parts.push_back(std::move(parts[i]));
+  }
   return capture;
 }
 
@@ -136,33 +140,22 @@ std::set<uint64_t> ProcessesWithSeveralGpus(const std::vector<Rank>& ranks) {
 }
 
 std::vector<Rank> Numbered(std::vector<Rank> ranks) {
+  std::map<uint64_t, int> gpus, gpus_seen;
+  for (const Rank& rank : ranks) ++gpus[rank.files.instance];
   const std::set<uint64_t> shared = ProcessesWithSeveralGpus(ranks);
-  // The widest communicator stands for the world, if all ranks are in it.
-  absl::flat_hash_map<uint64_t, std::vector<int>> comm_ranks;
-  uint64_t world = 0;
-  int widest = 0;
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    for (const pb::Communicator& each : ranks[i].head().meta().communicators()) {
-      if (!Owns(ranks[i], each, shared.contains(ranks[i].files.instance)) || !IsRank(each.rank())) continue;
-      std::vector<int>& found = comm_ranks[each.hash()];
-      if (found.size() != i) continue;
-      found.push_back(each.rank());
-      const int size = std::max<int>(each.size(), ranks.size());
-      if (found.size() == ranks.size() && size > widest) world = each.hash(), widest = size;
+  std::vector<RankEvidence> evidence;
+  for (const Rank& rank : ranks) {
+    const uint64_t instance = rank.files.instance;
+    RankEvidence& own = evidence.emplace_back(RankEvidence{.gpu = gpus_seen[instance]++, .gpus = gpus[instance]});
+    if (rank.process().has_rank()) own.launcher_rank = rank.process().rank();
+    for (const pb::Communicator& each : rank.head().meta().communicators()) {
+      if (Owns(rank, each, shared.contains(instance))) own.communicators.push_back(&each);
     }
   }
-  const auto unnumbered = [](const Rank& rank) { return !IsRank(rank.rank); };
-  // A lone process's communicators say nothing of the job unless it is a part of a larger one.
-  const bool by_world = widest > 0 && std::ranges::any_of(ranks, unnumbered);
-  int next = 0;
-  for (const Rank& rank : ranks) next = std::max(next, IsRank(rank.rank) ? rank.rank + 1 : 0);
+  const std::vector<NumberedRank> numbers = NumberRanks(evidence);
   for (size_t i = 0; i < ranks.size(); ++i) {
-    ranks[i].rank_source = by_world ? "communicators" : unnumbered(ranks[i]) ? "order" : "launcher";
-    if (by_world) {
-      ranks[i].rank = GlobalRank{comm_ranks[world][i]};
-    } else if (unnumbered(ranks[i])) {
-      ranks[i].rank = GlobalRank{std::min(next++, kMaxRanks - 1)};
-    }
+    ranks[i].rank = numbers[i].rank;
+    ranks[i].rank_source = numbers[i].source;
   }
   std::stable_sort(ranks.begin(), ranks.end(), [](const Rank& a, const Rank& b) { return a.rank < b.rank; });
   for (size_t i = 0; i < ranks.size(); ++i) ranks[i].index = i;

@@ -15,18 +15,25 @@ struct RunPart {
   uint32_t restart_count = 0;
 };
 
-// The names of the parts that stay, each of one rank of a job of three.
-std::string KeptOf(const std::vector<RunPart>& runs) {
+// Each part is of one rank of a job of three.
+Capture CaptureOf(const std::vector<RunPart>& runs) {
   Capture capture;
   for (const RunPart& run : runs) {
     pb::Manifest& manifest = capture.parts.emplace_back(Part{.folder = run.name}).manifest;
     manifest.set_launch(run.launch);
     manifest.set_restart_count(run.restart_count);
+    manifest.set_clock_id("node" + std::to_string(run.rank));
     manifest.set_begin_ns(run.begin_s * kSecond);
     manifest.set_saved_ns(run.end_s * kSecond);
     manifest.add_processes()->set_rank(run.rank);
     manifest.mutable_processes(0)->set_world_size(3);
   }
+  return capture;
+}
+
+// The names of the parts that stay.
+std::string KeptOf(const std::vector<RunPart>& runs) {
+  Capture capture = CaptureOf(runs);
   KeepLatestRun(capture);
   std::string names;
   for (const Part& part : capture.parts) names += part.folder.string();
@@ -50,6 +57,19 @@ TEST(Membership, JobsAtTheSameTimeAreToldApartByTheirNames) {
 TEST(Membership, ARequeuedJobKeepsItsAttemptsAndANewJobDropsThem) {
   EXPECT_EQ(KeptOf({{"a", 0, 0, 5, "7", 0}, {"b", 0, 9000, 9005, "7", 1}}), "ab");
   EXPECT_EQ(KeptOf({{"a", 1, 0, 5, "", 1}, {"B", 0, 10, 15, "", 0}}), "B");
+}
+
+TEST(Membership, NodesThatRanTogetherAreOneAttemptWhateverTheirRestartCounts) {
+  using ::testing::ElementsAre;
+  EXPECT_EQ(KeptOf({{"a", 0, 0, 9, "", 2}, {"b", 1, 1, 9, "", 0}, {"c", 2, 2, 9, "", 1}}), "abc");
+  // The first restart is counted on one node, and the second on the other.
+  const Capture capture = CaptureOf({{"a", 0, 0, 5, "7", 0},
+                                     {"b", 1, 0, 5, "7", 0},
+                                     {"c", 0, 10, 15, "7", 1},
+                                     {"d", 1, 11, 15, "7", 0},
+                                     {"e", 0, 21, 25, "7", 1},
+                                     {"f", 1, 20, 25, "7", 1}});
+  EXPECT_THAT(AttemptsOfParts(capture.parts), ElementsAre(0, 0, 1, 1, 2, 2));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@ Usage: neighbours.py torch|jax [grpc]   With `grpc`, that is loaded and used bef
 
   spin N                        N spinning kernels; answers the microseconds of all but the first, by CUDA events
   profiler-start, profiler-stop torch.profiler; the latter answers how many spinning kernels it saw
+  tolist SECONDS                a kernel of about that length, and Tensor.tolist() behind it
   grpc                          calls a gRPC server of its own over loopback, and answers the reply
   load                          sums a data set that forked DataLoader workers read, twice; answers the sum
   multiply N                    N matrix products in JAX; answers an element of the result
@@ -46,7 +47,11 @@ def torch_commands():
         )
         return sum(batch.cuda().sum().item() for _ in range(2) for batch in loader)
 
-    return {"spin": spin, "profiler-start": start, "profiler-stop": stop, "load": load}
+    def tolist(seconds):
+        torch.cuda._sleep(int(float(seconds) * 2e9))
+        return torch.ones(4, device="cuda").tolist()
+
+    return {"tolist": tolist, "spin": spin, "profiler-start": start, "profiler-stop": stop, "load": load}
 
 
 def jax_commands():
