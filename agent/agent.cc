@@ -16,6 +16,7 @@
 #include "agent/core/outbox.h"
 #include "agent/cupti/recorder.h"
 #include "agent/isolation.h"
+#include "agent/nccl/patching.h"
 #include "agent/nccl/site_plugin.h"
 #include "agent/uplink/uplink.h"
 #include "base/clock.h"
@@ -113,6 +114,7 @@ void StartAgent() {
   const absl::Cleanup unblock = [&] { pthread_sigmask(SIG_SETMASK, &saved, nullptr); };
   Agent& agent = *new Agent;
   RegisterPlugins();
+  nccl::BeginPatching();
   if (FlagVariable("NDTRACE_START")) {
     pb::Directive directive;
     directive.set_recording(kSelfStarted);

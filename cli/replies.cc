@@ -81,6 +81,24 @@ std::string RankText(const pb::ProcessStatus& process) {
   return process.has_rank() ? absl::StrCat(process.rank()) : "?";
 }
 
+ReplyJson NcclJson(const pb::NcclUse& nccl) {
+  const char* source = nccl.source() == pb::NCCL_SOURCE_CALLS ? "calls" : "plugin";
+  return {{"version", nccl.version() > 0 ? ReplyJson(FormatNcclVersion(nccl.version())) : ReplyJson()},
+          {"source", nccl.source() != pb::NCCL_SOURCE_NONE ? ReplyJson(source) : ReplyJson()},
+          {"problem", nccl.problem().empty() ? ReplyJson() : ReplyJson(Printable(nccl.problem()))}};
+}
+
+// Empty for a process that has not used NCCL.
+std::string DescribeNccl(const pb::NcclUse& nccl) {
+  if (nccl.source() == pb::NCCL_SOURCE_NONE && nccl.problem().empty()) return "";
+  const std::string name = nccl.version() > 0 ? "NCCL " + FormatNcclVersion(nccl.version()) : "NCCL";
+  const std::string source = nccl.source() == pb::NCCL_SOURCE_NONE ? "No operations have come from " + name
+                             : nccl.source() == pb::NCCL_SOURCE_CALLS
+                                 ? "Operations come from the wrapped calls of " + name
+                                 : "Operations come from the profiler plugin of " + name;
+  return absl::StrCat(source, nccl.problem().empty() ? "" : "; ", Printable(nccl.problem()), ".");
+}
+
 // A process that is overdue with its step makes no more than one in the time since its last.
 std::optional<double> StepRate(const pb::ProcessStatus& process) {
   if (process.step_ns() <= 0) return std::nullopt;
@@ -200,6 +218,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   ReplyJson ranks = ReplyJson::array();
   TextRows rows = {{"RANK", "HOST", "PID", "GPU", "STATE", "STEP", "STEPS/S", "LAG", "OPERATIONS", "LOST", "PROBLEM"}};
   bool any_stopped = false;
+  std::map<std::string, std::vector<int>> ranks_by_nccl;
   AutomaticCaptures automatic;
   for (const pb::HostStatus& host : reply.hosts()) {
     automatic.Add(host.host(), host.job());
@@ -213,6 +232,9 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
       rank["lag_steps"] = process.has_lag_steps() ? ReplyJson(process.lag_steps()) : ReplyJson();
       rank["operations"] = process.operations();
       rank["lost_records"] = process.lost_records();
+      rank["nccl"] = NcclJson(process.nccl());
+      if (const std::string sentence = DescribeNccl(process.nccl()); !sentence.empty())
+        ranks_by_nccl[sentence].push_back(process.has_rank() ? process.rank() : -1);
       rows.push_back(
           {RankText(process), Printable(host.host()), absl::StrCat(process.pid()),
            process.gpu().empty() ? "?" : Printable(process.gpu()), StateName(process.state()),
@@ -224,6 +246,11 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   }
   std::string text = absl::StrCat("Job ", Printable(job.name()), ", attempt ", job.attempt(), ": ",
                                   JobStateName(job, "not recording"), "\n", AlignRows(rows));
+  for (auto& [sentence, numbers] : ranks_by_nccl) {
+    std::erase(numbers, -1);
+    const bool of_all = ranks_by_nccl.size() == 1 || numbers.empty();
+    absl::StrAppend(&text, of_all ? "" : absl::StrCat("Rank ", FormatNumberList(numbers), ": "), sentence, "\n");
+  }
   text += automatic.Text();
   if (any_stopped)
     text += "A stopped rank records nothing, but CUPTI stays loaded in it, which slows launches a little.\n";

@@ -1,5 +1,6 @@
 #include "proto/records.h"
 
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
 
 namespace ndtrace {
@@ -40,6 +41,8 @@ absl::StatusOr<Extent> Measure(const pb::Ledger& ledger) {
   NDT_RETURN_IF_ERROR(add(GraphNode{}, ledger.graph_nodes(), pb::RECORD_OPERATION));
   NDT_RETURN_IF_ERROR(add(CallSite{}, ledger.call_sites(), pb::RECORD_OPERATION));
   NDT_RETURN_IF_ERROR(add(RangeEvent{}, ledger.ranges(), pb::RECORD_RANGE));
+  NDT_RETURN_IF_ERROR(add(StackSample{}, ledger.stacks(), pb::RECORD_STACK));
+  NDT_RETURN_IF_ERROR(CheckDurations(ledger.stacks().duration_ns()));
   return extent;
 }
 
@@ -60,6 +63,12 @@ absl::StatusOr<Extent> Measure(const pb::DeviceRecords& device) {
   return extent;
 }
 
+std::string FormatNcclVersion(int version) {
+  // Up to 2.8, the major version counted thousands.
+  const int major = version < 10000 ? 1000 : 10000;
+  return absl::StrCat(version / major, ".", version % major / 100, ".", version % 100);
+}
+
 RecordCounts CountRecords(const pb::Records& records) {
   const pb::Ledger& ledger = records.ledger();
   RecordCounts counts{};
@@ -68,6 +77,7 @@ RecordCounts CountRecords(const pb::Records& records) {
   counts[pb::RECORD_OPERATION] = ledger.operations().time_ns_size() + ledger.plan_launches().time_ns_size() +
                                  ledger.graph_nodes().time_ns_size() + ledger.call_sites().time_ns_size();
   counts[pb::RECORD_RANGE] = ledger.ranges().time_ns_size();
+  counts[pb::RECORD_STACK] = ledger.stacks().time_ns_size();
   counts[pb::RECORD_API_CALL] = records.device().api_calls().start_size();
   return counts;
 }

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -77,7 +78,7 @@ struct Operation {
   int64_t time_ns = 0;
   uint32_t communicator = 0;
   uint8_t function = 0;
-  uint8_t flags = 0;
+  uint16_t flags = 0;
   uint64_t sequence = 0;
   uint64_t bytes = 0;
   uint8_t element_bytes = 0;
@@ -175,6 +176,30 @@ struct RangeEvent {
   }
 };
 
+struct StackSample {
+  int64_t time_ns = 0;
+  int64_t duration_ns = 0;
+  uint32_t thread = 0;
+  uint32_t stack = 0;
+  uint8_t kind = 0;
+  uint32_t key = 0;
+  int64_t gpu_waited_ns = 0;
+
+  bool is_call_site() const { return kind == pb::STACK_OPERATION || kind == pb::STACK_LAUNCH; }
+
+  using Self = StackSample;
+  using Columns = pb::StackSamples;
+  static void Visit(auto& columns, auto visit) {
+    NDT_DELTA_COLUMN(time_ns);
+    NDT_COLUMN(duration_ns);
+    NDT_COLUMN(thread);
+    NDT_COLUMN(stack);
+    NDT_COLUMN(kind);
+    NDT_DELTA_COLUMN(key);
+    NDT_COLUMN(gpu_waited_ns);
+  }
+};
+
 // As NCCL spells them. Entries are only ever added at the end; 0 is "not stated".
 inline constexpr std::array<std::string_view, 9> kFunctions = {
     "", "AllReduce", "AllGather", "ReduceScatter", "Broadcast", "Reduce", "Send", "Recv", "AlltoAll"};
@@ -186,6 +211,9 @@ template <size_t N>
 constexpr std::string_view NameAt(const std::array<std::string_view, N>& names, size_t index) {
   return index < N ? names[index] : "";
 }
+
+// From what ncclGetVersion gives, to "2.28.9".
+std::string FormatNcclVersion(int version);
 
 constexpr bool IsPointToPoint(int function) { return function == pb::FUNCTION_SEND || function == pb::FUNCTION_RECV; }
 

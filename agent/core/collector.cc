@@ -27,6 +27,20 @@ void CollectRows(Ring<Row, kCapacity>& ring, pb::RecordKind kind, const char* lo
   if (!rows.empty()) EncodeRows(rows, *select(records));
 }
 
+pb::NcclSource SourceOfOperations(const NcclFacts& nccl) {
+  if (nccl.has_plugin_communicator) return pb::NCCL_SOURCE_PLUGIN;
+  return nccl.calls_are_wrapped ? pb::NCCL_SOURCE_CALLS : pb::NCCL_SOURCE_NONE;
+}
+
+std::string_view ProblemOfSource(const NcclFacts& nccl) {
+  if (const char* problem = nccl.problem) return problem;
+  if (nccl.version == 0 && (nccl.in_use || nccl.interface != 0))
+    return "NCCL is linked statically, so its calls cannot be wrapped";
+  if (nccl.has_unknown_communicator && !nccl.has_plugin_communicator)
+    return "a communicator was made where the agent could not see it, so its operations are unknown";
+  return "";
+}
+
 }  // namespace
 
 void Collector::CollectIfUrgent() {
@@ -61,8 +75,15 @@ void Collector::Collect() {
 }
 
 void Collector::CollectDefinitions() {
-  if (const uint32_t version = journal.nccl_interface; version != std::exchange(nccl_interface_, version)) {
-    outbox_.EditProcess([&](pb::Process& process) { process.set_nccl_interface(version); });
+  const NcclFacts& nccl = journal.nccl;
+  const decltype(nccl_) stated{nccl.interface, nccl.version, SourceOfOperations(nccl), ProblemOfSource(nccl)};
+  if (stated != std::exchange(nccl_, stated)) {
+    outbox_.EditProcess([&](pb::Process& process) {
+      process.set_nccl_interface(std::get<0>(stated));
+      process.mutable_nccl()->set_version(std::get<1>(stated));
+      process.mutable_nccl()->set_source(std::get<2>(stated));
+      process.mutable_nccl()->set_problem(std::string(std::get<3>(stated)));
+    });
   }
   journal.communicators.Drain([&](const CommunicatorInfo& note) {
     pb::Communicator communicator;

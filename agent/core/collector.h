@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <mutex>
 #include <string>
+#include <string_view>
+#include <tuple>
 
 #include "absl/container/flat_hash_map.h"
 #include "agent/core/journal.h"
@@ -26,8 +28,8 @@ class Collector {
 
   Outbox& outbox_;
   std::mutex mutex_;
-  uint32_t nccl_interface_ = 0;
-  absl::flat_hash_map<uint32_t, std::string> partial_names_;  // By thread.
+  std::tuple<uint32_t, int, pb::NcclSource, std::string_view> nccl_;  // As last stated.
+  absl::flat_hash_map<uint32_t, std::string> partial_names_;          // By thread.
 };
 
 }  // namespace ndtrace

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "absl/strings/escaping.h"
 #include "base/limits.h"
@@ -11,10 +12,14 @@
 namespace ndtrace {
 namespace {
 
+void* FindInDriver(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  return driver != nullptr ? dlsym(driver, name) : nullptr;
+}
+
 template <typename... Arguments>
 bool CallDriver(const char* name, Arguments... arguments) {
-  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-  const auto function = reinterpret_cast<CUresult (*)(Arguments...)>(driver ? dlsym(driver, name) : nullptr);
+  const auto function = reinterpret_cast<CUresult (*)(Arguments...)>(FindInDriver(name));
   return function != nullptr && function(arguments...) == CUDA_SUCCESS;
 }
 
@@ -47,6 +52,16 @@ bool PingDriver() {
 int CurrentDevice() {
   CUdevice device = -1;
   return CallDriver("cuCtxGetDevice", &device) ? device : -1;
+}
+
+bool IsCapturing(void* stream) {
+  using Query = CUresult(CUstream, CUstreamCaptureStatus*);
+  static constinit std::atomic<Query*> found{nullptr};
+  Query* query = found.load(std::memory_order_relaxed);
+  if (query == nullptr) found = query = reinterpret_cast<Query*>(FindInDriver("cuStreamIsCapturing"));
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return query != nullptr && query(static_cast<CUstream>(stream), &status) == CUDA_SUCCESS &&
+         status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 int DriverMajorVersion() {

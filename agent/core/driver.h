@@ -1,6 +1,6 @@
 #pragma once
 
-// Queries to the CUDA driver that the process has loaded. None creates a context or touches a stream.
+// Queries to the CUDA driver that the process has loaded. None creates a context or puts anything on a stream.
 
 #include <optional>
 #include <vector>
@@ -17,6 +17,9 @@ bool PingDriver();
 
 // The device of the calling thread's context, or -1.
 int CurrentDevice();
+
+// Whether the stream is being captured into a graph. It changes nothing.
+bool IsCapturing(void* stream);
 
 // The newest major version of CUDA that the driver supports, or 0.
 int DriverMajorVersion();

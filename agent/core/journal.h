@@ -49,6 +49,17 @@ struct CallStack {
   uintptr_t frames[kMaxFrames];
 };
 
+// What the job's threads have learned of the process's NCCL.
+struct NcclFacts {
+  std::atomic<bool> in_use{false};  // It has registered with NVTX, which every version does at its first call.
+  std::atomic<int> version{0};      // 0 unless a loaded library exports its functions.
+  std::atomic<uint32_t> interface { 0 };
+  std::atomic<bool> calls_are_wrapped{false};
+  std::atomic<bool> has_plugin_communicator{false};   // One that the wrappers did not see made.
+  std::atomic<bool> has_unknown_communicator{false};  // A wrapped call named such a one.
+  std::atomic<const char*> problem{nullptr};          // Static text.
+};
+
 struct Journal {
   // False in a process that loaded the library only as a plugin, or with NDTRACE_DISABLE.
   std::atomic<bool> injected{false};
@@ -56,8 +67,8 @@ struct Journal {
   std::atomic<bool> failed{false};
   // Differs for each recording, and is 0 between them.
   std::atomic<uint32_t> epoch{0};
-  std::atomic<uint32_t> nccl_interface{0};
   std::atomic<uint32_t> shortened_names{0};
+  NcclFacts nccl;
 
   Ring<CommunicatorInfo, 1 << 10> communicators;
   Ring<Operation, 1 << 15> operations;
@@ -73,11 +84,15 @@ struct Journal {
 
 extern constinit Journal journal;
 
+inline bool Recording() { return journal.epoch.load(std::memory_order_relaxed) != 0; }
+
 // What the agent knows about one of the job's threads.
 struct JobThread {
   uint32_t id = 0;
   bool autograd = false;
   uint32_t announced_epoch = 0;
+  // The group call whose kernels NCCL is launching on it, or 0.
+  uint32_t launching_group = 0;
 
   // The last kernel that it launched, which NCCL's next event on this thread claims.
   struct LastKernel {

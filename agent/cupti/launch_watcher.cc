@@ -102,6 +102,8 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
   JobThread& thread = ThisThread();
   const bool captured = seen_whole && open.captured;
   if (kind == LaunchKind::kKernel) thread.last_kernel = {epoch, call.correlationId, captured};
+  if (kind == LaunchKind::kKernel && thread.launching_group != 0)
+    journal.plan_launches.Push({MonotonicNs(), /*communicator=*/0, thread.launching_group, call.correlationId});
   if (kind == LaunchKind::kGraph) saw_graph_launch_.store(true, std::memory_order_relaxed);
   if (kind != LaunchKind::kMemory && seen_whole && !captured && open.expected && expecting_) {
     last_expected_ns_.store(open.began_ns, std::memory_order_relaxed);

@@ -2,11 +2,15 @@
 
 #include <bit>
 
+#include "agent/core/driver.h"
 #include "agent/core/journal.h"
-#include "agent/nccl/ledger.h"
+#include "agent/nccl/group_call.h"
+#include "agent/nccl/patching.h"
+#include "agent/nccl/plugin_events.h"
 #include "agent/nccl/profiler_abi.h"
 #include "agent/nccl/relay.h"
 #include "agent/nccl/site_plugin.h"
+#include "agent/nccl/wrapped_communicator.h"
 
 namespace ndtrace::nccl {
 namespace {
@@ -14,16 +18,23 @@ namespace {
 // These are plain calls on the host. Channel events would add work to NCCL's kernels and proxy threads.
 constexpr int kEventsBeforeV5 = kGroup | kColl | kP2p;
 constexpr int kEventsV5 = kEventsBeforeV5 | kGroupApi | kCollApi | kP2pApi | kKernelLaunch;
+// The other events of the copy engines are left out, as they only divide this one.
+constexpr int kEventsV6 = kEventsV5 | kCopyEngineColl;
 
-Communicator* Attach(uint32_t version, int size, void** context, int* mask) {
-  Communicator* communicator = nullptr;
-  if (journal.injected) {
-    journal.nccl_interface = version;
-    communicator = Communicator::Create(size);
-    __atomic_store_n(mask, version >= 5 ? kEventsV5 : kEventsBeforeV5, __ATOMIC_RELAXED);
-  }
+// `size` is 0 and `rank` -1 where the interface does not give them. Returns the communicator if it is yet to be
+// announced.
+Communicator* Attach(uint32_t version, int size, int rank, void** context, int* mask) {
+  *context = nullptr;
+  if (!journal.injected) return nullptr;
+  PatchNewLibraries();
+  PrepareForEvents();
+  const std::optional<Communicator*> wrapped = WrappedCommunicator::ClaimForPlugin(CurrentDevice(), rank);
+  Communicator* communicator = wrapped ? *wrapped : Communicator::Create(size, /*wrapped=*/false);
+  if (!wrapped) journal.nccl.has_plugin_communicator = true;
+  journal.nccl.interface = version;
+  __atomic_store_n(mask, version >= 6 ? kEventsV6 : version == 5 ? kEventsV5 : kEventsBeforeV5, __ATOMIC_RELAXED);
   *context = communicator;
-  return communicator;
+  return wrapped ? nullptr : communicator;
 }
 
 EventHandle OriginOf(void* handle) { return std::bit_cast<EventHandle>(handle); }
@@ -65,13 +76,15 @@ Result StartPlanEvent(void* context, void** handle, Event* event) {
   if (communicator == nullptr) return 0;
   const auto add = [&](const auto& operation, const Task& task) {
     if constexpr (requires { operation.hash; }) {
-      // NCCL 2.27 and later leave the hash out when they speak an interface before v4.
-      if (operation.hash == 0) return;
-      communicator->Announce(operation.hash, event->rank, operation.name);
+      if (!communicator->wrapped()) {
+        // NCCL 2.27 and later leave the hash out when they speak an interface before v4.
+        if (operation.hash == 0) return;
+        communicator->Announce(operation.hash, event->rank, 0, communicator->creating_device(), operation.name);
+      }
     }
-    communicator->AddOperation(OriginOf(event->parent), task, /*calls_are_reported=*/std::is_same_v<Event, EventV5>);
+    OnOperation(*communicator, OriginOf(event->parent), task, /*has_call_events=*/std::is_same_v<Event, EventV5>);
   };
-  if (event->type == kGroup) *handle = HandleOf(communicator->BeginPlan());
+  if (event->type == kGroup) *handle = HandleOf(OnPlan());
   if (event->type == kColl) add(event->coll, CollTask(event->coll));
   if (event->type == kP2p) add(event->p2p, P2pTask(event->p2p));
   return 0;
@@ -80,40 +93,47 @@ Result StartPlanEvent(void* context, void** handle, Event* event) {
 // Every function succeeds: NCCL 2.28 keeps a plugin whose init failed.
 template <uint32_t kVersion>
 Result InitializeBeforeV4(void** context, int* mask) {
-  Attach(kVersion, 0, context, mask);
+  Attach(kVersion, 0, -1, context, mask);
   return 0;
 }
 
 Result InitializeV4(void** context, int* mask, const char* name, uint64_t hash, int /*nodes*/, int size, int rank,
                     void* /*logger*/) {
-  if (Communicator* communicator = Attach(4, size, context, mask)) communicator->Announce(hash, rank, name);
+  if (Communicator* communicator = Attach(4, size, rank, context, mask))
+    communicator->Announce(hash, rank, size, communicator->creating_device(), name);
   return 0;
 }
 
-Result InitializeV5(void** context, uint64_t hash, int* mask, const char* name, int /*nodes*/, int size, int rank,
-                    void* /*logger*/) {
-  if (Communicator* communicator = Attach(5, size, context, mask)) communicator->Announce(hash, rank, name);
+template <uint32_t kVersion>
+Result InitializeFromV5(void** context, uint64_t hash, int* mask, const char* name, int /*nodes*/, int size, int rank,
+                        void* /*logger*/) {
+  if (Communicator* communicator = Attach(kVersion, size, rank, context, mask))
+    communicator->Announce(hash, rank, size, communicator->creating_device(), name);
   return 0;
 }
 
 Result StartEventV5(void* context, void** handle, EventV5* event) {
   auto* communicator = static_cast<Communicator*>(context);
   const EventHandle parent = OriginOf(event->parent);
-  switch (communicator != nullptr ? event->type : 0) {
+  *handle = nullptr;
+  if (communicator != nullptr && event->type == kCopyEngineColl)
+    AddOperationWithoutKernel(communicator->last_group.load(std::memory_order_relaxed));
+  // The wrappers have seen the calls, and the launches that follow them.
+  switch (communicator != nullptr && !communicator->wrapped() ? event->type : 0) {
     case kGroupApi:
-      *handle = HandleOf(communicator->BeginGroupCall());
+      *handle = HandleOf(OnGroupCall());
       return 0;
     case kCollApi: {
       const CollApi& call = event->coll_api;
-      *handle = HandleOf(
-          communicator->CollectiveCall(parent, {call.function, call.datatype, call.count, call.root}, call.captured));
+      *handle = HandleOf(OnCollectiveCall(*communicator, parent, {call.function, call.datatype, call.count, call.root},
+                                          call.captured));
       return 0;
     }
     case kP2pApi:
-      *handle = HandleOf(communicator->PointToPointCall(parent, event->p2p_api.captured));
+      *handle = HandleOf(OnPointToPointCall(parent, event->p2p_api.captured));
       return 0;
     case kKernelLaunch:
-      *handle = HandleOf(communicator->BeginPlanLaunch(parent));
+      *handle = HandleOf(OnPlanLaunch(*communicator, parent));
       return 0;
     default:
       return StartPlanEvent(communicator, handle, event);
@@ -121,14 +141,19 @@ Result StartEventV5(void* context, void** handle, EventV5* event) {
 }
 
 Result StopEvent(void* handle) {
-  Communicator::End(OriginOf(handle));
+  OnEventEnd(OriginOf(handle));
   return 0;
 }
 
-Result RecordEventState(void* /*handle*/, int /*state*/, void* /*arguments*/) { return 0; }
+Result RecordEventState(void* handle, int state, void* /*arguments*/) {
+  if (state == kGroupEndBegins && OriginOf(handle).ends_group_call) SubmitGroupCall();
+  return 0;
+}
 
 Result Finalize(void* context) {
-  delete static_cast<Communicator*>(context);
+  // A wrapped call on another thread may still be counting in one that is aborted.
+  if (auto* communicator = static_cast<Communicator*>(context); communicator != nullptr && !communicator->wrapped())
+    communicator->Close();
   return 0;
 }
 
@@ -141,8 +166,8 @@ constexpr PluginV1 kPluginV1 = MakePlugin(InitializeBeforeV4<1>, StartPlanEvent<
 constexpr PluginV2 kPluginV2 = MakePlugin(InitializeBeforeV4<2>, StartPlanEvent<EventV2>);
 constexpr PluginV3 kPluginV3 = MakePlugin(InitializeBeforeV4<3>, StartPlanEvent<EventV3>);
 constexpr PluginV4 kPluginV4 = MakePlugin(InitializeV4, StartPlanEvent<EventV4>);
-constexpr PluginV5 kPluginV5 = MakePlugin(InitializeV5, StartEventV5);
-constexpr PluginV5 kPluginV6 = kPluginV5;
+constexpr PluginV5 kPluginV5 = MakePlugin(InitializeFromV5<5>, StartEventV5);
+constexpr PluginV5 kPluginV6 = MakePlugin(InitializeFromV5<6>, StartEventV5);
 
 template <const auto& kAgent>
 const void* AloneOrRelayed(int version) {
@@ -167,8 +192,7 @@ const void* PluginFor(int version) {
     case 5:
       return AloneOrRelayed<kPluginV5>(version);
     default:
-      // The agent itself has no use for v6.
-      return HasSitePlugin() ? AloneOrRelayed<kPluginV6>(version) : nullptr;
+      return AloneOrRelayed<kPluginV6>(version);
   }
 }
 

@@ -27,8 +27,13 @@ enum EventType : uint64_t {
   kCollApi = 1 << 9,
   kP2pApi = 1 << 10,
   kKernelLaunch = 1 << 11,
-  kCopyEngine = 7 << 12,  // Three kinds, of v6.
+  kCopyEngineColl = 1 << 12,  // This and the following: v6.
+  kCopyEngineSync = 1 << 13,
+  kCopyEngineBatch = 1 << 14,
 };
+
+// A state of a kGroupApi event: the outermost ncclGroupEnd has been called.
+inline constexpr int kGroupEndBegins = 24;
 
 // v1 has NCCL's own numbers where later versions have names.
 struct P2pV1 {

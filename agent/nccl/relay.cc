@@ -64,6 +64,7 @@ HandlePair SplitHandle(void* handle) {
 // Asking for an event turns its ancestors on.
 bool IsReported(uint64_t type, int mask) {
   constexpr uint64_t kBelowOperations = kProxyOp | kProxyStep | kKernelChannel | kNetPlugin;
+  constexpr uint64_t kCopyEngine = kCopyEngineColl | kCopyEngineSync | kCopyEngineBatch;
   switch (type) {
     case kGroupApi:
       return (mask & ~kProxyControl) != 0;
@@ -73,6 +74,8 @@ bool IsReported(uint64_t type, int mask) {
       return (mask & (kP2pApi | kP2p | kBelowOperations)) != 0;
     case kKernelLaunch:
       return (mask & kKernelLaunch) != 0;
+    case kCopyEngineColl:
+      return (mask & kCopyEngine) != 0;
     case kGroup:
       return (mask & (kGroup | kColl | kP2p | kBelowOperations)) != 0;
     case kColl:

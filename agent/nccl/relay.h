@@ -116,8 +116,9 @@ class Relay {
   }
 
   static Result RecordEventState(void* handle, int state, void* arguments) {
-    void* const own = SplitHandle(handle).site;
-    return own != nullptr ? site_.load()->record_event_state(own, state, arguments) : 0;
+    const HandlePair pair = SplitHandle(handle);
+    if (pair.agent != nullptr) kAgent.record_event_state(pair.agent, state, arguments);
+    return pair.site != nullptr ? site_.load()->record_event_state(pair.site, state, arguments) : 0;
   }
 
   static Result Finalize(void* context) {

@@ -103,6 +103,7 @@ nvtxDomainHandle_t CreateDomain(const Char* name) {
       if (domain_hashes[index].compare_exchange_strong(found, hash) || found == hash) break;
     }
   }
+  if (index == kNcclDomain) journal.nccl.in_use = true;
   return reinterpret_cast<nvtxDomainHandle_t>(index);
 }
 

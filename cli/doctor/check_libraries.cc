@@ -1,21 +1,27 @@
 #include <cuda.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <glob.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "agent/core/driver.h"
 #include "agent/core/libraries.h"
 #include "agent/cupti/api.h"
+#include "base/fd.h"
 #include "base/text.h"
 #include "cli/doctor/check.h"
+#include "proto/records.h"
 
 namespace ndtrace {
 namespace {
@@ -23,7 +29,8 @@ namespace {
 constexpr char kInjection[] = "CUDA_INJECTION64_PATH";
 constexpr char kNvtxInjection[] = "NVTX_INJECTION64_PATH";
 constexpr int kOldestDriver = 12000;
-constexpr int kOldestNccl = 22300;  // The first with profiler plugins.
+constexpr int kOldestWrappedNccl = 21800;
+constexpr int kOldestNcclWithCallEvents = 22800;
 
 std::string Env(const char* name) {
   const char* value = std::getenv(name);
@@ -118,7 +125,32 @@ Checks CheckCupti(const std::vector<std::string>& python_folders, bool has_drive
   return checks;
 }
 
+// PyTorch's library, if that has NCCL inside: it then names no libnccl.so, and holds NCCL's messages.
+std::string FindStaticNccl(const std::vector<std::string>& python_folders) {
+  std::vector<std::string> folders;
+  for (const std::string& folder : python_folders)
+    folders.push_back(absl::StrReplaceAll(folder, {{"/nvidia/*/lib", "/torch/lib"}}));
+  const std::string path = FindInFolders(folders, "libtorch_cuda.so");
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::error_code error;
+  const size_t size = std::filesystem::file_size(path, error);
+  void* bytes = error ? MAP_FAILED : mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (bytes == MAP_FAILED) return "";
+  // The names of the libraries that it needs are near its start.
+  const auto holds = [&](std::string_view text) { return memmem(bytes, size, text.data(), text.size()) != nullptr; };
+  const bool is_static = !holds("libnccl.so") && holds("NCCL INFO");
+  munmap(bytes, size);
+  return is_static ? path : "";
+}
+
 Check CheckNccl(const std::vector<std::string>& python_folders) {
+  if (const std::string torch = FindStaticNccl(python_folders); !torch.empty()) {
+    return {"nccl", Check::kWarning,
+            "NCCL is linked statically into " + torch +
+                ", so its calls cannot be wrapped; operations come from its profiler plugin, which takes 2.23 or newer",
+            "NCCL_DEBUG=VERSION prints the version. For one before 2.28, use a PyTorch that loads libnccl.so.2, as "
+            "those from PyPI do"};
+  }
   const std::string path = FindInFolders(python_folders, "libnccl.so.2");
   void* nccl = OpenLibrary(path.empty() ? "libnccl.so.2" : path);
   int version = 0;
@@ -127,20 +159,26 @@ Check CheckNccl(const std::vector<std::string>& python_folders) {
             "Activate the job's Python environment, or put NCCL on LD_LIBRARY_PATH. If the job has NCCL built in, "
             "NCCL_DEBUG=VERSION prints the version, which should be 2.23 or newer"};
   }
-  // Up to 2.8, the major version counted thousands.
-  const int major = version < 10000 ? 1000 : 10000;
-  const std::string found = absl::StrFormat("%d.%d.%d, %s", version / major, version % major / 100, version % 100,
-                                            FindLoadedLibrary("libnccl.so").string());
-  if (version >= kOldestNccl) return {"nccl", Check::kOk, found};
-  return {"nccl", Check::kWarning, found + ": kernels are timed, but there are no operations, mesh or hang analysis",
-          "Use NCCL 2.23 or newer, which has profiler plugins"};
+  const std::string found = absl::StrCat(FormatNcclVersion(version), ", ", FindLoadedLibrary("libnccl.so").string());
+  const std::string source = Env("NDTRACE_NCCL_SOURCE");
+  if (version >= kOldestNcclWithCallEvents && source != "calls")
+    return {"nccl", Check::kOk, found + ": operations come from its profiler plugin"};
+  if (version < kOldestWrappedNccl) {
+    return {"nccl", Check::kWarning, found + ": kernels are timed, but there are no operations, mesh or hang analysis",
+            "Use NCCL 2.18 or newer"};
+  }
+  if (source != "plugin") return {"nccl", Check::kOk, found + ": operations come from its wrapped calls"};
+  return {"nccl", Check::kWarning,
+          found + ": its calls are not wrapped, and its profiler plugin misses some operations, or all before 2.23",
+          "unset NDTRACE_NCCL_SOURCE"};
 }
 
 // What the agent, once started, has left of the slots that it shares with other tools.
 Checks CheckSlots(const std::string& agent, const std::string& nvtx) {
   Checks checks;
   if (absl::EqualsIgnoreCase(Env("NCCL_PROFILER_PLUGIN"), "none") || Env("NCCL_PROFILER_PLUGIN").empty()) {
-    checks.push_back({"profilers", Check::kWarning, "NCCL_PROFILER_PLUGIN is none, so there are no operations",
+    checks.push_back({"profilers", Check::kWarning,
+                      "NCCL_PROFILER_PLUGIN is none, so there are no operations from NCCL 2.28 on",
                       "Take it out of the environment, ~/.nccl.conf and /etc/nccl.conf"});
   } else if (!Env("NDTRACE_NCCL_PLUGIN").empty()) {
     checks.push_back({"profilers", Check::kOk, "NCCL's events are passed on to " + Env("NDTRACE_NCCL_PLUGIN")});

@@ -245,6 +245,11 @@ void RunDetectors(const Timeline& timeline, std::span<const Detector> detectors,
       AddWarnings(std::move(found.not_checked), report.not_checked);
     }
   };
+  std::vector<int> without_kernel;
+  for (size_t index = 0; index < timeline.ranks.size(); ++index) {
+    if (timeline.ranks[index].head().operations_without_kernel() > 0) without_kernel.push_back(index);
+  }
+  if (!without_kernel.empty()) report.not_checked.push_back({"operations_without_kernel", {timeline, without_kernel}});
   if (report.step_kinds.empty()) run({});
   for (const StepTimes& times : report.step_kinds) {
     if (times.total_ns() >= kThresholds.min_explained_share * report.steady.total_ns()) run(times);

@@ -70,12 +70,12 @@ std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& l
   for (auto& [device, builder] : builders) {
     Digest& digest = digests.emplace_back();
     const std::vector<KernelKey> kernels = builder.Finish(digest);
+    digest.head.set_device(device);
     JoinOperations(ledger, definitions, kernels, digest);
     for (const Range& range : ledger.ranges) digest.ranges.push_back({range});
     digest.range_names = ledger.range_names;
 
     pb::DigestHead& head = digest.head;
-    head.set_device(device);
     head.mutable_communication_patterns()->Assign(names.patterns.begin(), names.patterns.end());
     definitions.CopyTo(*head.mutable_meta());
     RenumberNames(definitions, digest);

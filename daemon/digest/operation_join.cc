@@ -1,10 +1,11 @@
 // NCCL reports the operations of one kernel together, as a plan. A kernel finds its plan in one of these ways:
 //
 //   by id       The plan was reported right after the launch, on the same thread, and carries its correlation id.
-//   by group    The plan was reported late. The launches and the plans of one group call and communicator pair in
-//   order. by node     The kernel's graph node goes back to a captured launch, which finds its plan by id or by group.
+//   by group    The plan was reported late. The launches and plans of one group call and communicator pair in order.
+//   by node     The kernel's graph node goes back to a captured launch, which finds its plan by id or by group.
 //   by replay   The graph was captured before the recording, but its replay reports as many plans as it has kernels.
 //   by time     There are no launch callbacks: the plan belongs to the last launch on its thread.
+//   by call     The plan is known from its calls alone, and no launch was seen in them: it belongs to the next launch.
 
 #include "daemon/digest/operation_join.h"
 
@@ -12,7 +13,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
+#include "daemon/digest/call_plans.h"
 
 namespace ndtrace {
 namespace {
@@ -21,13 +24,18 @@ using Plan = std::vector<const Operation*>;
 using GroupKey = std::pair<uint32_t, uint32_t>;  // Group call and communicator.
 
 constexpr int kMaxCloneDepth = 16;
+constexpr int kInGraph = pb::OPERATION_CAPTURED | pb::OPERATION_REPLAYED;
 
 class Joiner {
  public:
   Joiner(const Ledger& ledger, const Definitions& definitions, Digest& digest)
-      : definitions_(definitions), digest_(digest) {
+      : definitions_(definitions), digest_(digest), operations_(PlanCalls(ledger, definitions, digest.head.device())) {
     absl::flat_hash_map<uint32_t, size_t> plan_of_id;
-    for (const Operation& operation : ledger.operations) {
+    for (const Operation& operation : operations_) {
+      if ((operation.flags & pb::OPERATION_UNNUMBERED) && (operation.flags & kInGraph) &&
+          IsPointToPoint(operation.function) && definitions.process().nccl().source() != pb::NCCL_SOURCE_CALLS) {
+        unnumbered_in_graphs_.emplace(operation.communicator, operation.function, operation.peer);
+      }
       const auto communicator = definitions.communicators().find(operation.communicator);
       if (communicator == definitions.communicators().end() || operation.function >= kFunctions.size()) continue;
       const auto [plan, is_new] = plan_of_id.try_emplace(operation.plan, plans_.size());
@@ -37,15 +45,18 @@ class Joiner {
     for (const Plan& plan : plans_) {
       if (plan[0]->correlation != 0) {
         by_correlation_[plan[0]->correlation].push_back(&plan);
+      } else if (plan[0]->flags & pb::OPERATION_FROM_CALL) {
+        if ((plan[0]->flags & pb::OPERATION_CAPTURED) == 0) called_.push_back(&plan);
       } else {
         late_.push_back(&plan);
         late_by_group_[{plan[0]->group, plan[0]->communicator}].push_back(&plan);
       }
     }
-    std::stable_sort(late_.begin(), late_.end(), [](auto a, auto b) { return TimeOf(a) < TimeOf(b); });
+    for (std::vector<const Plan*>* plans : {&late_, &called_})
+      std::stable_sort(plans->begin(), plans->end(), [](auto a, auto b) { return TimeOf(a) < TimeOf(b); });
     for (const PlanLaunch& launch : ledger.plan_launches) {
       const GroupKey key(launch.group, launch.communicator);
-      if (!by_correlation_.contains(launch.correlation))
+      if (launch.communicator != 0 && !by_correlation_.contains(launch.correlation))
         late_launches_[launch.correlation] = {key, launch_counts_[key]++};
     }
     for (const GraphNode& node : ledger.graph_nodes) nodes_[node.node] = &node;
@@ -72,6 +83,7 @@ class Joiner {
       }
     }
     JoinByTime();
+    JoinByCall();
     std::stable_sort(digest_.operations.begin(), digest_.operations.end(),
                      [](const SpanOperation& a, const SpanOperation& b) { return a.span < b.span; });
     digest_.head.set_operations(digest_.operations.size());
@@ -137,7 +149,8 @@ class Joiner {
         std::ranges::upper_bound(late_, std::max(launch_ns, replay_ended_ns_), {}, TimeOf),
         std::ranges::upper_bound(
             late_, std::max({launch_ns, replay_ended_ns_, digest_.spans[kernels.back().span].start_ns}), {}, TimeOf));
-    const bool calls_are_reported = definitions_.process().nccl_interface() >= 5;
+    const bool calls_are_reported =
+        definitions_.process().nccl_interface() >= 5 && definitions_.process().nccl().source() != pb::NCCL_SOURCE_CALLS;
     if (calls_are_reported)
       std::erase_if(plans, [](auto plan) { return !((*plan)[0]->flags & pb::OPERATION_REPLAYED); });
     if (plans.size() != kernels.size()) return;
@@ -163,8 +176,9 @@ class Joiner {
     absl::flat_hash_map<uint32_t, std::vector<const Plan*>> plans_by_thread;
     for (const Plan* plan : late_) plans_by_thread[(*plan)[0]->thread].push_back(plan);
     absl::flat_hash_map<uint32_t, int64_t> next_launch_ns;
-    std::ranges::reverse(waiting_);
-    for (const uint32_t index : waiting_) {
+    const std::vector<uint32_t> latest_first(waiting_.rbegin(), waiting_.rend());
+    waiting_.clear();
+    for (const uint32_t index : latest_first) {
       const Span& span = digest_.spans[index];
       const std::vector<const Plan*>& plans = plans_by_thread[span.thread];
       const auto next = next_launch_ns.find(span.thread);
@@ -174,8 +188,28 @@ class Joiner {
       // Plans go on after the last kernel that was recorded.
       if (span.launch_ns != 0 && (end - first == 1 || (is_last && first != end))) {
         Attach(index, **first, 0, SpanOperation::kInferredKernel);
+      } else {
+        waiting_.push_back(index);
       }
       next_launch_ns[span.thread] = span.launch_ns;
+    }
+  }
+
+  // A kernel takes a plan only if that was the only one called since the launch of the kernel before, and no other
+  // kernel was launched before the next was called.
+  void JoinByCall() {
+    const auto launch_ns = [&](uint32_t index) { return digest_.spans[index].launch_ns; };
+    std::erase_if(waiting_, [&](uint32_t index) { return launch_ns(index) == 0; });
+    std::ranges::sort(waiting_, {}, launch_ns);
+    const auto called_by = [&](size_t i) {
+      return std::ranges::upper_bound(called_, launch_ns(waiting_[i]), {}, TimeOf);
+    };
+    for (size_t i = 0; i < waiting_.size(); ++i) {
+      const auto end = called_by(i);
+      // Calls are recorded from before the first kernel.
+      const bool one_call = i == 0 ? end != called_.begin() : end - called_by(i - 1) == 1;
+      if (one_call && (i + 1 == waiting_.size() || called_by(i + 1) != end))
+        Attach(waiting_[i], *end[-1], 0, SpanOperation::kInferredKernel);
     }
   }
 
@@ -186,7 +220,11 @@ class Joiner {
       SpanOperation& joined = digest_.operations.emplace_back(SpanOperation{
           operation->sequence, operation->bytes, index, operation->communicator, SpanOperation::kPlain, operation->peer,
           operation->function, operation->element_bytes, operation->algorithm, operation->protocol, flags});
-      if (span.has(Span::kInGraph)) {
+      if ((operation->flags & pb::OPERATION_UNNUMBERED) ||
+          (span.has(Span::kInGraph) &&
+           unnumbered_in_graphs_.contains({operation->communicator, operation->function, operation->peer}))) {
+        joined.lane = SpanOperation::kUnnumbered;
+      } else if (span.has(Span::kInGraph)) {
         NumberReplay(*operation, replay, /*seen_captured=*/flags == 0, joined);
       } else if (operation->flags & pb::OPERATION_CALL_ONLY) {
         joined.lane = SpanOperation::kCallOnly;
@@ -218,9 +256,12 @@ class Joiner {
 
   const Definitions& definitions_;
   Digest& digest_;
+  const std::vector<Operation> operations_;
   std::vector<Plan> plans_;
   absl::flat_hash_map<uint32_t, std::vector<const Plan*>> by_correlation_;
-  std::vector<const Plan*> late_;  // By time.
+  std::vector<const Plan*> late_;                                                     // By time.
+  std::vector<const Plan*> called_;                                                   // By time.
+  absl::flat_hash_set<std::tuple<uint32_t, uint8_t, int32_t>> unnumbered_in_graphs_;  // Communicator, function, peer.
   absl::flat_hash_map<GroupKey, std::vector<const Plan*>> late_by_group_;
   absl::flat_hash_map<uint32_t, LateLaunch> late_launches_;  // By correlation.
   absl::flat_hash_map<GroupKey, size_t> launch_counts_;
@@ -237,6 +278,8 @@ class Joiner {
 void JoinOperations(const Ledger& ledger, const Definitions& definitions, std::span<const KernelKey> kernels,
                     Digest& digest) {
   Joiner(ledger, definitions, digest).Join(kernels);
+  digest.head.set_operations_without_kernel(std::ranges::count_if(
+      ledger.operations, [](const Operation& row) { return (row.flags & pb::OPERATION_WITHOUT_KERNEL) != 0; }));
 }
 
 }  // namespace ndtrace

@@ -7,8 +7,8 @@
 namespace ndtrace {
 
 void StepCounter::Add(const Operation& operation) {
-  // A captured operation did not run, and one that is only a call is known only while recording.
-  if ((operation.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_CALL_ONLY)) != 0) return;
+  // A captured operation did not run, and the other two are known only while recording.
+  if ((operation.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_CALL_ONLY | pb::OPERATION_REPEATED)) != 0) return;
   // A loss that is reduced every tenth step would make ten steps seem one.
   if (!SpanOperation{.bytes = operation.bytes}.large()) return;
   history_.push_back(OperationToken(operation.communicator, operation.function, operation.peer, operation.bytes));

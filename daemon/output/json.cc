@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kTopKernels = 10;
 constexpr size_t kJobKernels = 50;
-constexpr std::array kRecordKinds = {"activity", "launch", "operation", "range", "api_call"};
+constexpr std::array kRecordKinds = {"activity", "launch", "operation", "range", "api_call", "stack"};
 constexpr std::array kCostKinds = {"compute", "exposed_communication", "pipeline_bubble", "launch_bound",
                                    "idle",    "exposed_copies"};
 constexpr std::array kReductionReasons = {"launched_last", "outlast_backward", "not_beside_compute"};

@@ -178,6 +178,11 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
        {"GPUs that have no peer",
         "The GPUs of $ranks were not checked against peers: no other rank does the same work, so a slow GPU there is "
         "hard to tell from a long stage."}},
+      {"operations_without_kernel",
+       {"operations that have no kernel",
+        "Some operations of $ranks were not checked: one-sided operations and copy-engine collectives have no kernel "
+        "to "
+        "time."}},
       {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},
       {"no_timed_links", {"links", "Links were not checked: no large operation could be timed on all its ranks."}},
       {"one_communicator", {"links", "Links were not checked: there is only one communicator with large transfers."}},

@@ -31,6 +31,8 @@ absl::Status Definitions::Merge(const pb::Meta& meta) {
       return absl::InvalidArgumentError("a process's description is larger than 128 KiB");
     }
     process_ = process;
+    if (process.nccl().problem().size() > kMaxLabelBytes)
+      process_.mutable_nccl()->mutable_problem()->resize(kMaxLabelBytes);
   }
   for (const pb::Communicator& communicator : meta.communicators()) {
     if (!IsRank(communicator.rank()) || communicator.size() < 0 || communicator.size() > kMaxRanks ||

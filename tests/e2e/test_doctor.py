@@ -45,7 +45,8 @@ FAULTS = [
     ({"NDTRACE_CUPTI": "/no/libcupti.so"}, "cupti", "failed", "/no/libcupti.so"),
     ({"FAKE_CUPTI_VERSION": 17}, "cupti", "failed", "too old"),
     ({"FAKE_CUPTI_FAIL": "cuptiActivityEnable"}, "cupti", "failed", "kernel tracing failed"),
-    ({"FAKE_NCCL_VERSION": 22105}, "nccl", "warning", "2.21.5"),
+    ({"FAKE_NCCL_VERSION": 21701}, "nccl", "warning", "2.17.1"),
+    ({"FAKE_NCCL_VERSION": 22105, "NDTRACE_NCCL_SOURCE": "plugin"}, "nccl", "warning", "NDTRACE_NCCL_SOURCE"),
     ({"FAKE_NCCL_VERSION": 2708}, "nccl", "warning", "2.7.8"),
     ({"CUDA_INJECTION64_PATH": None}, "agent", "warning", f"export CUDA_INJECTION64_PATH={AGENT}"),
     ({"CUDA_INJECTION64_PATH": "/no/\x1b[2J.so"}, "agent", "failed", "/no/\\x1b[2J.so"),
@@ -68,6 +69,22 @@ def test_each_fault_is_named_alone(product):
     assert_only(doctor(product, NCCL_CONF_FILE=conf)[1], "profilers", "warning", "nccl.conf")
     (product.folder / "agent.so").symlink_to(AGENT)
     assert_only(doctor(product, CUDA_INJECTION64_PATH="./agent.so")[1], "agent", "warning", "no absolute path")
+
+
+def test_the_source_of_operations_is_named(product):
+    for version, source in ((22105, "wrapped calls"), (22809, "profiler plugin")):
+        (nccl,) = (check for check in doctor(product, FAKE_NCCL_VERSION=version)[0] if check["name"] == "nccl")
+        assert nccl["state"] == "ok" and nccl["detail"].endswith(source)
+
+
+def test_a_pytorch_with_nccl_inside_is_named(product):
+    product.daemon()
+    library = product.folder / "torch/lib/libtorch_cuda.so"
+    library.parent.mkdir(parents=True)
+    library.write_bytes(b"libcudart.so.12\0%s:%d NCCL INFO \0")
+    assert_only(doctor(product, PYTHONPATH=product.folder)[1], "nccl", "warning", "linked statically")
+    library.write_bytes(b"libnccl.so.2\0%s:%d NCCL INFO \0")
+    assert doctor(product, PYTHONPATH=product.folder)[1] == []
 
 
 def test_the_libraries_of_the_python_environment_come_first(product):

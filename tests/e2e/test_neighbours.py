@@ -135,10 +135,15 @@ ALL_FUNCTIONS = [["AllReduce"], ["Send", "Recv"], ["AllGather"], ["AllGather"]]
 
 @pytest.mark.parametrize(
     "nccl, plugin, mask",
-    [(5, 5, COLLECTIVES), (5, 5, PROXY_OPERATIONS | LAUNCHES), (5, 4, PROXY_OPERATIONS), (3, 3, COLLECTIVES)],
+    [
+        (22809, 5, COLLECTIVES),
+        (22809, 5, PROXY_OPERATIONS | LAUNCHES),
+        (22809, 4, PROXY_OPERATIONS),
+        (22602, 3, COLLECTIVES),
+    ],
 )
 def test_the_sites_plugin_hears_what_it_would_alone(product, nccl, plugin, mask):
-    env = {"FAKE_NCCL_INTERFACE": nccl, "NCCL_PROFILER_PLUGIN": f"v{plugin}", "FAKE_PLUGIN_MASK": mask}
+    env = {"FAKE_NCCL_VERSION": nccl, "NCCL_PROFILER_PLUGIN": f"v{plugin}", "FAKE_PLUGIN_MASK": mask}
     assert functions(beside_site_plugin(product, env)) == ALL_FUNCTIONS
 
 
@@ -166,13 +171,14 @@ def test_a_plugin_too_old_to_share_with_keeps_its_events(product):
     assert_warns(report, "older than interface v4")
 
 
-@pytest.mark.parametrize("env", [{"FAKE_NCCL_INTERFACE": 0}, {"NCCL_PROFILER_PLUGIN": "none"}], ids=["old", "off"])
+@pytest.mark.parametrize("env", [{"FAKE_NCCL_VERSION": 21701}, {"NCCL_PROFILER_PLUGIN": "none"}], ids=["old", "off"])
 def test_an_nccl_without_plugins_is_named(product, env):
     assert_warns(record(product, *SCRIPT, env=env).report(), "NCCL 2.23 or newer")
 
 
 def test_equal_hashes_of_nccl_2_23_are_named(product):
-    report = record(product, *["comm 1 0 2; nccl 1 5 AllReduce:8"] * 2, env={"FAKE_NCCL_INTERFACE": 1}).report()
+    env = {"FAKE_NCCL_VERSION": 22304, "NDTRACE_NCCL_SOURCE": "plugin"}
+    report = record(product, *["comm 1 0 2; nccl 1 5 AllReduce:8"] * 2, env=env).report()
     assert_warns(report, "two communicators one hash")
 
 

@@ -1,6 +1,7 @@
 """Each NCCL kernel has its own operations, with global ranks."""
 
 import random
+from collections import Counter
 
 import pytest
 from harness.fakes import record, start_job
@@ -28,27 +29,35 @@ def make_calls(seed, count):
             commands[rank].append(f"eager 1; nccl {comm} 20 {' '.join(words)}")
             size = elements * TYPES[kind]
             peers = [(name, None if peer is None else members[peer]) for name, peer in tasks]
-            expected[rank].append([(name, size, comm, sorted(members), peer) for name, peer in peers])
+            expected[rank].append([(name, size, sorted(members), peer) for name, peer in peers])
     return commands, expected
 
 
 def operations(kernel):
     return [
-        (o["function"], o["bytes"], int(o["communicator"], 16), sorted(o["group"]), o.get("peer"))
-        for o in kernel["args"].get("operations", [])
+        (o["function"], o["bytes"], sorted(o["group"]), o.get("peer")) for o in kernel["args"].get("operations", [])
     ]
 
 
+NO_CALLBACKS = {"FAKE_CUPTI_FAIL": "cuptiSubscribe"}
+
+
 @pytest.mark.parametrize(
-    "env, transport",
+    "version, source, transport, env",
     [
-        *(pytest.param({"FAKE_NCCL_INTERFACE": version}, "", id=f"v{version}") for version in range(1, 6)),
-        pytest.param({}, "busy-network", id="reported_from_another_thread"),
-        pytest.param({"FAKE_CUPTI_FAIL": "cuptiSubscribe"}, "", id="without_launch_callbacks"),
+        *((version, "plugin", "", {}) for version in (22304, 22501, 22602, 22707)),
+        *((version, "auto", "", {}) for version in (21805, 22304, 22707, 22809, 23007)),
+        *((version, "auto", "busy-network", {}) for version in (22602, 22809)),
+        *((version, "auto", "nonblocking", {}) for version in (22105, 22602, 23007)),
+        *((version, "auto", "", NO_CALLBACKS) for version in (22105, 22809)),
+        (22602, "auto", "", {"CUDA_LAUNCH_BLOCKING": 1}),
+        (22809, "calls", "", {}),
     ],
+    ids=str,
 )
-def test_a_recording_begun_mid_run_equals_the_calls(product, env, transport):
+def test_a_recording_begun_mid_run_equals_the_calls(product, version, source, transport, env):
     product.daemon()
+    env = {"FAKE_NCCL_VERSION": version, "NDTRACE_NCCL_SOURCE": source, **env}
     job = start_job(product, ranks=4, env=env)
     before, (during, expected) = make_calls(seed=1, count=10)[0], make_calls(seed=2, count=40)
     for rank, process in enumerate(job):
@@ -63,6 +72,15 @@ def test_a_recording_begun_mid_run_equals_the_calls(product, env, transport):
     assert_complete(capture.report(), ranks=4)
     slices = capture.slices("nccl")
     assert [[operations(kernel) for kernel in slices[rank]] for rank in range(4)] == expected
+    # The members of a communicator agree on its name and on each collective's number, and others do not share them.
+    numbered = Counter(
+        (o["communicator"], len(o["group"]), o["function"], o["sequence"])
+        for kernels in slices.values()
+        for kernel in kernels
+        for o in kernel["args"]["operations"]
+        if o["function"] not in ("Send", "Recv")
+    )
+    assert all(count == size for (_, size, _, _), count in numbered.items())
 
 
 def test_operations_are_numbered_from_the_communicators_start(product):
@@ -83,9 +101,11 @@ def sizes(capture):
     return [[operation[:2] for operation in operations(kernel)] for kernel in capture.slices("nccl")[0]]
 
 
+@pytest.mark.parametrize("version", [22105, 22602, 22707, 22809])
 @pytest.mark.parametrize("transport", ["", "network"], ids=["nvlink", "network"])
-def test_each_replay_of_a_graph_has_its_operations(product, transport):
-    capture = record(product, f"comm 1 0 2 {transport}", GRAPH, "replay 2", "nccl 1 5 AllReduce:2", "replay 1")
+def test_each_replay_of_a_graph_has_its_operations(product, transport, version):
+    script = f"comm 1 0 2 {transport}", GRAPH, "replay 2", "nccl 1 5 AllReduce:2", "replay 1"
+    capture = record(product, *script, env={"FAKE_NCCL_VERSION": version})
     assert sizes(capture) == [*REPLAY, *REPLAY, [("AllReduce", 8)], *REPLAY]
 
 
@@ -103,7 +123,7 @@ def test_a_graph_captured_before_the_recording_gets_no_wrong_operation(product, 
 
 
 def test_without_the_plugin_nccl_kernels_are_counted_as_unattributed(product):
-    capture = record(product, "comm 1 0 2", "repeat 3 nccl 1 100 AllReduce:8", env={"FAKE_NCCL_INTERFACE": 0})
+    capture = record(product, "comm 1 0 2", "repeat 3 nccl 1 100 AllReduce:8", env={"NCCL_PROFILER_PLUGIN": "none"})
     (rank,) = capture.report()["ranks"]
     assert (rank["unattributed_kernels"], rank["compute_ns"]) == (3, 0)
     assert rank["communication_ns"] == pytest.approx(300_000, rel=0.01)

@@ -31,9 +31,25 @@ foreach(interface 3 4 5)
   list(APPEND site_plugins nccl-profiler-v${interface})
 endforeach()
 
-add_executable(fake_job job.cc)
+add_library(fake_commands OBJECT job.cc collectives.cc)
+target_link_libraries(fake_commands PRIVATE ext::cuda_headers)
+add_executable(fake_job $<TARGET_OBJECTS:fake_commands>)
 target_link_libraries(fake_job PRIVATE fake_nccl)
-add_dependencies(fake_job fake_cupti fake_drift fake_host fake_profiler ${site_plugins})
+target_link_options(fake_job PRIVATE LINKER:-z,lazy)
+
+# The same job with NCCL inside, and as a library with read-only tables that is loaded after CUDA's set-up.
+add_executable(fake_static_job $<TARGET_OBJECTS:fake_commands> $<TARGET_OBJECTS:fake_nccl>)
+target_link_libraries(fake_static_job PRIVATE fake_cuda)
+add_library(job MODULE $<TARGET_OBJECTS:fake_commands>)
+target_link_libraries(job PRIVATE fake_nccl)
+target_link_options(job PRIVATE LINKER:-z,now,-z,relro)
+set_target_properties(job PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/late)
+add_executable(fake_late_job late_job.cc)
+target_link_libraries(fake_late_job PRIVATE fake_cuda)
+target_link_options(fake_late_job PRIVATE LINKER:--enable-new-dtags)
+set_target_properties(fake_late_job PROPERTIES BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/late)
+
+add_dependencies(fake_job fake_static_job fake_late_job job fake_cupti fake_drift fake_host fake_profiler ${site_plugins})
 
 # The agent and the fake CUPTI once more, in cupti12/, from the headers of CUDA 12 that tests/run.sh installs.
 file(GLOB cupti12_roots ${NDTRACE_DEPS}/cupti12/targets/*)

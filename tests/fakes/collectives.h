@@ -1,15 +1,13 @@
-// A fake NCCL. It moves no data and waits for no peer; it launches kernels and drives the profiler plugin as the real
-// one does. FAKE_NCCL_INTERFACE (1 to 5, the default) is the newest plugin interface that it knows, and 0 an NCCL
-// without plugins.
+// The job's side of the fake NCCL. With FAKE_NCCL_BY_DLSYM, it looks NCCL's functions up by name, as XLA does.
 #pragma once
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
-namespace fake {
+#include "tests/fakes/nccl.h"
 
-struct Communicator;
+namespace fake {
 
 struct Task {
   std::string function;  // As NCCL names it: "AllReduce", "Send"...
@@ -18,16 +16,13 @@ struct Task {
   std::string type = "ncclFloat32";
 };
 
-enum class Transport {
-  kNvlink,      // A captured kernel reports its tasks once, at capture.
-  kNetwork,     // A captured kernel reports them at each replay, from the driver's callback thread.
-  kBusyNetwork  // Eager kernels, too, report them from that thread, and before their launch.
-};
-
-// The communicator is never freed.
-Communicator* CreateCommunicator(uint64_t hash, int rank, int size, Transport transport);
+// `options` has words for a transport and for "nonblocking". With a `parent`, it is split off by `hash` for a colour.
+Communicator* CreateCommunicator(uint64_t hash, int rank, int size, const std::string& options,
+                                 Communicator* parent = nullptr);
 void DestroyCommunicator(Communicator* communicator);
 
+// "start", "end" or "simulate".
+void MarkGroup(const std::string& edge);
 // One group of calls, carried by one kernel.
 void RunGroup(Communicator* communicator, const std::vector<Task>& tasks, int64_t duration_ns);
 

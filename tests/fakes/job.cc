@@ -6,7 +6,10 @@
 //   kernel NAME MICROSECONDS STREAM  NAME in hex if it begins with "0x"; a negative time never ends
 //   graph NODES REPLAYS              captures and replays a graph of kernels
 //   capture, end-capture, replay N   the same for any commands
-//   comm HASH RANK SIZE [network|busy-network], destroy HASH
+//   comm HASH RANK SIZE [network|busy-network|symmetric|copy-engine] [nonblocking], destroy HASH
+//   split PARENT HASH RANK SIZE ...  the same from another communicator
+//   transport HASH network|nvlink    for that communicator's later calls
+//   group start|end|simulate         around several nccl commands
 //   nccl HASH MICROSECONDS FUNCTION:COUNT[:PEER[:TYPE]]...   one group, one kernel
 //   push NAME, pop                   NVTX ranges
 //   repeat N COMMAND, threads N COMMAND, background COMMAND (over and over, until the process ends)
@@ -104,10 +107,18 @@ void Graph(Words& words) {
 
 void Comm(Words& words) {
   const int64_t hash = Next(words), rank = Next(words), size = Next(words);
-  const auto name = Next<std::string>(words);
-  const Transport network = name == "network" ? Transport::kNetwork : Transport::kBusyNetwork;
-  communicators[OnThisGpu(hash)].push_back(
-      CreateCommunicator(hash, rank, size, name.empty() ? Transport::kNvlink : network));
+  communicators[OnThisGpu(hash)].push_back(CreateCommunicator(hash, rank, size, Rest(words)));
+}
+
+void Split(Words& words) {
+  Communicator* parent = communicators.at(OnThisGpu(Next(words))).back();
+  const int64_t hash = Next(words), rank = Next(words), size = Next(words);
+  communicators[OnThisGpu(hash)].push_back(CreateCommunicator(hash, rank, size, Rest(words), parent));
+}
+
+void ChangeTransport(Words& words) {
+  Communicator* communicator = communicators.at(OnThisGpu(Next(words))).back();
+  SetTransport(communicator, Rest(words) == "network" ? Transport::kNetwork : Transport::kNvlink);
 }
 
 void Nccl(Words& words) {
@@ -210,6 +221,9 @@ void Execute(const std::string& command) {
       {"end-capture", [](Words&) { EndCaptureAndInstantiate(); }},
       {"replay", [](Words& w) { Repeat(Next(w), ReplayGraph); }},
       {"comm", Comm},
+      {"split", Split},
+      {"transport", ChangeTransport},
+      {"group", [](Words& w) { MarkGroup(Rest(w)); }},
       {"destroy", [](Words& w) { DestroyCommunicator(communicators.at(OnThisGpu(Next(w))).back()); }},
       {"nccl", Nccl},
       {"push", [](Words& w) { nvtxRangePushA(NextName(w).c_str()); }},

@@ -320,7 +320,7 @@ class HangDiagnosis {
   bool HasIncompleteLedger(int node) const {
     const Process& process = ProcessOf(node);
     // A daemon that was restarted during the hang has seen none of its operations.
-    return process.ledger().graphs() || process.lost_operations() > 0 ||
+    return process.ledger().graphs() || process.ledger().unlisted() || process.lost_operations() > 0 ||
            (process.ledger().channels().empty() && process.ledger().partial());
   }
 

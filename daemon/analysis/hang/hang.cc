@@ -21,6 +21,10 @@ void SetStateAndSummary(const SnapshotRanks& job, Hang& hang, bool all_ended) {
   if (graphs) {
     hang.warnings.emplace_back("The job has NCCL operations in CUDA graphs, whose replays may not reach the ledger.");
   }
+  if (any([](auto* each) { return each->ledger().unlisted(); })) {
+    hang.warnings.emplace_back(
+        "The job has one-sided operations or copy-engine collectives, and a wait in one of those cannot be seen.");
+  }
   std::vector<GlobalRank> withheld;
   for (int node = 0; node < job.size(); ++node) {
     const pb::ProcessSnapshot& process = *job.processes[node];

@@ -261,6 +261,7 @@ pb::ProcessStatus JobState::Describe(const TracedProcess& process, HostTime now)
   result.set_pid(process.pid);
   result.set_gpu(process.gpus);
   result.set_state(process.State(now));
+  *result.mutable_nccl() = process.ledger.nccl;
   result.set_operations(process.ledger.operations);
   result.set_operation_bytes(process.ledger.operation_bytes);
   result.set_lost_operations(process.status.ledger_lost());

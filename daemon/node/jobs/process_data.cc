@@ -96,6 +96,7 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
   if (CountRecords(records) != RecordCounts{} && !repeated) {
     sequence_ = batch.sequence();
     ledger_.Add(records.ledger().operations()).IgnoreError();  // The spool finds and counts the same fault.
+    ledger_.Add(records.ledger().plan_launches()).IgnoreError();
   }
   if (first) gpu_ = {};
   if (recorded) gpu_.Add(records.device().activities(), ledger_.total(), now);
@@ -105,6 +106,7 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
                              .from_start = ledger_.from_start(),
                              .has_communicators = !definitions_.communicators().empty(),
                              .widest = widest_,
+                             .nccl = definitions_.process().nccl(),
                              .memory_bytes = definitions_.bytes() + ledger_.bytes(),
                              .progress = ledger_.steps().progress(),
                              .gpu_finished_at = gpu_.Earliest(ledger_.total()) ? std::nullopt : gpu_.finished_at()},

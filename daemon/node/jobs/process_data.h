@@ -40,6 +40,7 @@ struct LedgerSummary {
   bool from_start = false;  // The ledger begins with the process's first operation.
   bool has_communicators = false;
   std::optional<CommunicatorPlace> widest;  // Absent if the process has none, or is several ranks.
+  pb::NcclUse nccl;
   size_t memory_bytes = 0;
   StepProgress progress;
   std::optional<HostTime> gpu_finished_at;  // When its GPU last finished work, unless some is known to be unfinished.

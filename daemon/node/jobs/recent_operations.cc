@@ -15,15 +15,23 @@ constexpr size_t kMaxSizedKinds = 512;
 absl::Status RecentOperations::Add(const pb::Operations& operations) {
   std::vector<Operation> rows;
   NDT_RETURN_IF_ERROR(DecodeRows(operations, rows));
-  if (total_ == 0 && !rows.empty()) from_start_ = rows.front().sequence <= 1;
-  total_ += rows.size();
   for (const Operation& row : rows) {
+    if (row.flags & pb::OPERATION_REPEATED) {
+      NoteLaunch(row.correlation, row.group);
+      continue;
+    }
+    if (total_++ == 0) from_start_ = row.sequence <= 1;
+    if (row.flags & pb::OPERATION_WITHOUT_KERNEL) {
+      unlisted_ = true;
+      continue;
+    }
     total_bytes_ += row.bytes;
     if (!first_communicator_) first_communicator_ = row.communicator;
     if (GpuOf(row.communicator) == GpuOf(*first_communicator_)) steps_.Add(row);
     const bool in_graph = (row.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_REPLAYED)) != 0;
-    graphs_ |= in_graph;
-    if (!in_graph && (row.flags & pb::OPERATION_CALL_ONLY) == 0) Keep(row);
+    const bool unnumbered = (row.flags & pb::OPERATION_UNNUMBERED) != 0;
+    graphs_ |= in_graph || unnumbered;
+    if (!in_graph && (row.flags & pb::OPERATION_CALL_ONLY) == 0) unnumbered ? ForgetChannel(ChannelOf(row)) : Keep(row);
   }
   return absl::OkStatus();
 }
@@ -33,9 +41,36 @@ uint32_t RecentOperations::GpuOf(uint32_t communicator) const {
   return found != gpus_.end() ? found->second : 0;
 }
 
+absl::Status RecentOperations::Add(const pb::PlanLaunches& launches) {
+  std::vector<PlanLaunch> rows;
+  NDT_RETURN_IF_ERROR(DecodeRows(launches, rows));
+  for (const PlanLaunch& row : rows) NoteLaunch(row.correlation, row.group);
+  return absl::OkStatus();
+}
+
+void RecentOperations::NoteLaunch(uint32_t correlation, uint32_t group) {
+  if (correlation == 0 || group == 0 || (!launches_.empty() && launches_.back().first == correlation)) return;
+  if (launches_.size() == 2 * kRingSize) launches_.pop_front();
+  launches_.emplace_back(correlation, group);
+}
+
+RecentOperations::ChannelKey RecentOperations::ChannelOf(const Operation& operation) {
+  return {operation.communicator, operation.function, IsPointToPoint(operation.function) ? operation.peer : -1};
+}
+
+// A count that stood still would make this rank seem to lag behind its peers.
+void RecentOperations::ForgetChannel(const ChannelKey& key) {
+  partial_ = true;
+  const auto found = channel_indices_.extract(key);
+  if (found.empty()) return;
+  ring_.clear();
+  channels_[found.mapped()] = channels_.back();
+  channels_.pop_back();
+  if (found.mapped() < channels_.size()) channel_indices_[channels_[found.mapped()].key] = found.mapped();
+}
+
 void RecentOperations::Keep(const Operation& operation) {
-  const ChannelKey key{operation.communicator, operation.function,
-                       IsPointToPoint(operation.function) ? operation.peer : -1};
+  const ChannelKey key = ChannelOf(operation);
   auto found = channel_indices_.find(key);
   if (found == channel_indices_.end() && channels_.size() < kMaxChannels) {
     found = channel_indices_.emplace(key, channels_.size()).first;
@@ -55,6 +90,7 @@ pb::LedgerSnapshot RecentOperations::Snapshot(size_t most) const {
   pb::LedgerSnapshot snapshot;
   snapshot.set_partial(partial_ || total_ == 0);
   snapshot.set_graphs(graphs_);
+  snapshot.set_unlisted(unlisted_);
   for (const Channel& each : channels_) {
     pb::LedgerSnapshot::Channel& channel = *snapshot.add_channels();
     channel.set_communicator(std::get<0>(each.key));
@@ -89,7 +125,11 @@ pb::LedgerSnapshot RecentOperations::Snapshot(size_t most) const {
 }
 
 std::optional<size_t> RecentOperations::CountAfter(uint32_t correlation) const {
-  const auto found = std::ranges::find(ring_, correlation, &Entry::correlation);
+  const auto launch = std::ranges::find(launches_, correlation, &std::pair<uint32_t, uint32_t>::first);
+  const auto found = std::ranges::find_if(ring_, [&](const Entry& entry) {
+    return entry.correlation == correlation ||
+           (entry.correlation == 0 && launch != launches_.end() && entry.group == launch->second);
+  });
   if (correlation == 0 || found == ring_.end()) return std::nullopt;
   return ring_.end() - found - 1;
 }

@@ -23,6 +23,7 @@ class RecentOperations {
   static constexpr size_t kMaxChannels = 16'384;
 
   absl::Status Add(const pb::Operations& operations);
+  absl::Status Add(const pb::PlanLaunches& launches);
   // For a process that is several ranks, whose threads enqueue in any order: the GPU of each communicator. Groups then
   // go by GPU, and steps are counted on the one that came first.
   void SetGpus(std::map<uint32_t, uint32_t> gpus) { gpus_ = std::move(gpus); }
@@ -56,10 +57,15 @@ class RecentOperations {
     uint64_t bytes;
   };
 
+  static ChannelKey ChannelOf(const Operation& operation);
   void Keep(const Operation& operation);
+  void ForgetChannel(const ChannelKey& key);
+  void NoteLaunch(uint32_t correlation, uint32_t group);
   uint32_t GpuOf(uint32_t communicator) const;
 
   std::deque<Entry> ring_;  // Oldest first, without a gap.
+  // The latest kernels' correlations and group calls. An operation that is known from its call has only the second.
+  std::deque<std::pair<uint32_t, uint32_t>> launches_;
   // These outlast the ring, so that a quiet communicator is not forgotten beside a busy one.
   std::vector<Channel> channels_;
   absl::flat_hash_map<ChannelKey, uint32_t> channel_indices_;
@@ -71,6 +77,7 @@ class RecentOperations {
   bool from_start_ = false;
   bool partial_ = false;
   bool graphs_ = false;
+  bool unlisted_ = false;
 };
 
 }  // namespace ndtrace

@@ -10,24 +10,29 @@
 namespace ndtrace {
 namespace {
 
-// What an old NCCL, or another plugin in the agent's place, kept from the ledger. Null if nothing.
-const char* PluginGap(const Rank& rank) {
+// What an old NCCL, or another plugin in the agent's place, kept from the ledger. Empty if nothing.
+std::string LedgerGap(const Rank& rank) {
   const pb::Process& process = rank.process();
   const auto& communicators = rank.head().meta().communicators();
   if (process.cupti_version() != 0 && rank.head().unattributed() > 0 && communicators.empty()) {
-    return process.nccl_interface() == 0
-               ? "NCCL reported no operations. That takes NCCL 2.23 or newer, and an NCCL_PROFILER_PLUGIN that is "
-                 "neither `none` nor changed after the first CUDA call"
-               : "NCCL named no communicator, as happens from 2.27 on when the site's own profiler plugin is older "
-                 "than interface v4";
+    if (process.nccl_interface() != 0) {
+      return "NCCL named no communicator, as happens from 2.27 on when the site's own profiler plugin is older than "
+             "interface v4";
+    }
+    return absl::StrCat(
+        "NCCL reported no operations. Its profiler plugin takes NCCL 2.23 or newer, and an "
+        "NCCL_PROFILER_PLUGIN that is neither `none` nor changed after the first CUDA call",
+        process.nccl().problem().empty() ? "" : "; and ", process.nccl().problem());
   }
+  if (process.nccl().source() == pb::NCCL_SOURCE_CALLS)
+    return rank.head().unattributed() > 0 ? process.nccl().problem() : "";
   std::set<std::pair<uint64_t, int>> seen;
   for (const pb::Communicator& each : communicators) {
     if (process.nccl_interface() == 1 && !seen.emplace(each.hash(), each.device()).second) {
       return "NCCL 2.23 gave two communicators one hash, so their operations may be matched wrongly; 2.24 does not";
     }
   }
-  return nullptr;
+  return "";
 }
 
 }  // namespace
@@ -44,6 +49,7 @@ std::string NameRanks(const std::vector<GlobalRank>& ranks) {
 
 std::vector<std::string> WarningsOfGaps(const RecordedJob& job) {
   std::map<std::string, std::vector<GlobalRank>> ranks_by_text;
+  size_t counts_by_source[2] = {};
   for (const Rank& rank : job.ranks) {
     const pb::DigestHead& head = rank.head();
     for (const std::string& text : head.warnings()) ranks_by_text[text].push_back(rank.rank);
@@ -59,13 +65,26 @@ std::vector<std::string> WarningsOfGaps(const RecordedJob& job) {
       ranks_by_text["some GPU work had not finished when the recording ended"].push_back(rank.rank);
     if (head.unattributed() > 0)
       ranks_by_text["some communication kernels have no known operation"].push_back(rank.rank);
-    if (const char* gap = PluginGap(rank)) ranks_by_text[gap].push_back(rank.rank);
+    if (const std::string gap = LedgerGap(rank); !gap.empty()) ranks_by_text[gap].push_back(rank.rank);
+    if (head.operations_without_kernel() > 0) {
+      ranks_by_text
+          ["some NCCL operations are one-sided or run on the copy engines. They have no kernel, so waiting "
+           "in them shows as idle time or copies"]
+              .push_back(rank.rank);
+    }
+    if (!head.meta().communicators().empty())
+      ++counts_by_source[rank.process().nccl().source() == pb::NCCL_SOURCE_CALLS];
     if (rank.rank_source == "order" && job.ranks.size() > 1) {
       ranks_by_text["neither a launcher nor a communicator gives the rank, so its number is arbitrary"].push_back(
           rank.rank);
     }
   }
   std::set<std::string> notes;
+  if (counts_by_source[0] > 0 && counts_by_source[1] > 0) {
+    notes.insert(
+        "Some ranks know their operations from NCCL's plugin and others from its wrapped calls, so those cannot "
+        "be matched. Give all ranks the same agent, NCCL and NDTRACE_NCCL_SOURCE.");
+  }
   for (const Part& part : job.capture.parts) {
     notes.insert(part.manifest.notes().begin(), part.manifest.notes().end());
     for (const pb::ProcessEntry& entry : part.manifest.processes()) {

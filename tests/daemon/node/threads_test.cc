@@ -43,8 +43,11 @@ TEST_F(ThreadsTest, RecordingsAreWholeWhileJobsComeAndGo) {
     repeat([&] { EXPECT_EQ(agent.Send(*node_, agent.NextBatch(now_)), absl::OkStatus()); });
   }
   // These record by themselves or change their job's name, and then exit, so that older ones are forgotten.
+  // A start waits for the removal of their recordings, so a slow disk must not be outrun by them.
+  std::atomic<int> short_jobs_left = 0;
   for (const uint64_t first : {1'000'000, 2'000'000}) {
     repeat([&, instance = first]() mutable {
+      if (--short_jobs_left < 0) return;
       ScriptedAgent agent{.stream = {.uid = kAlice.uid, .pid = static_cast<pid_t>(++instance)}};
       agent.process.set_instance(instance);
       agent.process.set_job(absl::StrCat("short", instance % 5));
@@ -65,6 +68,7 @@ TEST_F(ThreadsTest, RecordingsAreWholeWhileJobsComeAndGo) {
 
   // The clock stands still, so no deadline passes however slow the threads are.
   for (int round = 0; round < 10 && !HasFailure(); ++round) {
+    short_jobs_left = 16;
     pb::StartRequest start;
     pb::FetchRequest fetch;
     *start.mutable_job() = *fetch.mutable_job() = Named("train");
