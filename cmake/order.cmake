@@ -7,9 +7,11 @@ set(NDTRACE_FOLDERS
     base proto agent daemon/store daemon/clock daemon/import daemon/digest
     daemon/timeline/job daemon/timeline/matching daemon/timeline/steps daemon/timeline/mesh daemon/timeline/phases
     daemon/timeline
-    daemon/analysis/breakdown daemon/analysis/what_if daemon/analysis/detectors daemon/analysis/hang daemon/analysis
+    daemon/analysis/breakdown daemon/analysis/what_if daemon/analysis/detectors daemon/analysis/causes
+    daemon/analysis/hang daemon/analysis
     daemon/output daemon/output/page daemon/output/export daemon/output/tables
-    daemon/node/jobs daemon/node/recording daemon/node/ingest daemon/node/monitor daemon/node daemon/cluster daemon/rpc
+    daemon/node/jobs daemon/node/recording daemon/node/ingest daemon/node/health
+    daemon/node/monitor daemon/node daemon/cluster daemon/rpc
     cli)
 
 # Fails unless `user` may use `used`. Each is a folder or file, and counts as the nearest listed folder that holds it.

@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_analysis ndtrace_detectors ndtrace_what_if)
+ndtrace_library(ndtrace_analysis ndtrace_causes ndtrace_what_if)

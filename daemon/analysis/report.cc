@@ -9,6 +9,7 @@
 #include "base/parallel.h"
 #include "base/statistics.h"
 #include "base/status.h"
+#include "daemon/analysis/causes/causes.h"
 #include "daemon/analysis/what_if/task_builder.h"
 
 namespace ndtrace {
@@ -263,6 +264,14 @@ void RunDetectors(const Timeline& timeline, std::span<const Detector> detectors,
   }
 }
 
+void ExplainFindings(const Timeline& timeline, Report& report) {
+  Detections found{std::move(report.findings), std::move(report.warnings), std::move(report.not_checked)};
+  AddCauses({timeline, report.ranks, report.steady.steps}, found);
+  report.findings = std::move(found.findings);
+  report.warnings = std::move(found.warnings);
+  report.not_checked = std::move(found.not_checked);
+}
+
 // Varying batches are the job's own nature, and must not push a rank's fault out of the verdict.
 void SortFindings(std::vector<Finding>& findings) {
   std::stable_sort(findings.begin(), findings.end(),
@@ -327,6 +336,7 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detecto
   SumUpInterludes(timeline, report);
   SumUpLinks(timeline, report);
   RunDetectors(timeline, detectors, report);
+  ExplainFindings(timeline, report);
   AddWhatIf(timeline, Replay(std::move(tasks), window.count), window, report);
   SortFindings(report.findings);
   report.ranks_by_suspicion = RanksBySuspicion(timeline, report.findings);

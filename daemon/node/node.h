@@ -16,6 +16,7 @@
 // The first four only make writers of the same files take turns. The others guard what requests read, and are never
 // held during I/O, so a frozen disk does not delay `jobs`, `status` or a snapshot for `hang`.
 
+#include "daemon/node/health/events.h"
 #include "daemon/node/ingest/ingest.h"
 #include "daemon/node/monitor/capture_scheduler.h"
 #include "daemon/node/monitor/stall_monitor.h"
@@ -35,6 +36,7 @@ struct Node {
   DiskKeeper disk{jobs};
   RecordingControl recordings{jobs, disk};
   Ingest ingest{jobs, disk};
+  HardwareEvents hardware_events;
   StallMonitor stalls{jobs, disk.budget()};
   CaptureScheduler captures{jobs};
 };

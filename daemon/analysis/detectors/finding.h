@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -51,6 +52,15 @@ struct Measurement {
     RankSet ranks;
   };
   std::optional<Operation> operation;
+
+  std::string detail;  // From the capture, such as a port's name or a hardware event's text.
+};
+
+// A rank's GPU as its host's administrator knows it.
+struct GpuOfRank {
+  int rank_index = 0;             // In Timeline::ranks, which has the host and the UUID.
+  std::optional<uint32_t> index;  // As nvidia-smi numbers it.
+  std::string pci_address;
 };
 
 struct Finding {
@@ -59,6 +69,7 @@ struct Finding {
   std::vector<Measurement> evidence;  // The most telling comes first.
   std::vector<int> steps;             // Those of Timeline::steps that it shows in. Empty stands for all.
   std::string_view cause;             // Empty unless the capture shows it.
+  std::vector<GpuOfRank> gpus;        // Of the ranks, if their GPUs or links are at fault.
 
   // The share of a step that fixing the fault saves. A detector sets either `saving` or `without_fault`, which says how
   // each task would change. The steps are then replayed with that change to find the saving.
@@ -71,6 +82,7 @@ struct Finding {
 struct Warning {
   std::string_view kind;
   RankSet ranks;
+  std::string detail;  // From the capture.
 };
 
 struct Detections {

@@ -1,1 +1,1 @@
-ndtrace_library(ndtrace_monitor ndtrace_recording ndtrace_hang)
+ndtrace_library(ndtrace_monitor ndtrace_health ndtrace_hang)

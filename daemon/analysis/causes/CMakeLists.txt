@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_causes ndtrace_detectors)

@@ -1,0 +1,13 @@
+#include "daemon/analysis/causes/causes.h"
+
+#include <vector>
+
+namespace ndtrace {
+
+void AddCauses(const CauseInput& input, Detections& found) {
+  // In this order: each leaves alone the causes that an earlier one has named.
+  const std::vector<void (*)(const CauseInput&, Detections&)> sources = {};
+  for (const auto add : sources) add(input, found);
+}
+
+}  // namespace ndtrace
