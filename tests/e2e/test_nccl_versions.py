@@ -79,7 +79,7 @@ def test_a_simulated_group_takes_no_number(product):
 
 
 def test_an_all_to_all_is_the_same_sends_and_receives_from_both_sources(product):
-    script = "comm 1 1 3", "nccl 1 5 AlltoAll:2"
+    script = "comm 1 0 3", "nccl 1 5 AlltoAll:2"
     plugin, calls = (
         described(record(product, *script, env={"NDTRACE_NCCL_SOURCE": source}), "function", "bytes", "sequence")
         for source in ("auto", "calls")
@@ -137,8 +137,10 @@ def test_hang_names_the_operation_that_a_rank_never_entered(product, version, tr
     for rank, process in enumerate(job):
         process.do(f"comm 1 {rank} 2 {transports[rank]}", f"nccl 1 5 {call}", before or "sync", f"nccl 1 5 {call}")
     job[0].do(f"nccl 1 -1 {call}")
-    (root,) = job[0].wait_for(lambda: product.json("hang")["roots"], "a root")
-    assert (root["ranks"], root["cause"], root["operation"]["sequence"]) == ([1], "never_entered", 2)
+    (finding,) = job[0].wait_for(lambda: product.json("hang")["findings"], "a finding")
+    # A rank that replays graphs may be waiting in one, so it is only a candidate.
+    assert (finding["candidates" if before else "ranks"], finding["cause"]) == ([1], "never_entered")
+    assert f"{call.split(':')[0]} #2" in finding["summary"]
 
 
 def test_replays_leave_no_false_numbers_where_only_the_plugin_is_heard(product):
@@ -147,7 +149,7 @@ def test_replays_leave_no_false_numbers_where_only_the_plugin_is_heard(product):
     for rank, (process, transport) in enumerate(zip(job, ["network", ""])):
         process.do(f"comm 1 {rank} 2 {transport}", "nccl 1 5 AllReduce:8", GRAPH, "nccl 1 5 AllReduce:8")
     hang = job[0].wait_for(lambda: (hang := product.json("hang"))["state"] == "inconclusive" and hang, "a verdict")
-    assert hang["roots"] == [] and "graphs" in hang["summary"]
+    assert hang["findings"] == [] and "graphs" in hang["summary"]
 
 
 def test_captured_sends_that_the_two_ends_count_differently_are_not_matched(product):

@@ -196,7 +196,8 @@ def test_without_cupti_the_ledger_is_recorded(product, env, cause):
         job.do(f"comm {count} 0 2; push step; eager 5; repeat {count} nccl {count} 5 AllReduce:8; pop")
         report = product.stop().report()
         (rank,) = report["ranks"]
-        assert (rank["records"]["operation"]["stored"], rank["records"]["range"]["stored"]) == (count, 2)
+        # An operation has a row for its call, and one for its plan.
+        assert (rank["records"]["operation"]["stored"], rank["records"]["range"]["stored"]) == (2 * count, 2)
         assert (rank["kernels"], rank["complete"]) == (0, False)
         assert_warns(report, cause)
     capture = record(product, *SCRIPT, env=env)
