@@ -1,4 +1,4 @@
-foreach(part core cupti nccl nvtx uplink)
+foreach(part core stacks cupti nccl nvtx uplink)
   add_subdirectory(${part})
 endforeach()
 

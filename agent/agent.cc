@@ -18,6 +18,7 @@
 #include "agent/isolation.h"
 #include "agent/nccl/patching.h"
 #include "agent/nccl/site_plugin.h"
+#include "agent/stacks/sampler.h"
 #include "agent/uplink/uplink.h"
 #include "base/clock.h"
 #include "base/unix_socket.h"
@@ -41,9 +42,11 @@ struct Agent {
   ControlState control;
   Outbox outbox{DescribeProcess(), buffer_bytes / 2};
   Collector collector{outbox};
+  stacks::Sampler sampler{control, outbox, !FlagVariable("NDTRACE_NO_STACKS")};
   cupti::Recorder recorder{control,
                            outbox,
                            collector,
+                           sampler,
                            {std::string(Variable("NDTRACE_CUPTI")), std::string(Variable("CUDA_HOME"))},
                            buffer_bytes / 2,
                            // Exit handlers run last first, and the final flush must come before CUPTI's own.
@@ -126,6 +129,8 @@ void StartAgent() {
       agent, "ndtrace-record", [](Agent& a) { a.recorder.Run(); }, &ControlState::State::recorder_done);
   StartThread(
       agent, "ndtrace-uplink", [](Agent& a) { a.uplink.Run(); }, &ControlState::State::uplink_done);
+  StartThread(
+      agent, "ndtrace-stacks", [](Agent& a) { a.sampler.Run(); }, &ControlState::State::sampler_done);
   RunAtExit(OnExit, &agent);
   // The exiting thread's own objects are destroyed before any handler runs, even one that CUPTI is just registering.
   if (gettid() == agent.pid) thread_local const absl::Cleanup before_handlers = [&agent] { OnExit(&agent); };

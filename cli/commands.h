@@ -75,6 +75,13 @@ struct HangOptions {
 };
 absl::Status RunHang(const HangOptions& options);
 
+struct StacksOptions {
+  ControlOptions control;
+  std::filesystem::path capture;  // If empty, the daemons are asked.
+  std::vector<int> ranks;         // Empty for all.
+};
+absl::Status RunStacks(const StacksOptions& options);
+
 // Writes a snapshot into a folder, which is made if need be. One that holds another job's snapshot is refused.
 absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnapshot& snapshot);
 

@@ -184,6 +184,14 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   hang.add_option("CAPTURE", hang_options.capture, "Read a folder of `hang -o`, `fetch` or `run`, and ask no daemon")
       ->excludes("--job", "--attempt", "--uid", "--hosts");
 
+  auto [stacks, stacks_options] = AddCommand<StacksOptions>(
+      app, command, "stacks", "Show where every thread of a job is now, with like ranks folded together", RunStacks);
+  AddJobOptions(stacks, stacks_options.control);
+  AddParsed(stacks, "--ranks", stacks_options.ranks, ParseFetchedRanks, "Only these ranks, such as 0-3,8");
+  stacks
+      .add_option("CAPTURE", stacks_options.capture, "Read a folder of `hang -o`, `fetch` or `run`, and ask no daemon")
+      ->excludes("--job", "--attempt", "--uid", "--hosts");
+
   auto [doctor, doctor_options] = AddCommand<ControlOptions>(
       app, command, "doctor", "Check that jobs started from here can be traced, and say what to fix", RunDoctor);
   AddDaemonOptions(doctor, doctor_options);
@@ -251,7 +259,9 @@ void AddSqlCommand(CLI::App& app, Command& command) {
   sub.add_option("query", options.query, "In DuckDB's SQL, or - to read it from the input")->required();
   sub.add_option("--ranks", options.ranks, "Read only these ranks, such as 0-7 or dp=0");
   sub.add_flag("--json", options.json, "Print JSON");
-  sub.footer("The tables are ranks, steps, phases, operations and kernels. `DESCRIBE steps` lists one's columns.");
+  sub.footer(
+      "The tables are ranks, steps, phases, operations, kernels, ranges and stacks. `DESCRIBE steps` lists one's "
+      "columns.");
 }
 
 void AddImportCommand(CLI::App& app, Command& command) {

@@ -43,6 +43,11 @@ fi
 if [[ ! -x $NDTRACE_DEPS/helm/bin/helm ]]; then
   micromamba create -q -y -p "$NDTRACE_DEPS/helm" -c conda-forge kubernetes-helm=3.19
 fi
+# Stacks are read from each of these but the first, which is too old.
+for version in 3.9 3.10 3.11 3.12 3.13 3.14; do
+  [[ -x $NDTRACE_DEPS/python/$version/bin/python ]] ||
+    micromamba create -q -y -p "$NDTRACE_DEPS/python/$version" -c conda-forge "python=$version"
+done
 
 stage Build
 cmake -S . -B "$NDTRACE_BUILD" -G Ninja -DNDTRACE_TESTS=ON -DCMAKE_UNITY_BUILD=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON

@@ -12,7 +12,7 @@ namespace ndtrace {
 // The id of a recording that the agent began by itself.
 inline constexpr uint64_t kSelfStarted = 1;
 
-// The state that the agent's two threads and its exit handler share: the daemon's directive, and the progress of exit.
+// The state that the agent's threads and its exit handler share: the daemon's directive, and the progress of exit.
 class ControlState {
  public:
   struct State {
@@ -21,6 +21,7 @@ class ControlState {
     bool exiting = false;
     bool recorder_done = false;
     bool uplink_done = false;
+    bool sampler_done = false;  // The exit does not wait for it.
     uint64_t version = 0;
   };
 

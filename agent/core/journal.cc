@@ -14,6 +14,7 @@ void RegisterThread(JobThread& thread, uint32_t epoch) {
   thread.autograd = IsAutogradThread(note.name);
   thread.announced_epoch = epoch;
   if (epoch != 0) journal.threads.TryPush(note);
+  if (epoch != 0) journal.recent_threads[journal.recent_thread_count++ % std::size(journal.recent_threads)] = note.id;
 }
 
 }  // namespace ndtrace

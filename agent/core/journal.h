@@ -69,6 +69,9 @@ struct Journal {
   std::atomic<uint32_t> epoch{0};
   std::atomic<uint32_t> shortened_names{0};
   NcclFacts nccl;
+  // The ids of the threads that have last begun to launch work or to name ranges in a recording.
+  std::atomic<uint32_t> recent_threads[64]{};
+  std::atomic<uint32_t> recent_thread_count{0};
 
   Ring<CommunicatorInfo, 1 << 10> communicators;
   Ring<Operation, 1 << 15> operations;

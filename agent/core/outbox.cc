@@ -9,6 +9,7 @@ namespace {
 constexpr size_t kDefinitionBytesPerBatch = size_t{1} << 20;
 // With no daemon, this much of the latest ledger waits for one.
 constexpr size_t kWatchBacklogBytes = size_t{1} << 20;
+constexpr size_t kMaxStackBytes = size_t{1} << 20;
 constexpr size_t kQueuedOverheadBytes = 256;
 constexpr size_t kMaxUnqueuedBytes = size_t{64} << 10;
 constexpr std::string_view kTooManyNames = "(too many names)";
@@ -126,6 +127,16 @@ bool Outbox::MakeRoom(size_t bytes) {
   return queue_.empty() || queued_bytes_ + bytes <= budget_bytes_;
 }
 
+void Outbox::SendStacks(pb::ProcessStacks stacks) {
+  if (stacks.ByteSizeLong() > kMaxStackBytes) {
+    stacks.clear_threads();
+    stacks.clear_table();
+    stacks.set_problem("its stacks are larger than 1 MiB");
+  }
+  const std::lock_guard lock(mutex_);
+  stacks_ = std::move(stacks);
+}
+
 std::string Outbox::Hello(int64_t now_ns) {
   const std::lock_guard lock(mutex_);
   sent_ = {};
@@ -141,11 +152,12 @@ std::string Outbox::Hello(int64_t now_ns) {
 std::optional<std::string> Outbox::Next(int64_t now_ns, bool heartbeat) {
   const std::lock_guard lock(mutex_);
   pb::Batch batch;
+  if (stacks_) *batch.mutable_stacks() = *std::exchange(stacks_, std::nullopt);
   pb::Meta definitions;
   const bool all_defined = AddUnsentDefinitions(definitions);
   if (definitions.ByteSizeLong() > 0) *batch.mutable_records()->mutable_meta() = std::move(definitions);
   if (queue_.empty()) {
-    if (!heartbeat && !batch.has_records()) return std::nullopt;
+    if (!heartbeat && !batch.has_records() && !batch.has_stacks()) return std::nullopt;
     batch.set_recording(recording_);
     *batch.mutable_status() = status_;
     return StampAndSerialize(batch, now_ns);
@@ -179,6 +191,7 @@ std::string Outbox::StampAndSerialize(pb::Batch& batch, int64_t now_ns) {
   pb::AgentStatus& status = *batch.mutable_status();
   status.set_ledger_lost(ledger_lost_);
   status.set_monotonic_ns(now_ns);
+  status.set_gives_stacks(true);
   if (journal.failed) {
     status.set_state(pb::AGENT_OFF);
     if (status.problem().empty()) status.set_problem("one of the agent's threads failed");

@@ -45,6 +45,9 @@ class Outbox {
   // Says that this recording lacks records of that kind, and that nobody knows how many.
   void NoteUncountedLoss(pb::RecordKind kind);
 
+  // They go with the next batch, ahead of the queue, and replace any that have not.
+  void SendStacks(pb::ProcessStacks stacks);
+
   // The first batch of a new connection, serialized.
   std::string Hello(int64_t now_ns);
   // The next batch, serialized. With nothing to send, it is a bare status if `heartbeat` is set.
@@ -81,6 +84,7 @@ class Outbox {
   } sent_;
 
   pb::AgentStatus status_;
+  std::optional<pb::ProcessStacks> stacks_;
   uint64_t ledger_lost_ = 0;
   uint64_t sequence_ = 0;
   uint64_t recording_ = 0;

@@ -1,1 +1,1 @@
-ndtrace_library(agent_cupti agent_core)
+ndtrace_library(agent_cupti agent_stacks)

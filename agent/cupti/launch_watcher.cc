@@ -1,6 +1,7 @@
 #include "agent/cupti/launch_watcher.h"
 
 #include "agent/core/journal.h"
+#include "agent/stacks/call_sites.h"
 #include "base/clock.h"
 #include "base/status.h"
 
@@ -104,6 +105,8 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
   if (kind == LaunchKind::kKernel) thread.last_kernel = {epoch, call.correlationId, captured};
   if (kind == LaunchKind::kKernel && thread.launching_group != 0)
     journal.plan_launches.Push({MonotonicNs(), /*communicator=*/0, thread.launching_group, call.correlationId});
+  if (kind != LaunchKind::kMemory && !captured && stacks::call_sites.of_launches.load(std::memory_order_relaxed))
+    stacks::RecordCallSite(pb::STACK_LAUNCH, call.correlationId);
   if (kind == LaunchKind::kGraph) saw_graph_launch_.store(true, std::memory_order_relaxed);
   if (kind != LaunchKind::kMemory && seen_whole && !captured && open.expected && expecting_) {
     last_expected_ns_.store(open.began_ns, std::memory_order_relaxed);

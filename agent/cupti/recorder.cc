@@ -199,6 +199,7 @@ void Recorder::End(const std::string& problem, int64_t drain_ns) {
   journal.epoch = 0;
   NoteRefusedProfiler();
   call_stacks_.Resolve(outbox_);
+  sampler_.Flush();
   collector_.Collect();
   if (const uint32_t count = journal.shortened_names.exchange(0); count > 0) {
     Note(absl::StrCat("names were shortened or left out ", count, " times, being over 16 KiB or too many"));

@@ -10,6 +10,7 @@
 #include "agent/core/control_state.h"
 #include "agent/core/outbox.h"
 #include "agent/cupti/api.h"
+#include "agent/stacks/sampler.h"
 
 namespace ndtrace::cupti {
 
@@ -19,11 +20,12 @@ class Tracer;
 class Recorder {
  public:
   // `on_new_exit_handlers` is called whenever CUPTI may have registered some.
-  Recorder(ControlState& control, Outbox& outbox, Collector& collector, SearchPath search, size_t backlog_bytes,
-           std::function<void()> on_new_exit_handlers)
+  Recorder(ControlState& control, Outbox& outbox, Collector& collector, stacks::Sampler& sampler, SearchPath search,
+           size_t backlog_bytes, std::function<void()> on_new_exit_handlers)
       : control_(control),
         outbox_(outbox),
         collector_(collector),
+        sampler_(sampler),
         search_(std::move(search)),
         backlog_bytes_(backlog_bytes),
         on_new_exit_handlers_(std::move(on_new_exit_handlers)) {}
@@ -51,6 +53,7 @@ class Recorder {
   ControlState& control_;
   Outbox& outbox_;
   Collector& collector_;
+  stacks::Sampler& sampler_;
   const SearchPath search_;
   const size_t backlog_bytes_;
   const std::function<void()> on_new_exit_handlers_;

@@ -1,1 +1,1 @@
-ndtrace_library(agent_nccl agent_core)
+ndtrace_library(agent_nccl agent_stacks)

@@ -5,6 +5,7 @@
 
 #include "agent/core/call_stack.h"
 #include "agent/core/journal.h"
+#include "agent/stacks/call_sites.h"
 #include "base/clock.h"
 
 namespace ndtrace::nccl {
@@ -46,7 +47,9 @@ uint32_t NextGroupOrPlan() {
 
 uint32_t OpenGroupCall() {
   GroupCall& group = group_call;
-  if (group.number == 0) group.number = NextGroupOrPlan();
+  if (group.number != 0) return group.number;
+  group.number = NextGroupOrPlan();
+  if (Recording()) stacks::RecordCallSite(pb::STACK_OPERATION, group.number);
   return group.number;
 }
 

@@ -11,6 +11,7 @@
 #include "agent/core/journal.h"
 #include "agent/core/loaded_object.h"
 #include "agent/nccl/group_call.h"
+#include "agent/stacks/call_sites.h"
 #include "base/clock.h"
 
 namespace ndtrace::nccl {
@@ -26,6 +27,7 @@ struct ThreadEvents {
   bool just_launched = false;  // From its end to the plan's beginning.
 
   uint32_t plan = 0;
+  uint32_t plan_with_site = 0;
   bool plan_launched_here = false;
   JobThread::LastKernel plan_kernel;
 };
@@ -119,6 +121,8 @@ void AddOperationWithoutCall(Communicator& communicator, Operation operation, co
     operation.sequence = task.sequence;
   }
   if (operation.function == pb::FUNCTION_ALL_REDUCE && task.count == 1 && Recording()) RecordCallStack(operation.group);
+  if (std::exchange(thread_events.plan_with_site, operation.plan) != operation.plan)
+    stacks::RecordCallSite(pb::STACK_OPERATION, operation.group);
   journal.operations.Push(operation);
 }
 

@@ -30,7 +30,27 @@ SpanBuilder::Context MakeContext(const Definitions& definitions, const Ledger& l
     context.range_edges_ns.push_back(range.begin_ns + range.duration_ns);
   }
   std::ranges::sort(context.range_edges_ns);
+  std::ranges::remove_copy_if(ledger.stacks.rows, std::back_inserter(context.samples), &StackSample::is_call_site);
   return context;
+}
+
+// `groups` has the group call of each communication span.
+void AddStacks(const Stacks& stacks, std::vector<StackSample> rows, std::span<const uint32_t> waited_samples,
+               std::span<const std::pair<uint32_t, uint32_t>> groups, Digest& digest) {
+  constexpr size_t kRowsPerBlock = size_t{1} << 16;
+  for (const uint32_t index : waited_samples) rows[index].gpu_waited_ns = rows[index].duration_ns;
+  absl::flat_hash_map<uint32_t, const StackSample*> sites;
+  for (const StackSample& row : stacks.rows) {
+    if (row.kind == pb::STACK_OPERATION) sites[row.key] = &row;
+  }
+  for (const auto& [span, group] : groups) {
+    if (const auto site = sites.find(group); site != sites.end()) rows.emplace_back(*site->second).key = span;
+  }
+  std::stable_sort(rows.begin(), rows.end(), [](const auto& a, const auto& b) { return a.time_ns < b.time_ns; });
+  for (size_t first = 0; first < rows.size(); first += kRowsPerBlock) {
+    const size_t count = std::min(kRowsPerBlock, rows.size() - first);
+    digest.stacks.push_back(EncodeStacks(std::span(rows).subspan(first, count), stacks.table));
+  }
 }
 
 // Keeps only the names that the digest refers to.
@@ -71,7 +91,8 @@ std::vector<Digest> BuildDigests(const Definitions& definitions, const Ledger& l
     Digest& digest = digests.emplace_back();
     const std::vector<KernelKey> kernels = builder.Finish(digest);
     digest.head.set_device(device);
-    JoinOperations(ledger, definitions, kernels, digest);
+    const auto groups = JoinOperations(ledger, definitions, kernels, digest);
+    AddStacks(ledger.stacks, context.samples, builder.waited_samples(), groups, digest);
     for (const Range& range : ledger.ranges) digest.ranges.push_back({range});
     digest.range_names = ledger.range_names;
 

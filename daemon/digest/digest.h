@@ -151,6 +151,8 @@ struct Digest {
   std::vector<SpanOperation> operations;  // By span.
   std::vector<DigestRange> ranges;        // By beginning, outer ones first.
   std::vector<std::string> range_names;
+  // Samples, and the call sites of communication spans, by time. Only a digest that is being made has them here.
+  std::vector<pb::StackSamples> stacks;
 };
 
 // One digest for each GPU that ran a kernel, or a single empty one.

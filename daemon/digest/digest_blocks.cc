@@ -78,6 +78,14 @@ absl::StatusOr<Digest> LazyDigest::ReadRows() const {
   return window.Take(window.rows().spans.size());
 }
 
+Stacks LazyDigest::ReadStacks() const {
+  Stacks stacks;
+  for (const auto& read : stack_blocks) {
+    if (const absl::StatusOr<pb::StackSamples> message = read(); message.ok()) stacks.Append(*message).IgnoreError();
+  }
+  return stacks;
+}
+
 absl::Status DigestWindow::ReadSpans(std::string_view columns) {
   ClockCursor starts(clock_), ends(clock_), launches(clock_);
   const auto accept = [&](Span& span) {

@@ -30,9 +30,13 @@ struct LazyDigest {
   size_t blocks = 0;
   // Gives a serialized DigestRows. Thread-safe.
   std::function<absl::StatusOr<std::string>(size_t)> read_block;
+  // Each gives one message of stacks. Thread-safe.
+  std::vector<std::function<absl::StatusOr<pb::StackSamples>()>> stack_blocks;
 
-  // Fills all but the head.
+  // Fills all but the head and the stacks.
   absl::StatusOr<Digest> ReadRows() const;
+  // Times are the process's own. A damaged block is left out.
+  Stacks ReadStacks() const;
 };
 
 // Moves over a digest from its first span to its last. It holds a stretch of them, numbered from 0, with their

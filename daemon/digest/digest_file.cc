@@ -76,6 +76,8 @@ absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const 
     for (const Digest& digest : digests) {
       NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_DIGEST_HEAD, StoredHead(digest)));
       NDT_RETURN_IF_ERROR(EncodeDigestBlocks(digest, spans_per_block, append));
+      for (const pb::StackSamples& stacks : digest.stacks)
+        NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_DIGEST_STACKS, stacks));
     }
     return absl::OkStatus();
   });
@@ -93,6 +95,8 @@ absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files
     }));
     digests.push_back({StoredHead(digest), files.segments.front().string(), blocks->size(),
                        [blocks](size_t block) { return (*blocks)[block]; }});
+    for (const pb::StackSamples& stacks : digest.stacks)
+      digests.back().stack_blocks.emplace_back([stacks] { return stacks; });
   }
   return digests;
 }
@@ -112,6 +116,12 @@ absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files
     } else if (block.type == pb::BLOCK_DIGEST_ROWS && blocks != nullptr) {
       blocks->Add(block);
       ++digests.back().blocks;
+    } else if (block.type == pb::BLOCK_DIGEST_STACKS && blocks != nullptr) {
+      digests.back().stack_blocks.emplace_back([file, block]() -> absl::StatusOr<pb::StackSamples> {
+        pb::StackSamples stacks;
+        NDT_RETURN_IF_ERROR(file->Read(block, stacks));
+        return stacks;
+      });
     }
   }
   if (digests.empty() || !file->damage().empty() || !std::ranges::all_of(digests, HeadIsSound, &LazyDigest::head))

@@ -67,7 +67,7 @@ class Joiner {
     }
   }
 
-  void Join(std::span<const KernelKey> kernels) {
+  std::vector<std::pair<uint32_t, uint32_t>> Join(std::span<const KernelKey> kernels) {
     for (size_t first = 0, last = 0; first < kernels.size(); first = last) {
       // The kernels of one replay share a correlation id.
       while (last < kernels.size() && kernels[last].correlation == kernels[first].correlation) ++last;
@@ -87,7 +87,8 @@ class Joiner {
     std::stable_sort(digest_.operations.begin(), digest_.operations.end(),
                      [](const SpanOperation& a, const SpanOperation& b) { return a.span < b.span; });
     digest_.head.set_operations(digest_.operations.size());
-    digest_.head.set_unattributed(kernels.size() - attributed_);
+    digest_.head.set_unattributed(kernels.size() - attributed_.size());
+    return std::move(attributed_);
   }
 
  private:
@@ -214,7 +215,7 @@ class Joiner {
   }
 
   void Attach(uint32_t index, const Plan& plan, size_t replay, uint8_t flags) {
-    ++attributed_;
+    attributed_.emplace_back(index, plan[0]->group);
     Span& span = digest_.spans[index];
     for (const Operation* operation : plan) {
       SpanOperation& joined = digest_.operations.emplace_back(SpanOperation{
@@ -270,16 +271,16 @@ class Joiner {
   absl::flat_hash_map<uint32_t, uint8_t> verdicts_;  // By group call.
   std::vector<uint32_t> waiting_;                    // Eager spans with no plan yet.
   int64_t replay_ended_ns_ = 0;
-  size_t attributed_ = 0;
+  std::vector<std::pair<uint32_t, uint32_t>> attributed_;
 };
 
 }  // namespace
 
-void JoinOperations(const Ledger& ledger, const Definitions& definitions, std::span<const KernelKey> kernels,
-                    Digest& digest) {
-  Joiner(ledger, definitions, digest).Join(kernels);
+std::vector<std::pair<uint32_t, uint32_t>> JoinOperations(const Ledger& ledger, const Definitions& definitions,
+                                                          std::span<const KernelKey> kernels, Digest& digest) {
   digest.head.set_operations_without_kernel(std::ranges::count_if(
       ledger.operations, [](const Operation& row) { return (row.flags & pb::OPERATION_WITHOUT_KERNEL) != 0; }));
+  return Joiner(ledger, definitions, digest).Join(kernels);
 }
 
 }  // namespace ndtrace

@@ -10,8 +10,8 @@
 namespace ndtrace {
 
 // Gives each of the digest's communication kernels its operations from the ledger, and counts those for which there is
-// no certain answer as unattributed.
-void JoinOperations(const Ledger& ledger, const Definitions& definitions, std::span<const KernelKey> kernels,
-                    Digest& digest);
+// no certain answer as unattributed. Returns each attributed kernel's span and group call.
+std::vector<std::pair<uint32_t, uint32_t>> JoinOperations(const Ledger& ledger, const Definitions& definitions,
+                                                          std::span<const KernelKey> kernels, Digest& digest);
 
 }  // namespace ndtrace

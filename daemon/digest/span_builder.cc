@@ -175,6 +175,19 @@ Span& SpanBuilder::SpanFor(const Item& item) {
                                   .flags = static_cast<uint8_t>(autograd ? Span::kAutograd : 0)});
 }
 
+// A thread that runs no Python just then, as autograd's mostly does not, is waiting for the main thread.
+void SpanBuilder::NoteWaitForHost(uint32_t thread, int64_t from_ns, int64_t to_ns) {
+  const std::vector<StackSample>& samples = context_.samples;
+  size_t first = std::ranges::lower_bound(samples, from_ns, {}, &StackSample::time_ns) - samples.begin();
+  for (size_t end = first; first < samples.size() && samples[first].time_ns < to_ns; first = end) {
+    size_t chosen = first;
+    for (; end < samples.size() && samples[end].time_ns == samples[first].time_ns; ++end) {
+      if (samples[end].thread == thread) chosen = end;
+    }
+    waited_samples_.push_back(chosen);
+  }
+}
+
 void SpanBuilder::AddToSpan(const Item& item) {
   const Work& work = item.work;
   Span& span = SpanFor(item);
@@ -196,6 +209,7 @@ void SpanBuilder::AddToSpan(const Item& item) {
   const int64_t host_ns =
       work.launch_ns == 0 ? 0 : std::clamp<int64_t>(work.launch_ns + kLaunchLatencyNs - idle_from_ns, 0, item.idle_ns);
   span.idle_host_ns += host_ns;
+  if (host_ns > 0 && !context_.samples.empty()) NoteWaitForHost(work.thread, idle_from_ns, idle_from_ns + host_ns);
   span.idle_stream_ns += item.idle_ns - host_ns;
 
   const bool is_kernel = work.kind == pb::ACTIVITY_KERNEL;

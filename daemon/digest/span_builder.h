@@ -36,6 +36,7 @@ class SpanBuilder {
     std::vector<uint8_t> sampled;       // By name: whether such a kernel might turn out to communicate.
     absl::flat_hash_set<uint32_t> autograd_threads;
     std::vector<int64_t> range_edges_ns;  // Sorted. No span holds launches from both sides of one.
+    std::vector<StackSample> samples;     // By time. Those of one instant begin with the main thread's.
   };
 
   explicit SpanBuilder(const Context& context)
@@ -45,6 +46,8 @@ class SpanBuilder {
 
   // Fills the digest's spans and its head's totals. Names keep the process's ids.
   std::vector<KernelKey> Finish(Digest& digest);
+  // Then, the indices of the samples that were taken while the GPU waited for their thread.
+  const std::vector<uint32_t>& waited_samples() const { return waited_samples_; }
 
  private:
   static constexpr int64_t kNever = std::numeric_limits<int64_t>::min();
@@ -83,6 +86,7 @@ class SpanBuilder {
   void BuildSpans(bool all);
   size_t MarkRepeats(size_t count, bool all);
   void AddToSpan(const Item& item);
+  void NoteWaitForHost(uint32_t thread, int64_t from_ns, int64_t to_ns);
   bool IsAutograd(uint32_t thread);
   Span& SpanFor(const Item& item);
 
@@ -110,6 +114,7 @@ class SpanBuilder {
   bool last_is_autograd_ = false;
   std::vector<Span> spans_;
   std::vector<KernelKey> keys_;
+  std::vector<uint32_t> waited_samples_;
 };
 
 }  // namespace ndtrace

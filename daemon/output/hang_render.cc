@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "daemon/output/stacks_render.h"
 #include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
@@ -30,9 +31,30 @@ HangJson RootJson(const HangRoot& root) {
                  {"group", root.operation->group},
                  {"peer", ValueOrNull(root.operation->peer)}};
   }
-  return {{"rank", root.rank},      {"host", Printable(root.host)},
-          {"pid", root.pid},        {"gpu", Printable(root.gpu)},
-          {"operation", operation}, {"kernel", root.kernel.empty() ? HangJson() : HangJson(Printable(root.kernel))}};
+  const bool has_main = !root.threads.empty() && root.threads[0].role == FoldedThread::kMain;
+  HangJson json = {
+      {"rank", root.rank},      {"host", Printable(root.host)},
+      {"pid", root.pid},        {"gpu", Printable(root.gpu)},
+      {"operation", operation}, {"kernel", root.kernel.empty() ? HangJson() : HangJson(Printable(root.kernel))}};
+  json["stack"] = has_main ? StackJson(root.threads[0].stack) : HangJson();
+  json["threads"] = ThreadsJson(root.threads);
+  return json;
+}
+
+std::string HangThreadsText(const Hang& hang) {
+  constexpr size_t kRootsShown = 3, kThreadsOfARootShown = 4, kOthersShown = 3;
+  std::string text;
+  size_t roots = 0, left_out = 0;
+  const auto add = [&](const std::vector<FoldedThread>& threads, size_t most) {
+    for (size_t i = 0; i < threads.size() && i < most; ++i) text += ThreadText(threads[i]);
+    left_out += threads.size() - std::min(most, threads.size());
+  };
+  for (const HangFinding& finding : hang.findings) {
+    for (const HangRoot& root : finding.roots) add(root.threads, roots++ < kRootsShown ? kThreadsOfARootShown : 0);
+  }
+  add(hang.other_threads, kOthersShown);
+  if (left_out > 0) absl::StrAppend(&text, "  ... ", left_out, " more, which `ndtrace-cli stacks` shows\n");
+  return text.empty() ? "" : "\nWhere they stand\n" + text;
 }
 
 }  // namespace
@@ -54,6 +76,7 @@ std::string RenderText(const Hang& hang) {
   }
   if (!further.empty()) line("Further roots, which --json describes: ", NameRanks(further), ".");
   if (!hang.victims.empty()) line("Held up by that: ", NameRanks(hang.victims), ".");
+  text += HangThreadsText(hang);
   if (!hang.failed_hosts.empty() || !hang.warnings.empty()) line("");
   std::map<std::string, std::vector<std::string>> by_problem;
   for (const auto& [host, problem] : hang.failed_hosts) by_problem[problem].push_back(host);
@@ -84,6 +107,7 @@ std::string RenderJson(const Hang& hang, const std::string& capture) {
                        {"state", hang.state},        {"summary", Printable(hang.summary)},
                        {"quiet_ns", hang.quiet_ns},  {"findings", findings},
                        {"victims", hang.victims},    {"failed_hosts", failed}};
+  document["other_threads"] = ThreadsJson(hang.other_threads);
   document["quality"] = {{"lost_records", hang.lost_operations},
                          {"missing_ranks", hang.missing_ranks},
                          {"missing_hosts", hosts},

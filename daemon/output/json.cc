@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
+#include "daemon/output/stacks_render.h"
 
 namespace ndtrace {
 namespace {
@@ -267,6 +268,7 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
     document["findings"].push_back({{"kind", finding.kind},
                                     {"ranks", finding.ranks.global},
                                     {"summary", Printable(FindingSummary(timeline, finding))},
+                                    {"stack", StackJson(finding.stack)},
                                     {"saving", finding.saving_known ? Json(finding.saving) : Json()},
                                     {"evidence", Texts(EvidenceLines(report, finding))},
                                     {"steps", finding.steps.empty() ? Json() : Json(finding.steps)},

@@ -183,6 +183,7 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
         "Some operations of $ranks were not checked: one-sided operations and copy-engine collectives have no kernel "
         "to "
         "time."}},
+      {"no_stacks", {"Python stacks", "The slow host's code was not checked: there are no Python stacks of $ranks."}},
       {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},
       {"no_timed_links", {"links", "Links were not checked: no large operation could be timed on all its ranks."}},
       {"one_communicator", {"links", "Links were not checked: there is only one communicator with large transfers."}},
@@ -332,7 +333,8 @@ std::string CopiesSentence(const Report& report) {
 
 std::string FindingSummary(const Timeline& timeline, const Finding& finding) {
   const std::string saving = "; fixing it saves " + FormatShare(finding.saving) + " of the mean step";
-  return FaultClause(timeline, finding) + When(timeline, finding) +
+  const std::string where = finding.stack.empty() ? "" : ", in " + MostTellingFrame(finding.stack).Describe();
+  return FaultClause(timeline, finding) + When(timeline, finding) + where +
          (finding.saving_known && finding.saving >= kThresholds.min_stated_saving ? saving : "");
 }
 

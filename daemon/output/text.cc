@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
+#include "daemon/output/stacks_render.h"
 #include "daemon/output/table.h"
 
 namespace ndtrace {
@@ -67,6 +68,7 @@ std::string Opening(const Timeline& timeline, const Report& report) {
   for (const Finding& finding : report.findings) {
     text += Bullet("  ", std::string(finding.kind) + ": " + FindingSummary(timeline, finding));
     for (const std::string& line : EvidenceLines(report, finding)) text += Bullet("    - ", line);
+    text += StackText(finding.stack, "        ");
     text += Bullet("    Next: ", NextAction(finding));
   }
   text += Section("Warnings", WarningSentences(timeline, report)) + Section("Not checked", NotCheckedSentences(report));

@@ -184,7 +184,7 @@ void ProcessReader::Warn(const std::string& warning) {
 }
 
 Ledger ProcessReader::ReadLedger() {
-  stored_[pb::RECORD_OPERATION] = stored_[pb::RECORD_RANGE] = 0;
+  stored_[pb::RECORD_OPERATION] = stored_[pb::RECORD_RANGE] = stored_[pb::RECORD_STACK] = 0;
   Ledger ledger;
   absl::flat_hash_map<std::string, uint32_t> name_ids;
   absl::flat_hash_map<std::tuple<uint32_t, uint64_t, bool>, size_t> open;
@@ -195,6 +195,8 @@ Ledger ProcessReader::ReadLedger() {
     const absl::StatusOr<Extent> extent = Measure(message);
     if (!Accept(where, extent.status())) continue;
     for (const pb::RecordKind kind : {pb::RECORD_OPERATION, pb::RECORD_RANGE}) stored_[kind] += extent->counts[kind];
+    if (Accept(where, ledger.stacks.Append(message.stacks())))
+      stored_[pb::RECORD_STACK] += extent->counts[pb::RECORD_STACK];
     std::vector<RangeEvent> events;
     DecodeRows(message.operations(), ledger.operations).IgnoreError();
     DecodeRows(message.plan_launches(), ledger.plan_launches).IgnoreError();
@@ -225,6 +227,8 @@ Ledger ProcessReader::ReadLedger() {
   std::stable_sort(ledger.ranges.begin(), ledger.ranges.end(), [](const Range& a, const Range& b) {
     return std::tie(a.begin_ns, b.duration_ns) < std::tie(b.begin_ns, a.duration_ns);
   });
+  std::stable_sort(ledger.stacks.rows.begin(), ledger.stacks.rows.end(),
+                   [](const StackSample& a, const StackSample& b) { return a.time_ns < b.time_ns; });
   return ledger;
 }
 

@@ -12,6 +12,7 @@
 #include "daemon/store/definitions.h"
 #include "daemon/store/device_clock.h"
 #include "proto/records.h"
+#include "proto/stack_table.h"
 
 namespace ndtrace {
 
@@ -31,6 +32,7 @@ struct Ledger {
   std::vector<CallSite> call_sites;
   std::vector<Range> ranges;  // By beginning, outer ones first. Those that began before the recording are unknown.
   std::vector<std::string> range_names;
+  Stacks stacks;  // By time.
 };
 
 // An activity on the process's monotonic clock, with its launch.

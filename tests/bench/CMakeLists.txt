@@ -14,3 +14,7 @@ target_link_libraries(ingest-load PRIVATE agent_uplink ndtrace_sim)
 add_executable(hung-cluster hung_cluster.cc)
 target_compile_options(hung-cluster PRIVATE -O1)
 target_link_libraries(hung-cluster PRIVATE ndtrace_rpc ndtrace_sim)
+
+add_library(stack_churn MODULE stack_churn.cc)
+target_link_libraries(stack_churn PRIVATE agent_stacks)
+target_link_options(stack_churn PRIVATE LINKER:--exclude-libs,ALL)

@@ -18,13 +18,13 @@ def sizes(capture):
     return described(capture, "function", "bytes")
 
 
-def nccl_status(product, program, env):
+def nccl_status(product, program, env, operations):
     job = product.inject([program], {**FAKE_ENV, **env})
     job.do(*SCRIPT)
 
     def stated():
         (rank,) = (product.poll("status") or {"ranks": [None]})["ranks"]
-        return rank and (rank["operations"] == 3 or rank["nccl"]["problem"]) and rank["nccl"]
+        return rank and rank["operations"] == operations and any(rank["nccl"].values()) and rank["nccl"]
 
     return job.wait_for(stated, "its status"), product.cli("status").succeed().stdout
 
@@ -47,7 +47,7 @@ def test_the_calls_of_an_nccl_without_plugins_are_wrapped(product, program, look
 )
 def test_status_names_the_source(product, program, version, source, words):
     product.daemon()
-    nccl, text = nccl_status(product, program, {"FAKE_NCCL_VERSION": version})
+    nccl, text = nccl_status(product, program, {"FAKE_NCCL_VERSION": version}, operations=3 if source else 0)
     assert nccl["source"] == source and words in text
 
 

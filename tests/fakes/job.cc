@@ -272,6 +272,12 @@ static const pid_t first_process = getpid();
 extern "C" [[gnu::visibility("default")]] int __lsan_is_turned_off() { return getpid() != first_process; }
 #endif
 
+// For python_job.py.
+extern "C" void FakeExecute(const char* line) {
+  fake::Words commands(line);
+  for (std::string command; std::getline(commands, command, ';');) fake::Execute(command);
+}
+
 int main(int argc, char** argv) {
   if (const char* early = std::getenv("FAKE_BEFORE_INIT")) fake::ExecuteLine(early);
   if (cuInit(0) != CUDA_SUCCESS) return 1;

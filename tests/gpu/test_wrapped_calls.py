@@ -3,7 +3,6 @@
 import os
 import statistics
 
-import pytest
 from harness.gpu import TimedJob, Training
 from harness.product import ROOT, assert_complete
 
@@ -46,13 +45,12 @@ def test_wrapped_calls_give_the_plugins_operations_mesh_and_verdict(product):
     assert calls == plugin
 
 
-@pytest.mark.alone
 def test_watching_through_wrapped_calls_costs_nothing_measurable(product):
     product.daemon()
-    options = {"dp": 2, "tp": 2, "layers": 2}
+    job = "transformer.py", {"dp": 2, "tp": 2, "sequences": 1, "length": 64}
     jobs = {
-        "untraced": TimedJob(product, "untraced", "train.py", {**options, "commands": True}, traced=False),
-        "calls": TimedJob(product, "calls", "train.py", {**options, "commands": True}, env=SOURCES["calls"]),
+        "untraced": TimedJob(product, "untraced", *job, traced=False),
+        "calls": TimedJob(product, "calls", *job, env=SOURCES["calls"]),
     }
     times_s = {name: [] for name in jobs}
     for _ in range(6):

@@ -83,6 +83,11 @@ struct Thresholds {
   double max_replay_error = 0.1;     // A replay that leaves more of a step unexplained could be off by a whole fault.
   double min_stated_saving = 0.005;  // A smaller saving is within the replay's error.
 
+  // Stacks. A frame or a cause explains a slow host if it has over this share of the host's excess over its peers,
+  double stack_share_of_excess = 0.5;
+  double stack_ratio = 2;        // and takes this many times as long as on those.
+  size_t min_stack_samples = 5;  // With fewer, chance decides.
+
   // Two captures. However many steps they have, runs of one job drift apart as their steps do, within these shares.
   double run_drift_deviations = 2;
   double run_drift_share[2] = {0.02, 0.05};

@@ -65,6 +65,23 @@ void SetStateAndSummary(const SnapshotRanks& job, Hang& hang, bool all_ended) {
   }
 }
 
+void AddThreads(const SnapshotRanks& job, Hang& hang) {
+  // Each root takes a pass over all threads.
+  constexpr size_t kMostRootsWithThreads = 256;
+  const std::vector<FoldedThread> threads = FoldThreads(job);
+  std::vector<GlobalRank> roots;
+  for (const HangFinding& finding : hang.findings)
+    roots.insert(roots.end(), finding.ranks.begin(), finding.ranks.end());
+  std::ranges::sort(roots);
+  size_t count = 0;
+  for (HangFinding& finding : hang.findings) {
+    for (HangRoot& root : finding.roots) {
+      if (count++ < kMostRootsWithThreads) root.threads = ThreadsOfRoot(threads, root.rank, roots);
+    }
+  }
+  hang.other_threads = MainThreadsBeside(threads, roots);
+}
+
 }  // namespace
 
 absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const CommunicationNames& names) {
@@ -112,6 +129,7 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
     const auto early = [&](int node) { return hang.quiet_ns - job.processes[node]->silent_ns() < pause_ns; };
     DiagnoseHang(job, first, std::ranges::any_of(first, early), hang);
     SetStateAndSummary(job, hang, all_ended);
+    AddThreads(job, hang);
   }
   return hang;
 }

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "base/clock.h"
 #include "base/ranks.h"
+#include "daemon/analysis/hang/folded_stacks.h"
 #include "daemon/store/kernel_kinds.h"
 #include "proto/snapshot.pb.h"
 
@@ -36,6 +37,7 @@ struct HangRoot {
   int pid = 0;
   std::optional<HangOperation> operation;
   std::string kernel;
+  std::vector<FoldedThread> threads;  // Its main thread, and then the Python threads that only roots have the like of.
 };
 
 struct HangFinding {
@@ -56,6 +58,7 @@ struct Hang {
   int ranks = 0;
   std::vector<HangFinding> findings;
   std::vector<GlobalRank> victims;
+  std::vector<FoldedThread> other_threads;  // The main threads of the ranks that are no roots, if the job is silent.
 
   std::vector<GlobalRank> missing_ranks;
   std::vector<std::pair<std::string, std::string>> failed_hosts;  // With their problems.

@@ -90,6 +90,8 @@ void UpdateProcess(const pb::Batch& batch, const ProcessData::Appended& appended
   }
   if (may_change_ranks) job.UpdateRanks();
   if (!appended.gpus.empty()) process.gpus = appended.gpus;
+  if (batch.has_stacks() && process.stack_waiters > 0)
+    process.stacks = std::make_shared<pb::ProcessStacks>(batch.stacks());
   if (!batch.has_status()) return;
   process.status = batch.status();
   process.status.set_problem(batch.status().problem().substr(0, kMaxProblemBytes));
@@ -138,6 +140,7 @@ pb::Directive DirectiveFor(JobState& job, uint64_t instance, HostTime now) {
   pb::Directive directive;
   const Recording* recording = job.running();
   const TracedProcess* process = job.FindProcess(instance);
+  if (process != nullptr) directive.set_stack_requests(process->stack_requests);
   if (!recording || !process || !recording->IsActive(now) || !recording->processes.contains(instance)) return directive;
   const bool self_started = recording->processes.at(instance).entry.self_started();
   directive.set_recording(self_started ? kSelfStarted : recording->id);

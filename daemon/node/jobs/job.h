@@ -42,7 +42,10 @@ struct TracedProcess {
   HostTime closed_at{};
   uint32_t forced_flushes = 0;
   HostTime flush_asked_at{};  // When forced_flushes last rose.
-  uint64_t stream = 0;        // The number of its open stream, or 0.
+  uint32_t stack_requests = 0;
+  int stack_waiters = 0;
+  std::shared_ptr<const pb::ProcessStacks> stacks;  // Its latest answer, only while some request waits.
+  uint64_t stream = 0;                              // The number of its open stream, or 0.
   bool self_started = false;  // It began to record by itself, and has been assigned a recording for that.
   bool dead = false;
   LedgerSummary ledger;

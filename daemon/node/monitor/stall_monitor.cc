@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "daemon/analysis/hang/hang.h"
+#include "daemon/node/monitor/stack_requests.h"
 #include "daemon/store/snapshot_file.h"
 
 namespace ndtrace {
@@ -99,7 +100,7 @@ bool PrefersEvidence(const JobState& job) {
 // This host's share of what the hang analysis needs, or the job's saved evidence if that says more. If the job is being
 // recorded and has been silent for `flush_after_ns`, this first waits for its agents to force a flush of CUPTI.
 // The job must not be locked.
-pb::JobSnapshot SnapshotJob(const JobTable& jobs, Job& job, int64_t flush_after_ns) {
+pb::JobSnapshot SnapshotJob(const JobTable& jobs, Job& job, int64_t flush_after_ns, bool with_stacks = true) {
   pb::JobSnapshot snapshot;
   snapshot.set_name(job.id().name);
   snapshot.set_uid(job.id().uid);
@@ -108,9 +109,11 @@ pb::JobSnapshot SnapshotJob(const JobTable& jobs, Job& job, int64_t flush_after_
   host.set_host(jobs.options().name);
   GpuChecks gpus;
   std::vector<TracedProcess> copies;
+  std::map<uint64_t, pb::ProcessStacks> stacks;
   {
     const LockedJob locked(job);
     if (PrefersEvidence(*locked)) return *locked->stall.evidence;
+    if (with_stacks) stacks = RequestStacks(jobs, locked);
     gpus = FlushIdleGpus(jobs, locked, flush_after_ns);
     host.set_wall_ns(absl::GetCurrentTimeNanos());
     for (const auto& [instance, process] : locked->processes) {
@@ -124,6 +127,7 @@ pb::JobSnapshot SnapshotJob(const JobTable& jobs, Job& job, int64_t flush_after_
     if (lives && process.start_ticks != 0 && jobs.options().is_suspended(process.pid)) {
       result.set_state(pb::ProcessSnapshot::SUSPENDED);
     }
+    if (const auto own = stacks.extract(process.instance)) *result.mutable_stacks() = std::move(own.mapped());
     const bool flushed = gpus.flushed.contains(process.instance);
     process.data->AddToSnapshot(kMaxOperationsOfAJob / std::max(result.world_size(), 1U), flushed, result);
     if (gpus.busy.contains(process.instance)) result.mutable_device()->set_state(pb::GpuSnapshot::BUSY);
@@ -256,12 +260,14 @@ void StallMonitor::SaveSnapshotInPart() const {
   for (const auto& job : jobs_.List()) {
     std::shared_ptr<PartFolder> folder;
     int64_t flush_after_ns = kMaxTime;
+    bool silent = false;
     if (const LockedJob locked(*job); !locked->recordings.empty()) {
       folder = locked->recordings.back().folder;
+      silent = locked->stall.last_operation_at && jobs_.now() - *locked->stall.last_operation_at >= kLeastHangNs;
       if (locked->stall.last_operation_at) flush_after_ns = StallThresholdNs(jobs_.options(), *locked);
     }
     if (!folder) continue;
-    const pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, flush_after_ns);
+    const pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, flush_after_ns, /*with_stacks=*/silent);
     const absl::MutexLock writing(&folder->manifest_mutex);
     // A disk that refuses this refuses the manifest too, which is reported.
     if (!folder->discarded) WriteSnapshot(folder->path, snapshot).IgnoreError();

@@ -128,7 +128,7 @@ TrackWriter::Track& RankExporter::TrackOf(TrackKind kind, uint32_t stream_or_thr
   const std::pair<int, uint32_t> key(kind, stream_or_thread);
   if (const auto track = tracks_.find(key); track != tracks_.end()) return *(last_track = &track->second);
   constexpr std::string_view kNames[] = {"",       "steps",    "passes",      "communication", "ranges",
-                                         "stream", "launches", "host ranges", "API calls"};
+                                         "stream", "launches", "host ranges", "Python",        "API calls"};
   std::string name(kNames[kind]);
   if (kind == kStream) absl::StrAppend(&name, " ", stream_or_thread);
   if (kind > kStream && stream_or_thread != 0) {
@@ -137,7 +137,7 @@ TrackWriter::Track& RankExporter::TrackOf(TrackKind kind, uint32_t stream_or_thr
       if (thread.id() == stream_or_thread && !thread.name().empty()) name += " " + Printable(thread.name());
     }
   }
-  const bool nest = kind == kRanges || kind == kHostRanges || kind == kApiCalls;
+  const bool nest = kind == kRanges || kind == kHostRanges || kind == kPython || kind == kApiCalls;
   return *(last_track = &tracks_.try_emplace(key, group_, kind, name, nest).first->second);
 }
 
@@ -158,7 +158,10 @@ absl::Status RankExporter::WriteTracks() {
   WriteRanges();
   // A process with several GPUs has one set of host threads.
   const bool host = scope.host && context_.processes.emplace(rank_.part, rank_.files.instance).second;
+  stacks_ = rank_.digest.ReadStacks();
+  operation_sites_ = CallSiteIndex(stacks_, pb::STACK_OPERATION);
   if (host) WriteHostRanges();
+  if (host) WriteSamples();
   if (scope.kernels && !rank_.files.segments.empty() && !writer_.full()) {
     NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank_.files.segments));
     WriteActivities(reader);
@@ -216,6 +219,42 @@ void RankExporter::WriteHostRanges() {
   }
 }
 
+// A frame's slice lasts while consecutive samples have it, so the track reads as a flame chart.
+void RankExporter::WriteSamples() {
+  struct Run {
+    int64_t begin_ns;
+    int64_t end_ns;
+    uint32_t thread;
+    uint32_t stack;  // 0 for the garbage collector.
+  };
+  std::vector<Run> runs;
+  absl::flat_hash_map<uint32_t, std::vector<size_t>> open;  // By thread, the outermost first.
+  for (const StackSample& sample : stacks_.rows) {
+    const int64_t begin_ns = clock_.to_job(sample.time_ns - sample.duration_ns), end_ns = clock_.to_job(sample.time_ns);
+    if (sample.is_call_site() || !Shows(begin_ns, end_ns)) continue;
+    std::vector<uint32_t> path(sample.kind == pb::STACK_GARBAGE_COLLECTION ? 1 : 0);
+    for (uint32_t stack = sample.stack; stack != 0; stack = stacks_.table.CallerOf(stack)) path.push_back(stack);
+    std::ranges::reverse(path);
+    std::vector<size_t>& own = open[sample.thread];
+    size_t kept = 0;
+    for (; kept < std::min(own.size(), path.size()); ++kept) {
+      Run& run = runs[own[kept]];
+      if (run.stack != path[kept] || run.end_ns != begin_ns) break;
+      run.end_ns = end_ns;
+    }
+    for (own.resize(kept); own.size() < path.size();) {
+      runs.push_back({begin_ns, end_ns, sample.thread, path[own.size()]});
+      own.push_back(runs.size() - 1);
+    }
+  }
+  SortForLanes(runs, [](const Run& run) { return std::pair(run.begin_ns, run.end_ns); });
+  for (const Run& run : runs) {
+    const uint32_t name =
+        writer_.InternName(run.stack != 0 ? stacks_.table.Frame(run.stack).Describe() : "garbage collection");
+    writer_.AddSlice(TrackOf(kPython, run.thread), {run.begin_ns, run.end_ns - run.begin_ns, name, Slice::kPython});
+  }
+}
+
 void RankExporter::WriteApiCalls(ProcessReader& reader) {
   std::vector<ApiCall> calls;
   reader.ReadApiCalls([&](ApiCall call) {
@@ -248,6 +287,7 @@ void RankExporter::WriteActivities(ProcessReader& reader) {
   const RankActivities own(rank_, definitions);
   std::vector<uint32_t> names(definitions.names().size());
   ClockCursor to_job(clock_.to_job);
+  const CallSiteIndex sites = CallSiteIndex::OfLaunches(rank_, reader);
 
   const auto write = [&](const Work& work) {
     const uint32_t id = own.NameOf(work);
@@ -260,8 +300,11 @@ void RankExporter::WriteActivities(ProcessReader& reader) {
     if (names[id] == 0) names[id] = writer_.InternKernelName(definitions.name(id));
     const uint64_t flow =
         WriteLaunch({work.launch_ns == 0 ? 0 : to_job(work.launch_ns), work.thread, work.graph_node != 0, end_ns});
-    const Slice::Argument arguments[] = {{is_kernel ? "blocks" : "bytes", static_cast<int64_t>(work.size)},
-                                         {"unfinished", true}};
+    Slice::Argument arguments[3] = {{is_kernel ? "blocks" : "bytes", static_cast<int64_t>(work.size)}};
+    size_t argument_count = 1;
+    if (work.unfinished) arguments[argument_count++] = {"unfinished", true};
+    if (const CallSiteIndex::Site* site = sites.Find(work.correlation()))
+      arguments[argument_count++] = {"call_site", std::string_view(site->frame)};
     writer_.AddSlice(TrackOf(kStream, work.stream),
                      {.start_ns = start_ns,
                       .duration_ns = end_ns - start_ns,
@@ -269,7 +312,7 @@ void RankExporter::WriteActivities(ProcessReader& reader) {
                       .category = is_kernel                          ? Slice::kKernel
                                   : work.kind == pb::ACTIVITY_MEMSET ? Slice::kMemset
                                                                      : Slice::kCopy,
-                      .arguments = std::span(arguments, work.unfinished ? 2 : 1),
+                      .arguments = std::span(arguments, argument_count),
                       .flows_in = std::span(&flow, flow != 0 ? 1 : 0)});
   };
   // One batch is written while the next is read.
@@ -315,6 +358,8 @@ void RankExporter::WriteCommunicationKernel(uint32_t span) {
 
   std::vector<Slice::Argument> arguments = {{"label", PhaseName(label.phase)}, IfKnown("step", label.step)};
   if (label.axis != kNoAxis) arguments.push_back({"axis", AxisName(label.axis)});
+  if (const CallSiteIndex::Site* site = operation_sites_.Find(span))
+    arguments.push_back({"call_site", std::string_view(site->frame)});
   if (inferred) arguments.push_back({"operation_inferred", true});
   if (kernel.has(Span::kUnfinished)) arguments.push_back({"unfinished", true});
   if (label.matched) {

@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/node_hash_map.h"
+#include "daemon/output/export/call_sites.h"
 #include "daemon/output/export/scope.h"
 #include "daemon/output/export/track_writer.h"
 #include "daemon/timeline/timeline.h"
@@ -39,7 +40,7 @@ class RankExporter {
 
  private:
   // Tracks, from the top.
-  enum TrackKind { kSteps = 1, kPasses, kCommunication, kRanges, kStream, kLaunches, kHostRanges, kApiCalls };
+  enum TrackKind { kSteps = 1, kPasses, kCommunication, kRanges, kStream, kLaunches, kHostRanges, kPython, kApiCalls };
 
   // What kernels from segments and communication kernels from the digest have in common.
   struct LaunchInfo {
@@ -57,6 +58,7 @@ class RankExporter {
   void WritePasses();
   void WriteRanges();
   void WriteHostRanges();
+  void WriteSamples();
   void WriteApiCalls(ProcessReader& reader);
   void WriteActivities(ProcessReader& reader);
   void WriteCommunicationUntil(int64_t time_ns);
@@ -81,6 +83,8 @@ class RankExporter {
   std::vector<Pass> passes_;                          // Those shown, by start,
   std::vector<uint32_t> communication_;               // and likewise the communication spans.
   size_t next_communication_ = 0;
+  Stacks stacks_;
+  CallSiteIndex operation_sites_;
   absl::node_hash_map<std::pair<int, uint32_t>, TrackWriter::Track> tracks_;
   std::array<std::pair<uint32_t, TrackWriter::Track*>, kApiCalls + 1> last_tracks_{};  // By kind.
   absl::flat_hash_set<std::pair<uint32_t, int64_t>> graph_launches_;

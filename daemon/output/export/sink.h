@@ -34,9 +34,11 @@ struct Slice {
     kHostRange,
     kOverview,
     kNote,
+    kPython,
   };
-  static constexpr std::array<std::string_view, kNote + 1> kCategoryNames = {
-      "kernel", "nccl", "copy", "memset", "launch", "api", "phase", "step", "range", "host_range", "overview", "note"};
+  static constexpr std::array<std::string_view, kPython + 1> kCategoryNames = {
+      "kernel", "nccl",  "copy",       "memset",   "launch", "api",   "phase",
+      "step",   "range", "host_range", "overview", "note",   "python"};
 
   struct Argument {
     std::string_view key;  // A literal of letters and underscores.

@@ -50,6 +50,12 @@ TableRow CommunicationRow(const TableSource& source, size_t index, const RankTim
   return row;
 }
 
+// -1 outside the rank's steps.
+int StepAt(const RankTimeline& data, JobTime time) {
+  const auto step = std::ranges::upper_bound(data.steps, time, {}, &RankStep::end_ns);
+  return step != data.steps.end() && step->start_ns <= time ? step->step : -1;
+}
+
 std::string_view KindName(const Work& work, Span::Kind kind) {
   if (work.kind != pb::ACTIVITY_KERNEL) return work.kind == pb::ACTIVITY_MEMSET ? "memset" : "copy";
   return kind == Span::kCommunication ? "communication" : "compute";
@@ -110,12 +116,52 @@ absl::Status ReadPhaseRows(TableSource& source, size_t index, TakeRow take) {
 
 absl::Status ReadOperationRows(TableSource& source, size_t index, TakeRow take) {
   NDT_ASSIGN_OR_RETURN(const RankTimeline data, source.timeline.Load(index));
+  const CallSiteIndex sites(source.timeline.ranks[index].digest.ReadStacks(), pb::STACK_OPERATION);
   for (size_t operation = 0; operation < data.digest.operations.size(); ++operation) {
     TableRow row = CommunicationRow(source, index, data, data.digest.operations[operation].span);
     row.operation = operation;
+    row.site = sites.Find(data.digest.operations[operation].span);
     const int group = data.matches[operation].group;
     const std::string hash = group < 0 ? "" : absl::StrFormat("%016x", source.timeline.groups[group].hash);
     row.name = hash;
+    if (!take(row)) break;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadRangeRows(TableSource& source, size_t index, TakeRow take) {
+  NDT_ASSIGN_OR_RETURN(const RankTimeline data, source.timeline.Load(index));
+  std::vector<const ProjectedRange*> projected(data.digest.ranges.size());
+  for (const ProjectedRange& each : data.ranges) projected[each.range] = &each;
+  for (size_t i = 0; i < projected.size(); ++i) {
+    const Range& range = data.digest.ranges[i];
+    const std::string name = Printable(data.digest.range_names[range.name]);
+    const TableRow row = {.source = source,
+                          .index = index,
+                          .start_ns = JobTime{range.begin_ns},
+                          .duration_ns = range.duration_ns,
+                          .step = projected[i] != nullptr ? StepAt(data, projected[i]->start_ns) : -1,
+                          .name = name,
+                          .range = &range,
+                          .projected = projected[i]};
+    if (!take(row)) break;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadStackRows(TableSource& source, size_t index, TakeRow take) {
+  const Stacks stacks = source.timeline.ranks[index].digest.ReadStacks();
+  if (stacks.rows.empty()) return absl::OkStatus();
+  NDT_ASSIGN_OR_RETURN(const RankTimeline data, source.timeline.Load(index));
+  TableRow row = {.source = source, .index = index};
+  for (const StackSample& sample : stacks.rows) {
+    if (sample.is_call_site()) continue;
+    const CallSiteIndex::Site site = CallSiteIndex::Describe(stacks.table, sample.stack);
+    row.start_ns = row.clock()(ProcessTime{sample.time_ns - sample.duration_ns});
+    row.duration_ns = sample.duration_ns;
+    row.step = StepAt(data, row.clock()(ProcessTime{sample.time_ns}));
+    row.site = &site;
+    row.sample = &sample;
     if (!take(row)) break;
   }
   return absl::OkStatus();
@@ -128,6 +174,7 @@ absl::Status ReadKernelRows(TableSource& source, size_t index, TakeRow take) {
   NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank.files.segments));
   const RankActivities own(rank, reader.definitions());
   const SpanFinder finder(data.digest.spans);
+  const CallSiteIndex sites = CallSiteIndex::OfLaunches(rank, reader);
   std::vector<std::string> names;
   for (const std::string& name : reader.definitions().names()) names.push_back(Printable(Demangle(name)));
 
@@ -145,6 +192,7 @@ absl::Status ReadKernelRows(TableSource& source, size_t index, TakeRow take) {
       const auto span = finder.Find(own.KindOf(work), work.thread, row.launch_ns.value_or(JobTime{}), start_ns);
       SetLabel(span ? &data.labels[*span] : nullptr, row);
       row.work = &work;
+      row.site = sites.Find(work.correlation());
       row.kind = KindName(work, own.KindOf(work));
       row.name = names[own.NameOf(work)];
       ++count;

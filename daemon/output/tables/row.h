@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "daemon/analysis/breakdown/profile.h"
+#include "daemon/output/export/call_sites.h"
 #include "daemon/output/tables/source.h"
 
 namespace ndtrace {
@@ -37,6 +38,11 @@ struct TableRow {
   std::string_view kind;
   std::string_view name;
 
+  const CallSiteIndex::Site* site = nullptr;  // Or a sample's stack.
+  const StackSample* sample = nullptr;
+  const Range* range = nullptr;
+  const ProjectedRange* projected = nullptr;  // The GPU work that the range launched.
+
   const Timeline& timeline() const { return source.timeline; }
   const Rank& rank() const { return source.timeline.ranks[index]; }
   const RankClock& clock() const { return timeline().ClockOf(rank()); }
@@ -50,6 +56,8 @@ absl::Status ReadRankRow(TableSource& source, size_t index, TakeRow take);
 absl::Status ReadStepRows(TableSource& source, size_t index, TakeRow take);
 absl::Status ReadPhaseRows(TableSource& source, size_t index, TakeRow take);
 absl::Status ReadOperationRows(TableSource& source, size_t index, TakeRow take);
+absl::Status ReadRangeRows(TableSource& source, size_t index, TakeRow take);
+absl::Status ReadStackRows(TableSource& source, size_t index, TakeRow take);
 // It holds the rank's digest in memory, and only a few thousand of its kernels.
 absl::Status ReadKernelRows(TableSource& source, size_t index, TakeRow take);
 

@@ -174,15 +174,36 @@ ColumnList ActivityColumns() {
           NDT_BOOLEAN("in_graph", row.work->graph_node != 0)};
 }
 
+ColumnList CallSiteColumns() {
+  return {NDT_TEXT_IF(row.site != nullptr, "call_site", row.site->frame),
+          NDT_TEXT_IF(row.site != nullptr, "stack", row.site->stack)};
+}
+
+ColumnList SampleColumns() {
+  return {NDT_INTEGER("thread", row.sample->thread), NDT_INTEGER("gpu_waited_ns", row.sample->gpu_waited_ns),
+          NDT_BOOLEAN("garbage_collection", row.sample->kind == pb::STACK_GARBAGE_COLLECTION)};
+}
+
+ColumnList RangeColumns() {
+  return {NDT_TEXT("name", row.name),
+          NDT_INTEGER_IF(row.range->thread != 0, "thread", row.range->thread),
+          NDT_BOOLEAN("unfinished", row.range->open),
+          NDT_INTEGER_IF(row.projected != nullptr, "gpu_start_ns", row.projected->start_ns),
+          NDT_INTEGER_IF(row.projected != nullptr, "gpu_end_ns", row.projected->end_ns),
+          NDT_INTEGER_IF(row.projected != nullptr, "gpu_busy_ns", row.projected->busy_ns)};
+}
+
 }  // namespace
 
 const std::vector<Table>& Tables() {
   static const auto& tables = *new std::vector<Table>{
       {"kernels", ReadKernelRows,
-       Joined({StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), ActivityColumns()})},
+       Joined({StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), ActivityColumns(), CallSiteColumns()})},
       {"operations", ReadOperationRows,
-       Joined(
-           {StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), CommunicationColumns(), OperationColumns()})},
+       Joined({StepColumns(), LabelColumns(), LaunchColumn(), TimeColumns(), CommunicationColumns(), OperationColumns(),
+               CallSiteColumns()})},
+      {"ranges", ReadRangeRows, Joined({StepColumns(), TimeColumns(), RangeColumns()})},
+      {"stacks", ReadStackRows, Joined({StepColumns(), TimeColumns(), SampleColumns(), CallSiteColumns()})},
       {"phases", ReadPhaseRows,
        Joined(
            {StepColumns(), LabelColumns(), TimeColumns(), PassColumns(), CommunicationColumns(), ScheduleColumns()})},

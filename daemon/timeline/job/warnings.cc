@@ -58,7 +58,9 @@ std::vector<std::string> WarningsOfGaps(const RecordedJob& job) {
       ranks_by_text["the recording goes on or was cut off, so its last records and losses are unknown"].push_back(
           rank.rank);
     }
-    if (std::ranges::any_of(rank.accounts, [](const Account& account) { return account.lost() > 0; })) {
+    const uint64_t lost_stacks = rank.accounts[pb::RECORD_STACK].lost();
+    if (lost_stacks > 0) ranks_by_text["some Python stacks were lost"].push_back(rank.rank);
+    if (rank.lost_records() > lost_stacks) {
       ranks_by_text["records were lost, so some work shows as idle time"].push_back(rank.rank);
     }
     if (head.unfinished() > 0)

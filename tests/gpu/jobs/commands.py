@@ -4,10 +4,12 @@ Each rank reads one JSON object a line from its input, and ends when the input d
   steps         how many to run
   loader_s      how long this rank's loader takes for one step's batches
   pause_s       how long this rank stands still before each step in `pause_before`, which counts from 0
+  collect       whether it spends those pauses collecting garbage
   profile       a file for torch.profiler's trace of these steps
 It answers with "done" and the time in seconds of each step but the first, which began with an idle GPU.
 """
 
+import gc
 import json
 import multiprocessing
 import sys
@@ -36,7 +38,10 @@ class Commands:
 
     def begin_step(self):
         if len(self._ends) in self._command.get("pause_before", ()):
-            time.sleep(self._command["pause_s"])
+            until = time.monotonic() + self._command["pause_s"]
+            while self._command.get("collect") and time.monotonic() < until:
+                gc.collect()
+            time.sleep(max(until - time.monotonic(), 0))
 
     def end_step(self):
         """Returns whether to go on."""

@@ -1,0 +1,1 @@
+ndtrace_library(agent_stacks agent_core)
