@@ -118,6 +118,7 @@ absl::Status RunFetch(const FetchOptions& options) {
   NDT_ASSIGN_OR_RETURN(const Client client, Client::Connect(options.control.runtime_dir));
   const std::vector<int> asked = options.ranks.value_or(std::vector<int>());
   pb::FetchRequest request;
+  request.set_counters(true);
   *request.mutable_job() = options.control.job;
   request.mutable_ranks()->Assign(asked.begin(), asked.end());
   request.set_small_job(options.ranks ? 0 : options.small_job);

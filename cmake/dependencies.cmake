@@ -60,6 +60,11 @@ find_path(HTTPLIB_INCLUDE_DIR httplib.h PATHS ${NDTRACE_DEPS}/httplib NO_DEFAULT
 add_library(ext::httplib INTERFACE IMPORTED)
 target_include_directories(ext::httplib SYSTEM INTERFACE ${HTTPLIB_INCLUDE_DIR})
 
+find_path(NVML_INCLUDE_DIR nvml.h PATHS ${NDTRACE_DEPS}/nvml NO_DEFAULT_PATH)
+find_path(NVML_INCLUDE_DIR nvml.h HINTS $ENV{CUDA_HOME} /usr/local/cuda PATH_SUFFIXES include REQUIRED)
+add_library(ext::nvml_header INTERFACE IMPORTED)
+target_include_directories(ext::nvml_header SYSTEM INTERFACE ${NVML_INCLUDE_DIR})
+
 file(GLOB conda_cuda ${NDTRACE_DEPS}/cuda/targets/*)
 set(cuda_roots $ENV{CUDA_HOME} /usr/local/cuda ${conda_cuda})
 find_path(CUPTI_INCLUDE_DIR cupti.h HINTS ${cuda_roots} PATH_SUFFIXES include extras/CUPTI/include REQUIRED)

@@ -136,6 +136,12 @@ install_cuda_headers() {
     cuda-crt-dev_linux-64
 }
 
+# NVML too is opened at run time. Without micromamba, the build takes the toolkit's header.
+copy_nvml_header() {
+  from_conda "$PWD/conda" --no-deps --platform linux-64 cuda-nvml-dev=12.9.79
+  cp conda/targets/*/include/nvml.h "$out"
+}
+
 # What the binaries are linked against, so that they load on every system with this glibc or a newer one.
 copy_old_glibc() {
   local folder
@@ -181,6 +187,7 @@ install_cuda_headers
 build_part "$target_deps/static" "$(dpkg-query -W libabsl-dev libprotobuf-dev libsimdjson-dev)" build_static_libraries
 build_part "$deps/httplib" "$(dpkg-query -W libcpp-httplib-dev)" copy_httplib
 if command -v micromamba >/dev/null; then
+  build_part "$deps/nvml" 12.9.79 copy_nvml_header
   build_part "$target_deps/glibc-2.28" "$platform" copy_old_glibc
   build_part "$target_deps/duckdb-1.5" "1.5.1 $platform" copy_duckdb
 elif [[ ! -f $target_deps/glibc-2.28/stamp ]]; then

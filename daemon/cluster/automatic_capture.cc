@@ -71,6 +71,7 @@ absl::StatusOr<std::string> AutomaticCapture::FetchAndReport(const Running& runn
   *request.mutable_job() = running.job;
   request.set_recording(running.recording);
   request.set_digests_only(true);
+  request.set_counters(true);
   Download download(folder);
   absl::Status stored;
   const absl::Status fetched = AsOwnerOf(running.job).Fetch(request, [&](pb::FetchChunk& chunk) {

@@ -21,6 +21,8 @@ BackgroundTasks::BackgroundTasks(Node& node, CoordinatorFactory make_coordinator
   });
   Repeat("ndtrace-steps", [this] { CountRecordedSteps(node_.jobs); });
   Repeat("ndtrace-disk", [this] { node_.disk.Sweep(); });
+  Repeat("ndtrace-health", [this] { node_.health.Collect(); });
+  Repeat("ndtrace-counts", [this] { node_.health.SaveCounters(); });
   Repeat("ndtrace-capture", [this] { automatic_capture_.Poll(); });
   Repeat("ndtrace-stalls", [this] { CheckForStalls(); });
 }

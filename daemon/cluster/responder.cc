@@ -137,6 +137,7 @@ pb::PeerReply Responder::Answer(const Caller& caller, const pb::PeerRequest& req
 }
 
 absl::Status Responder::SendPart(const Caller& caller, const pb::FetchRequest& request, const ChunkSink& send) const {
+  if (request.counters()) node_.health.SaveCounters(/*all=*/true);
   NDT_ASSIGN_OR_RETURN(PartFiles part, PrepareFetch(node_.jobs, caller, request));
   pb::FetchChunk chunk;
   *chunk.mutable_part() = std::move(part.head);

@@ -4,11 +4,11 @@
 //
 // A thread takes locks in this order, and holds at most one from each line:
 //
-//   1. DiskKeeper::sweep_mutex_
+//   1. DiskKeeper::sweep_mutex_ or HealthMonitor::save_mutex_
 //   2. PartFolder::digest_mutex
 //   3. ProcessData::write_mutex_
 //   4. PartFolder::manifest_mutex
-//   5. CaptureScheduler::mutex_
+//   5. CaptureScheduler::mutex_ or HealthMonitor::mutex_
 //   6. JobTable::mutex_
 //   7. Job::mutex_, through LockedJob
 //   8. DiskBudget::mutex_ or ProcessData::mutex_
@@ -16,7 +16,7 @@
 // The first four only make writers of the same files take turns. The others guard what requests read, and are never
 // held during I/O, so a frozen disk does not delay `jobs`, `status` or a snapshot for `hang`.
 
-#include "daemon/node/health/events.h"
+#include "daemon/node/health/health_monitor.h"
 #include "daemon/node/ingest/ingest.h"
 #include "daemon/node/monitor/capture_scheduler.h"
 #include "daemon/node/monitor/stall_monitor.h"
@@ -37,7 +37,8 @@ struct Node {
   RecordingControl recordings{jobs, disk};
   Ingest ingest{jobs, disk};
   HardwareEvents hardware_events;
-  StallMonitor stalls{jobs, disk.budget()};
+  HealthMonitor health{jobs, hardware_events};
+  StallMonitor stalls{jobs, health, disk.budget()};
   CaptureScheduler captures{jobs};
 };
 

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "daemon/output/next_action.h"
 #include "daemon/output/stacks_render.h"
 #include "daemon/timeline/job/warnings.h"
 
@@ -21,6 +22,25 @@ HangJson ValueOrNull(const std::optional<T>& value) {
   return value ? HangJson(*value) : HangJson();
 }
 
+HangJson TextOrNull(const std::string& text) { return text.empty() ? HangJson() : HangJson(Printable(text)); }
+
+HangJson EventsJson(const Hang& hang) {
+  HangJson list = HangJson::array();
+  for (const HangEvent& each : hang.events) {
+    const pb::HardwareEvent& event = each.event;
+    list.push_back({{"kind", Printable(event.kind())},
+                    {"text", Printable(event.text())},
+                    {"host", Printable(each.host)},
+                    {"ranks", each.ranks},
+                    {"gpu", TextOrNull(event.gpu().uuid())},
+                    {"gpu_index", event.has_gpu() ? HangJson(event.gpu().index()) : HangJson()},
+                    {"pci_address", TextOrNull(event.gpu().pci_address())},
+                    {"port", TextOrNull(event.port())},
+                    {"after_last_operation_ns", each.after_last_operation_ns}});
+  }
+  return list;
+}
+
 HangJson RootJson(const HangRoot& root) {
   HangJson operation;
   if (root.operation) {
@@ -31,11 +51,16 @@ HangJson RootJson(const HangRoot& root) {
                  {"group", root.operation->group},
                  {"peer", ValueOrNull(root.operation->peer)}};
   }
+  HangJson json = {{"rank", root.rank},
+                   {"host", Printable(root.host)},
+                   {"pid", root.pid},
+                   {"gpu", Printable(root.gpu)},
+                   {"gpu_index", ValueOrNull(root.gpu_index)},
+                   {"pci_address", TextOrNull(root.pci_address)},
+                   {"xid", ValueOrNull(root.xid)},
+                   {"operation", operation},
+                   {"kernel", TextOrNull(root.kernel)}};
   const bool has_main = !root.threads.empty() && root.threads[0].role == FoldedThread::kMain;
-  HangJson json = {
-      {"rank", root.rank},      {"host", Printable(root.host)},
-      {"pid", root.pid},        {"gpu", Printable(root.gpu)},
-      {"operation", operation}, {"kernel", root.kernel.empty() ? HangJson() : HangJson(Printable(root.kernel))}};
   json["stack"] = has_main ? StackJson(root.threads[0].stack) : HangJson();
   json["threads"] = ThreadsJson(root.threads);
   return json;
@@ -76,6 +101,7 @@ std::string RenderText(const Hang& hang) {
   }
   if (!further.empty()) line("Further roots, which --json describes: ", NameRanks(further), ".");
   if (!hang.victims.empty()) line("Held up by that: ", NameRanks(hang.victims), ".");
+  if (!hang.findings.empty()) line("Next: ", NextAction(hang.findings.front()));
   text += HangThreadsText(hang);
   if (!hang.failed_hosts.empty() || !hang.warnings.empty()) line("");
   std::map<std::string, std::vector<std::string>> by_problem;
@@ -96,6 +122,7 @@ std::string RenderJson(const Hang& hang, const std::string& capture) {
                         {"ranks", finding.ranks},
                         {"candidates", finding.candidates},
                         {"summary", Printable(finding.summary)},
+                        {"next", NextAction(finding)},
                         {"roots", roots}});
   }
   for (const auto& [host, problem] : hang.failed_hosts) {
@@ -108,6 +135,7 @@ std::string RenderJson(const Hang& hang, const std::string& capture) {
                        {"quiet_ns", hang.quiet_ns},  {"findings", findings},
                        {"victims", hang.victims},    {"failed_hosts", failed}};
   document["other_threads"] = ThreadsJson(hang.other_threads);
+  document["hardware_events"] = EventsJson(hang);
   document["quality"] = {{"lost_records", hang.lost_operations},
                          {"missing_ranks", hang.missing_ranks},
                          {"missing_hosts", hosts},

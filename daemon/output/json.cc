@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "daemon/output/next_action.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
 #include "daemon/output/stacks_render.h"
@@ -164,6 +165,19 @@ Json BandwidthJson(const Timeline& timeline, const Report& report) {
   return list;
 }
 
+Json GpusJson(const Timeline& timeline, const Finding& finding) {
+  Json list = Json::array();
+  for (const GpuOfRank& gpu : finding.gpus) {
+    const Rank& rank = timeline.ranks[gpu.rank_index];
+    list.push_back({{"rank", rank.rank},
+                    {"host", Printable(rank.host)},
+                    {"index", gpu.index ? Json(*gpu.index) : Json()},
+                    {"uuid", NameOrNull(Printable(rank.gpu_uuid))},
+                    {"pci_address", NameOrNull(Printable(gpu.pci_address))}});
+  }
+  return list;
+}
+
 Json ChangesJson(const std::vector<Diff::Change>& changes) {
   Json list = Json::array();
   for (const Diff::Change& change : changes) {
@@ -270,7 +284,8 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
                                     {"summary", Printable(FindingSummary(timeline, finding))},
                                     {"stack", StackJson(finding.stack)},
                                     {"saving", finding.saving_known ? Json(finding.saving) : Json()},
-                                    {"evidence", Texts(EvidenceLines(report, finding))},
+                                    {"evidence", Texts(EvidenceLines(timeline, report, finding))},
+                                    {"gpus", GpusJson(timeline, finding)},
                                     {"steps", finding.steps.empty() ? Json() : Json(finding.steps)},
                                     {"cause", NameOrNull(finding.cause)},
                                     {"next", NextAction(finding)}});

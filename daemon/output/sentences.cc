@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
+#include "daemon/output/cause_evidence.h"
 #include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
@@ -108,7 +109,10 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
   if (kind == "slow_gpu") {
     if (first.name == "stage_time")
       return ranks + " computes " + excess + " slower than other stages with as much work";
-    if (first.name == "own_compute_time") return ranks + " computes " + excess + " slower than it otherwise does";
+    if (first.name == "own_compute_time") {
+      return absl::StrCat(ranks, one ? " computes " : " compute up to ", excess, " slower than ",
+                          one ? "it otherwise does" : "they otherwise do");
+    }
     return absl::StrCat(ranks, one ? " computes " : " compute up to ", excess, " slower than ", one ? "its " : "their ",
                         timeline.mesh.size(kPp) > 1 ? "stage" : "peers");
   }
@@ -135,6 +139,7 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
 }
 
 std::string MeasurementLine(const Report& report, const Finding& finding, const Measurement& measured) {
+  if (std::optional<std::string> line = CounterLine(measured)) return *std::move(line);
   if (measured.name == "thread_blocks" && measured.peers) {
     return std::abs(measured.ratio() - 1) < kThresholds.same_blocks_share
                ? "it launches as many thread blocks as they do"
@@ -184,6 +189,8 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
         "to "
         "time."}},
       {"no_stacks", {"Python stacks", "The slow host's code was not checked: there are no Python stacks of $ranks."}},
+      // Counters explain findings and reveal none, so an all-clear does not depend on them.
+      {"unread_counters", {"", "These could not be read, so no cause rests on them: $detail."}},
       {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},
       {"no_timed_links", {"links", "Links were not checked: no large operation could be timed on all its ranks."}},
       {"one_communicator", {"links", "Links were not checked: there is only one communicator with large transfers."}},
@@ -198,12 +205,13 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
   auto [subject, sentence] = wordings.contains(gap.kind)
                                  ? wordings.at(gap.kind)
                                  : std::pair(Words(gap.kind), Sentence("not checked: " + Words(gap.kind)));
-  return {subject, absl::StrReplaceAll(sentence, {{"$ranks", Numbers(gap.ranks)}})};
+  return {subject, absl::StrReplaceAll(sentence, {{"$ranks", Numbers(gap.ranks)}, {"$detail", gap.detail}})};
 }
 
 std::string NotCheckedClause(const Report& report) {
   std::vector<std::string> subjects;
   for (const Warning& gap : report.not_checked) subjects.push_back(NotChecked(gap).first);
+  std::erase(subjects, "");
   return subjects.empty() ? "" : " (not checked: " + absl::StrJoin(subjects, ", ") + ")";
 }
 
@@ -338,7 +346,7 @@ std::string FindingSummary(const Timeline& timeline, const Finding& finding) {
          (finding.saving_known && finding.saving >= kThresholds.min_stated_saving ? saving : "");
 }
 
-std::vector<std::string> EvidenceLines(const Report& report, const Finding& finding) {
+std::vector<std::string> EvidenceLines(const Timeline& timeline, const Report& report, const Finding& finding) {
   std::vector<std::string> lines;
   for (const Measurement& measured : finding.evidence) lines.push_back(MeasurementLine(report, finding, measured));
   const Wordings causes = {
@@ -347,45 +355,10 @@ std::vector<std::string> EvidenceLines(const Report& report, const Finding& find
       {"data_dependent_kernels",
        "the extra time is in kernels that depend on their data, such as lookups or attention; its other kernels are as "
        "fast as its peers'"}};
-  if (causes.contains(finding.cause)) lines.push_back(causes.at(finding.cause));
+  const bool in_counters = !finding.evidence.empty() && CounterLine(finding.evidence.back());
+  if (causes.contains(finding.cause) && !in_counters) lines.push_back(causes.at(finding.cause));
+  std::ranges::move(GpuLines(timeline, finding), std::back_inserter(lines));
   return lines;
-}
-
-std::string NextAction(const Finding& finding) {
-  const Wordings by_cause = {
-      {"shared_gpu", "Give all ranks the same CUDA_MPS_ACTIVE_THREAD_PERCENTAGE."},
-      {"other_gpu_model", "Run the job on GPUs of one model, or give this one less work."},
-      {"expert_routing",
-       "Look at the router's balance: its auxiliary loss, its capacity factor, and where the busiest experts are "
-       "placed."},
-      {"data_dependent_kernels", "Look at how embedding tables or packed sequences are shared out among the ranks."},
-      {"timing_events", "Unset TORCH_NCCL_ENABLE_TIMING or CUDA_DEVICE_MAX_CONNECTIONS."}};
-  const Wordings for_no_rank = {
-      {"slow_host",
-       "Look for what each process does now and then, such as garbage collection, and make all ranks do it in the same "
-       "step."},
-      {"slow_gpu",
-       "Look for power or thermal throttling on all these GPUs, or for samples whose cost differs at the same size."},
-      {"data_imbalance",
-       "Pack sequences or group them by length, so that all ranks get batches of one cost and of few shapes."}};
-  const Wordings by_kind = {
-      {"slow_host", finding.steps.empty()
-                        ? "Look at its CPU: data loading, logging or a busy core."
-                        : "Look at what its process does in those steps: data loading, garbage collection or logging."},
-      {"slow_gpu",
-       "Look at its GPU's clocks, temperature and other processes with nvidia-smi, and replace the node if it stays "
-       "slow."},
-      {"data_imbalance", "Look at how samples are shared out among the ranks."},
-      {"stage_imbalance", "Move layers from this stage to the others."},
-      {"slow_link",
-       finding.ranks.global.size() > 1
-           ? "Test these ranks' links in pairs with nccl-tests, since the capture does not show which is slow."
-           : "Look at its NIC, cable and switch port, and test it with nccl-tests."},
-      {"lost_overlap",
-       "Look for timing events under CUDA_DEVICE_MAX_CONNECTIONS=1, or an early wait() on a collective."}};
-  const std::string general = WordingOr(by_kind, finding.kind, "Look at these ranks in the exported timeline.");
-  return WordingOr(by_cause, finding.cause,
-                   finding.ranks.global.empty() ? WordingOr(for_no_rank, finding.kind, general) : general);
 }
 
 std::vector<std::string> InterludeSentences(const Report& report) {
@@ -404,12 +377,16 @@ std::vector<std::string> InterludeSentences(const Report& report) {
 }
 
 std::vector<std::string> WarningSentences(const Timeline& timeline, const Report& report) {
-  const Wordings wordings = {{"incomplete_ranks", "Lost records or steps leave $ranks unchecked."}};
+  const Wordings wordings = {
+      {"incomplete_ranks", "Lost records or steps leave $ranks unchecked."},
+      {"shared_gpu", "Processes outside the job use the GPUs of $ranks, for up to $detail of the time."},
+      {"hardware_event", "Host $detail. It concerns $ranks."},
+      {"more_hardware_events", "Further hardware events: $detail. `ndtrace-cli health` lists them by host."}};
   std::vector<std::string> sentences = timeline.warnings;
   for (const Warning& warning : report.warnings) {
     const std::string general = Sentence(Words(warning.kind) + (warning.ranks.global.empty() ? "" : " on $ranks"));
-    sentences.push_back(
-        absl::StrReplaceAll(WordingOr(wordings, warning.kind, general), {{"$ranks", Numbers(warning.ranks)}}));
+    sentences.push_back(absl::StrReplaceAll(WordingOr(wordings, warning.kind, general),
+                                            {{"$ranks", Numbers(warning.ranks)}, {"$detail", warning.detail}}));
   }
   return sentences;
 }

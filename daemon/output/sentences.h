@@ -15,9 +15,7 @@ namespace ndtrace {
 std::vector<std::string> VerdictSentences(const Timeline& timeline, const Report& report);
 
 std::string FindingSummary(const Timeline& timeline, const Finding& finding);
-std::vector<std::string> EvidenceLines(const Report& report, const Finding& finding);
-// What the user should do about it.
-std::string NextAction(const Finding& finding);
+std::vector<std::string> EvidenceLines(const Timeline& timeline, const Report& report, const Finding& finding);
 
 std::string CopiesSentence(const Report& report);
 // One for each kind of interlude, and one for the steps that are left out because of them.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "daemon/output/next_action.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
 #include "daemon/output/stacks_render.h"
@@ -67,8 +68,9 @@ std::string Opening(const Timeline& timeline, const Report& report) {
   if (!report.findings.empty()) text += "\nFindings\n";
   for (const Finding& finding : report.findings) {
     text += Bullet("  ", std::string(finding.kind) + ": " + FindingSummary(timeline, finding));
-    for (const std::string& line : EvidenceLines(report, finding)) text += Bullet("    - ", line);
+    for (const std::string& line : EvidenceLines(timeline, report, finding)) text += Bullet("    - ", line);
     text += StackText(finding.stack, "        ");
+    if (!finding.cause.empty()) text += Bullet("    Cause: ", std::string(finding.cause));
     text += Bullet("    Next: ", NextAction(finding));
   }
   text += Section("Warnings", WarningSentences(timeline, report)) + Section("Not checked", NotCheckedSentences(report));

@@ -123,6 +123,8 @@ void AddMonitoringOptions(CLI::App& app, DaemonFlags& flags) {
       ->envname("NDTRACE_METRICS_LISTEN");
   AddDuration(app, "--stall-after", flags.node.least_stall_ns,
               "The shortest silence of a job that can be a stall (default 20s)", "give at least 2s", kLeastHangNs);
+  app.add_option("--sysfs", flags.health.sysfs, "Where the host's sysfs is, for its ports and cgroups (default /sys)")
+      ->check(CLI::ExistingDirectory);
   AutomaticOptions& automatic = flags.node.automatic;
   CLI::Option* enabled =
       AddParsed(app, "--auto-capture", automatic.threshold, ParseThreshold,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/unix_socket.h"
+#include "daemon/node/health/readings.h"
 #include "daemon/node/worker.h"
 #include "daemon/rpc/metrics_server.h"
 #include "daemon/rpc/server.h"
@@ -11,6 +12,7 @@ struct DaemonFlags {
   std::string runtime_dir = kDefaultRuntimeDir;
   std::string state_dir = "/var/lib/ndtrace";
   NodeOptions node;
+  HealthSources health;
   ServerOptions server;
   uint64_t digest_memory_mib = kDefaultWorkerMemoryMib;
   std::optional<HostPort> metrics = HostPort{"127.0.0.1", kDefaultMetricsPort};

@@ -63,6 +63,7 @@ absl::Status Serve(DaemonFlags flags) {
   UseWorkerProcesses(flags.digest_memory_mib, flags.node);
   Node node(flags.node);
   node.Restore();
+  node.health.Start(flags.health);
   const std::unique_ptr<MetricsServer> metrics = StartMetrics(flags.metrics, node);
   const std::unique_ptr<ProbeService> probes = StartProbes(flags.server.peers);
   flags.server.runtime_dir = flags.runtime_dir;
@@ -95,6 +96,7 @@ std::optional<int> RunIfPrivateDaemon(int argc, char** argv) {
   options.log = [](const std::string& line) { PrintMessage("ndtrace-cli", line); };
   UseWorkerProcesses(kDefaultWorkerMemoryMib, options);
   Node node(options);
+  node.health.Start({});
   absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(node, {.runtime_dir = argv[2]});
   ReplyToCli(server.ok() ? kPrivateDaemonReady : std::string(server.status().message()));
   if (!server.ok()) return 1;
@@ -102,6 +104,7 @@ std::optional<int> RunIfPrivateDaemon(int argc, char** argv) {
 
   const bool recorded = node.recordings.Stop({.admin = true}, {}, node.jobs.now()).ok();
   node.stalls.SaveSnapshotInPart();
+  node.health.SaveCounters(/*all=*/true);
   server->reset();
   ReplyToCli(recorded ? kPrivateDaemonRecorded : "");
   // The files are in place already, so this only makes their digests. Readers make any that are missing.
@@ -123,4 +126,9 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace ndtrace
 
-int main(int argc, char** argv) { return ndtrace::Main(argc, argv); }
+int main(int argc, char** argv) {
+  const int exit_code = ndtrace::Main(argc, argv);
+  if (!ndtrace::ReaderThread::AnyRunning()) return exit_code;
+  std::fflush(nullptr);
+  _exit(exit_code);
+}

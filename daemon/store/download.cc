@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "base/status.h"
 #include "base/system.h"
+#include "daemon/store/counters.h"
 
 namespace ndtrace {
 namespace {
@@ -118,6 +119,7 @@ absl::Status Download::BeginPart(Transfer& transfer, const pb::PartHead& head) {
 absl::Status Download::BeginFile(Transfer& transfer, const pb::FileHead& head) {
   transfer.target = head.has_segment() ? SegmentPath(transfer.part, head.instance(), head.segment())
                                        : DigestPath(transfer.part, head.instance());
+  if (head.counters()) transfer.target = CountersPath(transfer.part);
   transfer.temporary = absl::StrCat(transfer.target.string(), ".", getpid(), ".tmp");
   transfer.left = head.bytes();
   transfer.file.open(transfer.temporary, std::ios::binary);

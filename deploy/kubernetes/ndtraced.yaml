@@ -54,12 +54,16 @@ spec:
             - --metrics-listen=$(POD_IP)
             - --peers=peers.ndtrace.svc
             - --certificates=/etc/ndtrace/certificates
+            - --sysfs=/host/sys
             - --peer-admins  # Whoever may exec into one of these pods sees every job.
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # NVIDIA's container runtime then adds NVML and the devices, without taking a GPU from the jobs.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports:
             - {name: peer, containerPort: 7437, protocol: TCP}
             - {name: clock, containerPort: 7437, protocol: UDP}
@@ -87,6 +91,7 @@ spec:
             - {name: state, mountPath: /var/lib/ndtrace}
             - {name: certificates, mountPath: /etc/ndtrace/certificates, readOnly: true}
             - {name: captures, mountPath: /tmp}
+            - {name: sysfs, mountPath: /host/sys, readOnly: true}
       volumes:
         - name: runtime
           hostPath: {path: /run/ndtrace, type: DirectoryOrCreate}
@@ -96,6 +101,9 @@ spec:
           secret: {secretName: ndtrace-certificates, defaultMode: 0400}
         - name: captures
           emptyDir: {}
+        # A pod's own shows only its own network interfaces.
+        - name: sysfs
+          hostPath: {path: /sys, type: Directory}
 ---
 # Metrics show every job's name and pace, so only the namespace `monitoring` may read them.
 apiVersion: networking.k8s.io/v1

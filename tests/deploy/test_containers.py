@@ -45,7 +45,7 @@ def test_the_image_as_daemon_and_as_job(boot, packages):
     run = [*podman, "run", "--rm", "--pull=never", "--cgroups=disabled", "--network=none", "--ulimit=host"]
 
     machine.sh('"$1" certificates node', ROOT / "deploy/make-certificates.sh")
-    folders = {name: scratch / name for name in ("state", "captures", "shm", "ndtrace-agent")}
+    folders = {name: scratch / name for name in ("state", "captures", "shm", "sysfs", "ndtrace-agent")}
     folders |= {"runtime": scratch / "run", "ndtrace-socket": scratch / "run/agent"}
     folders |= {"certificates": machine.folder / "certificates/node"}
     fields = {"spec.nodeName": "gpu17", "status.podIP": "127.0.0.1"}

@@ -12,6 +12,7 @@ from harness.product import BUILD, CLI, ROOT, Capture
 pytestmark = pytest.mark.skipif(not (BUILD / "bin/ndtrace-sql").exists(), reason="the build has no DuckDB")
 
 TABLES = ("ranks", "steps", "phases", "operations", "kernels")
+ALL_TABLES = (*TABLES, "ranges", "stacks", "counters")  # These may be empty.
 JOB = {"pp": 2, "dp": 2, "tp": 2, "ranks_per_host": 4, "segments": True, "clock_offset_ns": 50_000_000}
 
 
@@ -72,7 +73,9 @@ def test_names_stay_text(product):
     capture = record(product, f"kernel 0x{kernel.hex()} 5 7", env={"NDTRACE_JOB": name})
     folder = product.new_path("it's a [folder]*")
     export(product, capture, folder)
-    assert len([path for path in folder.rglob("*.parquet") if len(path.relative_to(folder).parts) == 4]) == len(TABLES)
+    assert len([path for path in folder.rglob("*.parquet") if len(path.relative_to(folder).parts) == 4]) == len(
+        ALL_TABLES
+    )
     for path in capture.path, folder:
         assert rows(product, path, "SELECT job_name, name FROM ranks, kernels") == [
             ("../a'b=%/\\x1b[2J", "k'\"\\x1b[2J\\xff")

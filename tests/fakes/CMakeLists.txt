@@ -24,6 +24,10 @@ if(NDTRACE_SANITIZER)
   target_compile_options(fake_drift PRIVATE -fno-sanitize=all -fno-threadsafe-statics)
   target_compile_options(fake_host PRIVATE -fno-sanitize=all -fno-threadsafe-statics)
 endif()
+# In a folder of its own, so that only the daemons that ask for it find it.
+fake_library(nvml 1 ext::nvml_header)
+set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml
+                                           LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/nvml)
 fake_library(profiler 1 fake_cupti)
 foreach(interface 3 4 5)
   add_library(nccl-profiler-v${interface} MODULE site_plugin.cc)
@@ -49,7 +53,7 @@ target_link_libraries(fake_late_job PRIVATE fake_cuda)
 target_link_options(fake_late_job PRIVATE LINKER:--enable-new-dtags)
 set_target_properties(fake_late_job PROPERTIES BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/late)
 
-add_dependencies(fake_job fake_static_job fake_late_job job fake_cupti fake_drift fake_host fake_profiler ${site_plugins})
+add_dependencies(fake_job fake_static_job fake_late_job job fake_cupti fake_drift fake_host fake_nvml fake_profiler ${site_plugins})
 
 # The agent and the fake CUPTI once more, in cupti12/, from the headers of CUDA 12 that tests/run.sh installs.
 file(GLOB cupti12_roots ${NDTRACE_DEPS}/cupti12/targets/*)

@@ -20,6 +20,7 @@
 //   device N                         for this thread; each GPU has its own communicators
 //   gpu N COMMAND                    on a new thread of that GPU, as XLA has one for each
 //   tolist FILE                      a copy that blocks its thread until the file exists
+//   spin MICROSECONDS                takes this much of its thread's CPU time
 //   load PATH                        loads a library, for all to see
 //   call FUNCTION                    one that such a library has; answers the text that it returns
 //   cupti                            answers "absent", "untouched", "idle" or "in-use"
@@ -150,6 +151,15 @@ void Background(Words& words) {
   }).detach();
 }
 
+void Spin(Words& words) {
+  const auto cpu_ns = [] {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+  };
+  for (const int64_t until_ns = cpu_ns() + NextDurationNs(words); cpu_ns() < until_ns;) continue;
+}
+
 void Autograd(Words& words) {
   std::thread([&] {
     pthread_setname_np(pthread_self(), "pt_autograd_0");
@@ -232,6 +242,7 @@ void Execute(const std::string& command) {
       {"threads", Threads},
       {"background", Background},
       {"autograd", Autograd},
+      {"spin", Spin},
       {"fork", Fork},
       {"load", [](Words& w) { answer = dlopen(Rest(w).c_str(), RTLD_NOW | RTLD_GLOBAL) != nullptr ? "" : dlerror(); }},
       {"call", CallFunction},

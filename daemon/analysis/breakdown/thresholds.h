@@ -73,6 +73,22 @@ struct Thresholds {
   double whole_job_share = 0.5;             // Stages differ in what they can overlap, so half the ranks stand for all.
   double negligible_backward_share = 0.05;  // Of a backward pass. Such a rest, often the embedding's, hides nothing.
 
+  // Causes. Whatever can be held against the lost time must account for `most_of_excess` of it.
+  double sample_reach_ns = 1e9;         // GPUs and ports are read once a second.
+  double min_sampled_share = 0.5;       // Of the steps' time. Samples of less may have missed the fault.
+  double most_of_steps = 0.5;           // A process that is on the GPU for less of their time cannot slow them all.
+  double min_other_utilization = 0.05;  // Monitoring tools and idle contexts use less.
+  double min_clock_deficit = 0.03;      // Healthy GPUs at their power limit differ by this much.
+  double min_throttled_share = 0.2;     // The driver turns a slowdown on and off, so samples see it only at times.
+  double min_errors = 100;              // A few corrected errors cost no time that could be measured,
+  double errors_over_peers = 10;        // and some links always have a few.
+  double host_counter_ratio = 2;        // A host that works longer also waits for a core somewhat longer.
+  double major_fault_ns = 1e5;          // What a fast disk takes.
+  double min_remote_numa_share = 0.75;  // Threads that are not pinned are on the wrong node half of the time.
+  double max_remote_numa_ratio = 1.5;   // Remote memory makes launches no slower than this.
+  double slow_rate_share = 0.75;        // A link that loses lanes or a generation loses half its rate.
+  double busy_port_share = 0.1;         // Of the busiest port's bytes. Ports for storage and management send less.
+
   double min_explained_share = 0.05;  // The verdict explains copies, reductions and a CPU optimizer from this cost on.
   double min_offloaded_bytes = 1 << 20;  // Less than this in a step is losses and token ids, not an optimizer's state.
   double outliers_share = 0.02;          // An all-clear mentions outlier steps that cost this much,

@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
+#include "daemon/analysis/hang/hardware_events.h"
 #include "daemon/analysis/hang/wait_graph.h"
 #include "daemon/timeline/job/warnings.h"
 #include "proto/records.h"
@@ -98,8 +99,9 @@ class HangDiagnosis {
     HangRoot root{job_.ranks[node], job_.hosts[node]->host(), process.gpu(), process.pid()};
     if (call) root.operation = OperationOf(*call);
     if (GpuOf(node) == Gpu::STUCK) root.kernel = Demangle(process.device().kernel());
+    const std::string gpu = IdentifyGpu(*job_.hosts[node], root);
     const std::string summary = absl::StrCat("Rank ", root.rank, " (host ", root.host, ", pid ", root.pid,
-                                             root.gpu.empty() ? "" : ", ", root.gpu, ") ", what, ".");
+                                             gpu.empty() ? "" : ", ", gpu, ") ", what, ".");
     hang_.findings.push_back({cause, {root.rank}, {}, summary, {root}});
   }
 

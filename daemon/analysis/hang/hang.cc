@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/diagnosis.h"
+#include "daemon/analysis/hang/hardware_events.h"
 #include "daemon/analysis/hang/kernel_waits.h"
 #include "daemon/timeline/job/warnings.h"
 #include "proto/records.h"
@@ -130,6 +131,7 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
     DiagnoseHang(job, first, std::ranges::any_of(first, early), hang);
     SetStateAndSummary(job, hang, all_ended);
     AddThreads(job, hang);
+    AddHardwareEvents(job, hang);
   }
   return hang;
 }

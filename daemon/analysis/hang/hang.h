@@ -38,6 +38,17 @@ struct HangRoot {
   std::optional<HangOperation> operation;
   std::string kernel;
   std::vector<FoldedThread> threads;  // Its main thread, and then the Python threads that only roots have the like of.
+  std::optional<uint32_t> gpu_index;  // As nvidia-smi numbers it.
+  std::string pci_address;
+  std::optional<uint32_t> xid;  // The first of Hang::events on its GPU.
+};
+
+// A hardware event at about the time at which the job fell silent.
+struct HangEvent {
+  std::string host;
+  pb::HardwareEvent event;
+  int64_t after_last_operation_ns = 0;
+  std::vector<GlobalRank> ranks;  // Of that GPU, or for a port of that host.
 };
 
 struct HangFinding {
@@ -59,6 +70,7 @@ struct Hang {
   std::vector<HangFinding> findings;
   std::vector<GlobalRank> victims;
   std::vector<FoldedThread> other_threads;  // The main threads of the ranks that are no roots, if the job is silent.
+  std::vector<HangEvent> events;
 
   std::vector<GlobalRank> missing_ranks;
   std::vector<std::pair<std::string, std::string>> failed_hosts;  // With their problems.

@@ -127,6 +127,13 @@ void ProcessData::NoteCommunicators() {
   if (!ledger_.gpus().empty()) widest_.reset();
 }
 
+std::set<uint32_t> ProcessData::LaunchingThreads() const {
+  const absl::MutexLock lock(&mutex_);
+  std::set<uint32_t> ids;
+  for (const auto& [id, name] : definitions_.threads()) ids.insert(id);
+  return ids;
+}
+
 void ProcessData::CloseSegmentIfIdle() {
   if (!write_mutex_.TryLock()) return;
   if (spool_) spool_->CloseSegment();

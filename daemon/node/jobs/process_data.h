@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -77,6 +78,8 @@ class ProcessData {
   // all its records, the state of the GPU. It never waits for the disk.
   void AddToSnapshot(size_t max_operations, bool flushed, pb::ProcessSnapshot& snapshot) const
       ABSL_LOCKS_EXCLUDED(mutex_);
+  // The threads that have launched work in any recording, by their ids in the process's pid namespace.
+  std::set<uint32_t> LaunchingThreads() const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   absl::StatusOr<Appended> UpdateMemory(const pb::Batch& batch, bool repeated, bool recorded, bool first, HostTime now)

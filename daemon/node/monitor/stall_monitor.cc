@@ -100,7 +100,8 @@ bool PrefersEvidence(const JobState& job) {
 // This host's share of what the hang analysis needs, or the job's saved evidence if that says more. If the job is being
 // recorded and has been silent for `flush_after_ns`, this first waits for its agents to force a flush of CUPTI.
 // The job must not be locked.
-pb::JobSnapshot SnapshotJob(const JobTable& jobs, Job& job, int64_t flush_after_ns, bool with_stacks = true) {
+pb::JobSnapshot SnapshotJob(const JobTable& jobs, const HealthMonitor& health, Job& job, int64_t flush_after_ns,
+                            bool with_stacks = true) {
   pb::JobSnapshot snapshot;
   snapshot.set_name(job.id().name);
   snapshot.set_uid(job.id().uid);
@@ -133,6 +134,7 @@ pb::JobSnapshot SnapshotJob(const JobTable& jobs, Job& job, int64_t flush_after_
     if (gpus.busy.contains(process.instance)) result.mutable_device()->set_state(pb::GpuSnapshot::BUSY);
     result.mutable_device()->set_withheld(gpus.asked_to_flush.contains(process.instance) && !flushed);
   }
+  health.AddToSnapshot(job, host);
   return snapshot;
 }
 
@@ -167,7 +169,7 @@ void SetEvidence(pb::JobSnapshot snapshot, StallState& stall) {
 absl::StatusOr<pb::JobSnapshot> StallMonitor::Snapshot(const Caller& caller, const pb::JobSelector& selector) const {
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, SelectJob(jobs_, caller, selector));
   const int64_t step_ns = LockedJob(*job)->StepNs();
-  return SnapshotJob(jobs_, *job, std::max(kLeastHangNs, 2 * step_ns));
+  return SnapshotJob(jobs_, health_, *job, std::max(kLeastHangNs, 2 * step_ns));
 }
 
 std::vector<pb::JobSelector> StallMonitor::FindSilentJobs() const {
@@ -205,7 +207,7 @@ absl::Status StallMonitor::ApplyVerdict(const Caller& caller, const pb::PeerVerd
     if (!keeps_evidence) stall.evidence.reset();
     if (!stall.stalled || keeps_evidence) return absl::OkStatus();
   }
-  pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, kLeastHangNs);
+  pb::JobSnapshot snapshot = SnapshotJob(jobs_, health_, *job, kLeastHangNs);
   const LockedJob locked(*job);
   if (locked->stall.last_operation_at == silent_since) SetEvidence(std::move(snapshot), locked->stall);
   return absl::OkStatus();
@@ -216,7 +218,7 @@ void StallMonitor::SaveEvidence() {
   std::map<std::string, std::shared_ptr<const pb::JobSnapshot>> kept;
   for (const auto& job : jobs_.List()) {
     if (NoteNewCrash(*LockedJob(*job))) {
-      pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, kMaxTime);
+      pb::JobSnapshot snapshot = SnapshotJob(jobs_, health_, *job, kMaxTime);
       SetEvidence(std::move(snapshot), LockedJob(*job)->stall);
     }
     const LockedJob locked(*job);
@@ -267,7 +269,7 @@ void StallMonitor::SaveSnapshotInPart() const {
       if (locked->stall.last_operation_at) flush_after_ns = StallThresholdNs(jobs_.options(), *locked);
     }
     if (!folder) continue;
-    const pb::JobSnapshot snapshot = SnapshotJob(jobs_, *job, flush_after_ns, /*with_stacks=*/silent);
+    const pb::JobSnapshot snapshot = SnapshotJob(jobs_, health_, *job, flush_after_ns, /*with_stacks=*/silent);
     const absl::MutexLock writing(&folder->manifest_mutex);
     // A disk that refuses this refuses the manifest too, which is reported.
     if (!folder->discarded) WriteSnapshot(folder->path, snapshot).IgnoreError();

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "daemon/node/health/health_monitor.h"
 #include "daemon/node/jobs/queries.h"
 #include "daemon/node/recording/disk_budget.h"
 
@@ -11,7 +12,8 @@ namespace ndtrace {
 // `hang`. Its const methods are thread-safe, and the others are for one thread at a time.
 class StallMonitor {
  public:
-  StallMonitor(JobTable& jobs, const DiskBudget& budget) : jobs_(jobs), budget_(budget) {}
+  StallMonitor(JobTable& jobs, const HealthMonitor& health, const DiskBudget& budget)
+      : jobs_(jobs), health_(health), budget_(budget) {}
 
   absl::StatusOr<pb::JobSnapshot> Snapshot(const Caller& caller, const pb::JobSelector& selector) const;
   // The jobs that are due to be checked for a hang, on all their hosts. Call it several times a second.
@@ -27,6 +29,7 @@ class StallMonitor {
 
  private:
   JobTable& jobs_;
+  const HealthMonitor& health_;
   const DiskBudget& budget_;
   std::set<std::string> saved_;  // The folders in kLedgersFolder.
 };

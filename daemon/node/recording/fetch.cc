@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/node/recording/files.h"
+#include "daemon/store/counters.h"
 
 namespace ndtrace {
 namespace {
@@ -109,6 +110,10 @@ absl::StatusOr<PartFiles> PrepareFetch(const JobTable& jobs, const Caller& calle
     result.head.set_digest_problem(status.message().empty() ? "no reason given" : absl::StrCat(status.message()));
   }
   NDT_RETURN_IF_ERROR(ListFiles(part, request, result));
+  if (std::error_code error; request.counters() && std::filesystem::exists(CountersPath(folder->path), error)) {
+    result.files.push_back({{}, CountersPath(folder->path)});
+    result.files.back().head.set_counters(true);
+  }
   if (const LockedJob locked(*job); Recording* recording = locked->FindRecording(*folder)) {
     recording->fetched_at = jobs.now();
     recording->disk_bytes_exact = false;

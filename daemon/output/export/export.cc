@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/output/export/counter_tracks.h"
 #include "daemon/output/export/rank_exporter.h"
 #include "daemon/output/export/view.h"
 
@@ -72,7 +73,7 @@ void NoteOmissions(const Timeline& timeline, const Scope& requested, const Scope
     result.left_out.emplace_back(kind);
     omissions.push_back(std::move(words));
   };
-  if (!scope.host) omit("launches", "launches, API calls and host ranges");
+  if (!scope.host) omit("launches", "launches, API calls, host ranges and counters");
   if (!scope.kernels) omit("kernels", "compute kernels, copies and memsets");
   if (scope.steps != requested.steps) omit("steps", "all but steps " + BriefList(result.steps));
   if (scope.ranks != requested.ranks) {
@@ -154,6 +155,7 @@ absl::StatusOr<double> WriteRanks(ExportContext& context, const ExportOptions& o
       RankExporter exporter(context, entry.index, data, group);
       if (options.view != kNoAxis) exporter.WriteOverview(overview, entry.short_name, options.view);
       NDT_RETURN_IF_ERROR(exporter.WriteTracks());
+      WriteCounterTracks(context, context.timeline.ranks[entry.index], data, group);
       if (context.writer.full()) return (done + 0.5) / count;
       ++done;
     }

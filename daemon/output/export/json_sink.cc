@@ -67,6 +67,16 @@ class JsonSink final : public Sink {
     for (size_t i = 0; i < slice.child_count; ++i) Add(lane, slice.children[i]);
   }
 
+  void AddCounter(uint32_t /*number*/, const TrackGroup& group, std::string_view name,
+                  std::span<const CounterPoint> points) override {
+    const std::string quoted = JsonString(name);
+    for (const CounterPoint& point : points) {
+      BeginEvent();
+      Put(R"({"ph":"C","name":)", quoted, R"(,"pid":)", group.order, R"(,"ts":)", Time{point.time_ns},
+          R"(,"args":{"value":)", point.value, "}}");
+    }
+  }
+
   void Finish() override { Put("\n]}\n"); }
 
  private:

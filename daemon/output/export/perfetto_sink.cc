@@ -17,10 +17,17 @@ namespace wire {
 enum Trace { kPacket = 1 };
 enum Packet { kTimestamp = 8, kSequence = 10, kEvent = 11, kInterned = 12, kFlags = 13, kDescriptor = 60 };
 enum Flags { kStateCleared = 1, kNeedsState = 2 };
-enum Descriptor { kUuid = 1, kTrackName = 2, kParent = 5, kChildOrdering = 11, kSiblingRank = 12 };
+enum Descriptor {
+  kUuid = 1,
+  kTrackName = 2,
+  kParent = 5,
+  kCounterDescriptor = 8,
+  kChildOrdering = 11,
+  kSiblingRank = 12
+};
 enum Ordering { kExplicit = 3 };
-enum Event { kCategory = 3, kAnnotation = 4, kType = 9, kName = 10, kTrack = 11, kFlow = 47 };
-enum Type { kBegin = 1, kEnd = 2, kInstant = 3 };
+enum Event { kCategory = 3, kAnnotation = 4, kType = 9, kName = 10, kTrack = 11, kCounterValue = 44, kFlow = 47 };
+enum Type { kBegin = 1, kEnd = 2, kInstant = 3, kCounter = 4 };
 enum Annotation { kKey = 1, kBool = 2, kInt = 4, kDouble = 5, kEntry = 11, kElement = 12, kText = 17 };
 enum Interned { kCategories = 1, kNames = 2, kKeys = 3, kTexts = 29 };
 enum Entry { kIid = 1, kEntryText = 2 };
@@ -31,6 +38,8 @@ constexpr size_t kPacketBound = 128;
 constexpr size_t kArgumentBound = 24;
 constexpr size_t kOperationBound = 10 * kArgumentBound;
 constexpr size_t kFlowBound = 10;
+
+constexpr int kCountersRank = 100;  // After every Lane::track_order.
 
 // With protozero in its place, an export takes a quarter longer.
 class ProtoCursor {
@@ -140,6 +149,28 @@ class PerfettoSink final : public Sink {
     if (!instant) Event(lane, slice.start_ns + slice.duration_ns, wire::kEnd, bound, arrive);
   }
 
+  // A group's counters lie in one track below its others, which the UI shows folded.
+  void AddCounter(uint32_t number, const TrackGroup& group, std::string_view name,
+                  std::span<const CounterPoint> points) override {
+    const uint64_t parent = uint64_t{2} << 32 | group.order, uuid = uint64_t{3} << 32 | number;
+    const auto define = [&](uint64_t own, uint64_t above, std::string_view text) {
+      Packet(text.size(), 0, [&](ProtoCursor& out) {
+        out.Message(wire::kDescriptor, [&] {
+          out.Number(wire::kUuid, own);
+          out.Text(wire::kTrackName, text);
+          out.Number(wire::kParent, above);
+          own == uuid ? out.Message(wire::kCounterDescriptor, [] {}) : out.Number(wire::kSiblingRank, kCountersRank);
+        });
+      });
+    };
+    if (std::exchange(counters_parent_, parent) != parent) define(parent, GroupUuid(group), "counters");
+    define(uuid, parent, name);
+    for (const CounterPoint& point : points) {
+      Event(uuid, point.time_ns, wire::kCounter, 0,
+            [&](ProtoCursor& out) { out.Fixed64(wire::kCounterValue, std::bit_cast<uint64_t>(point.value)); });
+    }
+  }
+
   void Finish() override {}
 
  private:
@@ -177,7 +208,7 @@ class PerfettoSink final : public Sink {
     });
   }
 
-  void Event(uint32_t lane, int64_t time_ns, wire::Type type, size_t bound, auto fill) {
+  void Event(uint64_t lane, int64_t time_ns, wire::Type type, size_t bound, auto fill) {
     Packet(bound, type == wire::kEnd ? 0 : wire::kNeedsState, [&](ProtoCursor& out) {
       out.Number(wire::kTimestamp, time_ns);
       out.Message(wire::kEvent, [&] {
@@ -239,6 +270,7 @@ class PerfettoSink final : public Sink {
   }
 
   TraceFile& file_;
+  uint64_t counters_parent_ = 0;
   Table keys_;
   Table texts_;
   std::array<std::pair<const char*, uint32_t>, 256> recent_keys_{};

@@ -11,7 +11,7 @@
 namespace ndtrace {
 
 struct Scope {
-  bool host = true;                 // Launches, API calls and host ranges.
+  bool host = true;                 // Launches, API calls, host ranges and counters.
   bool kernels = true;              // Compute kernels, copies and memsets.
   std::vector<size_t> ranks;        // In Timeline::ranks, ascending.
   std::vector<int> steps;           // Ascending. Empty for all, and what lies outside them.

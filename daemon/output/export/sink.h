@@ -77,6 +77,12 @@ struct Slice {
   size_t child_count = 0;
 };
 
+// A counter has this value from this time on.
+struct CounterPoint {
+  int64_t time_ns;
+  double value;  // Finite.
+};
+
 // All text that a sink is given is printable. Ids count from 1, and each is defined before it is used.
 class Sink {
  public:
@@ -100,6 +106,9 @@ class Sink {
   virtual void DefineGroup(const TrackGroup& group) = 0;
   virtual void DefineLane(const Lane& lane) = 0;
   virtual void Add(uint32_t lane, const Slice& slice) = 0;
+  // `number` is unique in the trace, and from 1.
+  virtual void AddCounter(uint32_t number, const TrackGroup& group, std::string_view name,
+                          std::span<const CounterPoint> points) = 0;
   virtual void Finish() = 0;
 };
 

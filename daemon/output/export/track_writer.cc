@@ -50,6 +50,13 @@ void TrackWriter::AddSlice(Track& track, Slice slice) {
   AddToLane(track, track.lanes.Place(slice.start_ns, slice.start_ns + slice.duration_ns), slice);
 }
 
+void TrackWriter::AddCounter(TrackGroup& group, std::string_view name, std::vector<CounterPoint> points) {
+  if (points.empty() || full()) return;
+  if (!std::exchange(group.defined, true)) sink_.DefineGroup(group);
+  for (CounterPoint& point : points) point.time_ns = std::max<int64_t>(point.time_ns, origin_ns_) - origin_ns_;
+  sink_.AddCounter(++counters_, group, name, points);
+}
+
 void TrackWriter::AddToLane(Track& track, size_t lane, Slice slice) {
   times_.Add(slice.start_ns);
   times_.Add(slice.start_ns + slice.duration_ns);

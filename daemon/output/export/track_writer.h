@@ -65,6 +65,9 @@ class TrackWriter {
   // For slices of no duration, which may come in any order.
   void AddInstant(Track& track, const Slice& slice) { AddToLane(track, 0, slice); }
 
+  // Takes a whole counter track, on job time and with a printable name.
+  void AddCounter(TrackGroup& group, std::string_view name, std::vector<CounterPoint> points);
+
   uint64_t NewFlowId() { return ++flows_; }
 
   bool full() const { return file_.size() > max_bytes_ || !file_.status().ok(); }
@@ -81,6 +84,7 @@ class TrackWriter {
   absl::flat_hash_map<std::string, uint32_t> names_;
   absl::flat_hash_map<std::string, uint32_t> symbols_;
   uint32_t lanes_ = 0;
+  uint32_t counters_ = 0;
   uint64_t flows_ = 0;
   uint64_t slices_ = 0;
   TimeRange times_;

@@ -14,10 +14,11 @@ const alarmIf = (bad, text) => (bad ? element("span.alarm", {}, `! ${text}`) : t
 function verdictSection() {
   const { steps, what_if: whatIf, mesh } = report;
   const [headline, ...rest] = report.verdict;
-  const finding = ({ kind, summary, evidence, next }) => {
+  const finding = ({ kind, summary, evidence, cause, next }) => {
     const said = headline.toLowerCase().includes(summary.toLowerCase());
     const title = element("h3", {}, element("code", {}, `▲ ${kind}`), said ? "Evidence" : summary);
-    return element("div.finding", {}, title, bullets(evidence), element("p", {}, `Next: ${next}`));
+    const advice = `${cause ? `Cause: ${cause}. ` : ""}Next: ${next}`;
+    return element("div.finding", {}, title, bullets(evidence), element("p", {}, advice));
   };
   const kinds = Object.entries(steps.kinds);
   const times = ([kind, own]) => {

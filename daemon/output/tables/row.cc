@@ -167,6 +167,27 @@ absl::Status ReadStackRows(TableSource& source, size_t index, TakeRow take) {
   return absl::OkStatus();
 }
 
+absl::Status ReadCounterRows(TableSource& source, size_t index, TakeRow take) {
+  const Timeline& timeline = source.timeline;
+  const absl::StatusOr<std::vector<RankCounter>> counters = ReadCountersOfRank(timeline, timeline.ranks[index]);
+  if (!counters.ok()) {
+    source.Note(absl::StrFormat("The table counters lacks a host: %s.", counters.status().message()));
+    return absl::OkStatus();
+  }
+  const StepList& steps = timeline.step_bounds[index].steps;
+  for (const RankCounter& counter : *counters) {
+    for (size_t sample = 0; sample < counter.samples.size(); ++sample) {
+      const JobTime time = counter.samples[sample].time;
+      const auto step = std::ranges::upper_bound(steps, time, {}, &StepBounds::Step::end_ns);
+      TableRow row = {
+          .source = source, .index = index, .start_ns = time, .counter = &counter, .counter_sample = sample};
+      if (step != steps.end() && step->start_ns <= time) row.step = timeline.JobStepOf(index, step - steps.begin());
+      if (!take(row)) return absl::OkStatus();
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReadKernelRows(TableSource& source, size_t index, TakeRow take) {
   const Rank& rank = source.timeline.ranks[index];
   if (rank.files.segments.empty()) return absl::OkStatus();

@@ -11,6 +11,7 @@
 #include "daemon/analysis/breakdown/profile.h"
 #include "daemon/output/export/call_sites.h"
 #include "daemon/output/tables/source.h"
+#include "daemon/timeline/rank_counters.h"
 
 namespace ndtrace {
 
@@ -33,6 +34,9 @@ struct TableRow {
   std::optional<size_t> kernel;  // The span of a communication kernel.
   const Pass* pass = nullptr;
   size_t operation = 0;  // In Digest::operations.
+
+  const RankCounter* counter = nullptr;
+  size_t counter_sample = 0;
 
   const Work* work = nullptr;
   std::string_view kind;
@@ -58,6 +62,7 @@ absl::Status ReadPhaseRows(TableSource& source, size_t index, TakeRow take);
 absl::Status ReadOperationRows(TableSource& source, size_t index, TakeRow take);
 absl::Status ReadRangeRows(TableSource& source, size_t index, TakeRow take);
 absl::Status ReadStackRows(TableSource& source, size_t index, TakeRow take);
+absl::Status ReadCounterRows(TableSource& source, size_t index, TakeRow take);
 // It holds the rank's digest in memory, and only a few thousand of its kernels.
 absl::Status ReadKernelRows(TableSource& source, size_t index, TakeRow take);
 

@@ -193,6 +193,24 @@ ColumnList RangeColumns() {
           NDT_INTEGER_IF(row.projected != nullptr, "gpu_busy_ns", row.projected->busy_ns)};
 }
 
+// Of a running total since the sample before, unless it was reset.
+Cell CounterRise(const TableRow& row) {
+  if (!row.counter->cumulative || row.counter_sample == 0) return {};
+  const int64_t before = row.counter->samples[row.counter_sample - 1].value,
+                now = row.counter->samples[row.counter_sample].value;
+  return before >= 0 && now >= before ? Cell(now - before) : Cell();
+}
+
+ColumnList CounterColumns() {
+  return {NDT_INTEGER_IF(row.start_ns, "time_ns", *row.start_ns),
+          NDT_USERS_TEXT("name", row.counter->key.name),
+          NDT_INTEGER("value", row.counter->samples[row.counter_sample].value),
+          {"rise", TableColumn::kInteger, CounterRise},
+          NDT_INTEGER_IF(row.counter->key.thread != 0, "thread", row.counter->key.thread),
+          NDT_USERS_TEXT("gpu_uuid", row.counter->key.gpu),
+          NDT_USERS_TEXT("port", row.counter->key.port)};
+}
+
 }  // namespace
 
 const std::vector<Table>& Tables() {
@@ -212,6 +230,7 @@ const std::vector<Table>& Tables() {
                TimeColumns(),
                BreakdownColumns(),
                {NDT_TEXT_IF(row.step >= 0, "kind", StepKindName(row.timeline().steps[row.step].kind))}})},
+      {"counters", ReadCounterRows, Joined({StepColumns(), CounterColumns()})},
       {"ranks", ReadRankRow, RankColumns()}};
   return tables;
 }

@@ -13,6 +13,8 @@ nodeSelector: {}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 priorityClassName: ""
+# "nvidia" where that is not the default runtime. Without it the GPUs' counters cannot be read.
+runtimeClassName: ""
 resources:
   requests: {cpu: 100m, memory: 256Mi}
   limits: {cpu: "4", memory: 8Gi}

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "daemon/analysis/detectors/detector.h"
+#include "daemon/output/next_action.h"
 #include "daemon/output/sentences.h"
 #include "tests/support/simulated.h"
 

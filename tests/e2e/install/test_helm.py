@@ -34,6 +34,7 @@ def test_by_default_it_is_the_plain_manifest_of_this_version(product):
 def test_values_reach_the_pod_as_they_are(product):
     awkward = '--on-event=echo "a: b" # {{ c }}\nhostNetwork: true'
     placement = {"nodeSelector": {"gpu": "true"}, "priorityClassName": "007", "imagePullSecrets": [{"name": "pull"}]}
+    placement["runtimeClassName"] = "nvidia"
     others = {"image": "site/ndtrace:1", "peerAdmins": False, "extraArgs": [awkward], "certificatesSecret": "no"}
     rendered = template(product, "tools", networkPolicy={"enabled": False}, **placement, **others)
     objects = by_kind(rendered.succeed().stdout)

@@ -18,7 +18,7 @@ spec:
       # To tell a dead rank from a silent one, and a launcher from its workers.
       hostPID: true
       automountServiceAccountToken: false
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "priorityClassName" "runtimeClassName" "tolerations" }}
       {{- with get $.Values $field }}
       {{ $field }}: {{ toJson . }}
       {{- end }}
@@ -32,6 +32,7 @@ spec:
             - --metrics-listen=$(POD_IP)
             - --peers=peers.{{ .Release.Namespace }}.svc
             - --certificates=/etc/ndtrace/certificates
+            - --sysfs=/host/sys
             {{- if .Values.peerAdmins }}
             - --peer-admins
             {{- end }}
@@ -43,6 +44,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # NVIDIA's container runtime then adds NVML and the devices, without taking a GPU from the jobs.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports:
             - {name: peer, containerPort: 7437, protocol: TCP}
             - {name: clock, containerPort: 7437, protocol: UDP}
@@ -68,6 +72,7 @@ spec:
             - {name: state, mountPath: /var/lib/ndtrace}
             - {name: certificates, mountPath: /etc/ndtrace/certificates, readOnly: true}
             - {name: captures, mountPath: /tmp}
+            - {name: sysfs, mountPath: /host/sys, readOnly: true}
       volumes:
         - name: runtime
           hostPath: {path: /run/ndtrace, type: DirectoryOrCreate}
@@ -77,3 +82,6 @@ spec:
           secret: {secretName: {{ toJson .Values.certificatesSecret }}, defaultMode: 0400}
         - name: captures
           emptyDir: {}
+        # A pod's own shows only its own network interfaces.
+        - name: sysfs
+          hostPath: {path: /sys, type: Directory}
