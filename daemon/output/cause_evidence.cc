@@ -24,8 +24,9 @@ std::optional<std::string> CounterLine(const Measurement& measured) {
   static const auto& wordings = *new std::map<std::string_view, CounterWording>{
       {"sm_clock", {"its multiprocessors run at $value MHz against $peers on its peers"}},
       {"memory_clock", {"its memory runs at $value MHz against $peers on its peers"}},
-      {"throttled_time", {"its clocks are lowered by $detail for $value of the time, against $peers on its peers"}},
-      {"temperature", {"its GPU is at $value C against $peers on its peers"}},
+      {"lowered_clocks_time",
+       {"its clocks are lowered by $detail for $value of the time, against $peers on its peers"}},
+      {"gpu_temperature", {"its GPU is at $value C against $peers on its peers"}},
       {"power_limit", {"its power limit is $value W against $peers on its peers", 1e-3}},
       {"other_processes",
        {"a process outside the job is on its GPU for $value of the time, against $peers on its peers"}},

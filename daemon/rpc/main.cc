@@ -74,6 +74,7 @@ absl::Status Serve(DaemonFlags flags) {
   }
   Log("listening in " + flags.runtime_dir);
   ServeUntilSignal(*server, flags.runtime_dir, stop_signals, Log);
+  node.health.SaveCounters(/*all=*/true);
   return absl::OkStatus();
 }
 

@@ -36,7 +36,7 @@ std::optional<Cause> FindLowClocks(const Suspect& suspect) {
   }
   if (cause.evidence.empty()) return std::nullopt;
   for (const ClockReason& reason : kSlowdownReasons) {
-    auto lowered = suspect.Compare("throttled_time", Measurement::kShare, [&](const CounterWindow& rank) {
+    auto lowered = suspect.Compare("lowered_clocks_time", Measurement::kShare, [&](const CounterWindow& rank) {
       return rank.ShareWhere(counter::kClockReasons, [&](int64_t bits) { return (bits & reason.bits) != 0; });
     });
     if (!lowered || lowered->value < kThresholds.min_throttled_share) continue;
@@ -44,7 +44,7 @@ std::optional<Cause> FindLowClocks(const Suspect& suspect) {
     cause.name = "throttling";
     cause.evidence.push_back(*lowered);
     const auto level = reason.bits == kPowerCap.bits ? CompareGauge(suspect, "power_limit", counter::kPowerLimit)
-                                                     : CompareGauge(suspect, "temperature", counter::kTemperature);
+                                                     : CompareGauge(suspect, "gpu_temperature", counter::kTemperature);
     if (level) cause.evidence.push_back(*level);
     break;
   }
