@@ -11,7 +11,7 @@ void StepCounter::Add(const Operation& operation) {
   if ((operation.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_CALL_ONLY | pb::OPERATION_REPEATED)) != 0) return;
   // A loss that is reduced every tenth step would make ten steps seem one.
   if (!SpanOperation{.bytes = operation.bytes}.large()) return;
-  history_.push_back(OperationToken(operation.communicator, operation.function, operation.peer, operation.bytes));
+  history_.push_back(OperationTokens::Of(operation.communicator, operation.function, operation.peer, operation.bytes));
   if (pattern_.EndsRepetition(history_.back(), matched_)) {
     progress_.repeated += progress_.period;
     const int64_t time_ns = std::clamp<int64_t>(operation.time_ns, progress_.stepped_ns, kMaxTime);
@@ -32,11 +32,12 @@ void StepCounter::Mark() {
 }
 
 void StepCounter::UpdatePattern() {
-  RepeatingPattern found = RepeatingPattern::Find(history_);
+  OperationPattern found = OperationPattern::Find(history_);
   if (found.IsRotationOf(pattern_)) return;
   pattern_ = std::move(found);
   matched_ = 0;
-  progress_ = {.period = pattern_.size(), .repeated = repeated_before_, .repeated_at_mark = progress_.repeated_at_mark};
+  progress_ = {
+      .period = pattern_.period(), .repeated = repeated_before_, .repeated_at_mark = progress_.repeated_at_mark};
   for (size_t i = 0; i < history_.size(); ++i) {
     if (pattern_.EndsRepetition(history_[i], matched_)) progress_.repeated += progress_.period;
     if (dropped_ + i + 1 == mark_) progress_.repeated_at_mark = progress_.repeated;
@@ -47,7 +48,7 @@ void StepCounter::DropOldest() {
   const size_t count = history_.size() / 4 + 1;
   history_.erase(history_.begin(), history_.begin() + count);
   dropped_ += count;
-  const uint64_t kept = pattern_.FindRepetitions(history_).size() * pattern_.size();
+  const uint64_t kept = pattern_.FindEnds(history_).size() * pattern_.period();
   repeated_before_ = progress_.repeated - std::min(progress_.repeated, kept);
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "daemon/digest/period.h"
+#include "daemon/digest/operation_pattern.h"
 #include "proto/records.h"
 
 namespace ndtrace {
@@ -36,6 +36,7 @@ class StepCounter {
   void Mark();
 
   const StepProgress& progress() const { return progress_; }
+  size_t bytes() const { return sizeof(OperationTokens) * history_.capacity() + pattern_.bytes(); }
 
  private:
   // Looks for the pattern again, and counts the history anew if it has changed.
@@ -43,13 +44,13 @@ class StepCounter {
   void DropOldest();
 
   const size_t max_history_;
-  std::vector<uint32_t> history_;  // A hash of each of the latest operations.
-  uint64_t dropped_ = 0;           // Operations before the history.
-  uint64_t repeated_before_ = 0;   // Those of them that were in whole steps.
-  uint64_t mark_ = 0;              // Operations before the mark.
+  std::vector<OperationTokens> history_;  // The latest operations.
+  uint64_t dropped_ = 0;                  // Operations before the history.
+  uint64_t repeated_before_ = 0;          // Those of them that were in whole steps.
+  uint64_t mark_ = 0;                     // Operations before the mark.
   size_t search_at_ = 2;
 
-  RepeatingPattern pattern_;
+  OperationPattern pattern_;
   size_t matched_ = 0;
 
   StepProgress progress_;

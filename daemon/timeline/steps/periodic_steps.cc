@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
-#include "daemon/digest/period.h"
+#include "daemon/digest/operation_pattern.h"
 #include "daemon/timeline/steps/forward_steps.h"
 
 namespace ndtrace {
@@ -33,6 +33,23 @@ StepList StepsByOperations(const Digest& digest) {
   for (const size_t start : pattern.FindRepetitions(tokens)) {
     const uint32_t first = start == 0 ? 0 : spans[start - 1] + 1, end = spans[start + pattern.size() - 1] + 1;
     if (first < end) steps.push_back({first, end});
+  }
+  return steps;
+}
+
+// The same where sizes vary from step to step.
+StepList StepsByRaggedOperations(const Digest& digest) {
+  std::vector<OperationTokens> tokens;
+  std::vector<uint32_t> spans;
+  for (const SpanOperation& each : digest.operations) {
+    if (!each.large()) continue;
+    tokens.push_back(OperationTokens::Of(each.communicator, each.function, each.peer, each.bytes));
+    spans.push_back(each.span);
+  }
+  const std::vector<size_t> ends = OperationPattern::Find(tokens).FindEnds(tokens);
+  StepList steps;
+  for (size_t i = 1; i < ends.size(); ++i) {
+    if (spans[ends[i - 1]] < spans[ends[i]]) steps.push_back({spans[ends[i - 1]] + 1, spans[ends[i]] + 1});
   }
   return steps;
 }
@@ -159,6 +176,7 @@ StepBounds StepsByPeriod(const Digest& digest, std::span<const Declaration> decl
     if (StepList passes = StepsByForwardPasses(digest, repeats); !passes.empty()) return {"period", std::move(passes)};
   }
   if (repeats.empty()) repeats = StepsByOperations(digest);
+  if (has_backward && !CouldBeSteps(digest, declarations, repeats)) repeats = StepsByRaggedOperations(digest);
   if (!CouldBeSteps(digest, declarations, repeats)) return {};
   return {"period",
           has_backward ? BeginAfterBackward(digest, declarations, repeats) : WithPassesBetween(digest, repeats),

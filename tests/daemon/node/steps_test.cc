@@ -44,6 +44,43 @@ TEST(StepCounterTest, CountsStepsAndNotTheirMicrobatchesOrLayers) {
   }
 }
 
+TEST(StepCounterTest, CountsStepsInWhichSomeOperationsVary) {
+  enum Variation : uint8_t { kAnySize, kFewSizes, kAmongBuckets, kAllLayers, kSometimesSmall, kVariations };
+  for (int seed = 0; seed < 10 * kVariations; ++seed) {
+    std::mt19937 random(seed);
+    const int variation = seed % kVariations, steps = 150;
+    const std::vector<Operation> usual = TrainingStep(1 + random() % 3, 1 + random() % 6);
+    const size_t place = random() % usual.size();
+    StepCounter counter(2048);
+    for (int number = 1; number <= steps; ++number) {
+      const uint64_t bytes = variation == kFewSizes         ? 10'000 << random() % 3
+                             : variation == kSometimesSmall ? random() % 5000
+                                                            : 10'000 + random() % 100'000;
+      std::vector<Operation> step = usual;
+      step.insert(step.begin() + place, Collective(variation == kAmongBuckets ? 1 : 4, bytes));
+      for (Operation& operation : step) {
+        if (variation == kAllLayers && operation.communicator == 1) operation.bytes = bytes;
+        operation.time_ns = number * kSecond;
+        counter.Add(operation);
+      }
+    }
+    SCOPED_TRACE(seed);
+    EXPECT_NEAR(counter.progress().steps(), steps, steps / 10);
+    EXPECT_NEAR(counter.progress().step_ns, kSecond, kSecond / 10);
+  }
+}
+
+TEST(StepCounterTest, AnEvaluationNowAndThenDoesNotMakeLayersSteps) {
+  std::mt19937 random(1);
+  StepCounter counter;
+  const std::vector<Operation> step = TrainingStep(2, 6);
+  for (int number = 1; number <= 200; ++number) {
+    for (const Operation& operation : step) counter.Add(operation);
+    for (uint32_t i = random() % 20 == 0 ? 30 + random() % 50 : 0; i > 0; --i) counter.Add(Collective(1, 4096));
+  }
+  EXPECT_EQ(counter.progress().period, step.size());
+}
+
 TEST(StepCounterTest, FindsNoStepsWhereNothingRepeats) {
   StepCounter counter(256);
   for (uint64_t i = 0; i < 2000; ++i) counter.Add(Collective(1, 4096 + i));
