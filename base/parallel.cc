@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -16,24 +18,37 @@ absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>
   struct {
     absl::Mutex mutex;
     absl::Status status ABSL_GUARDED_BY(mutex);
+    std::exception_ptr thrown ABSL_GUARDED_BY(mutex);
   } outcome;
   const auto drain = [&] {
     for (size_t index = next++; index < count; index = next++) {
-      const absl::Status status = work(index);
-      if (status.ok()) continue;
+      absl::Status status;
+      std::exception_ptr thrown;
+      try {
+        status = work(index);
+      } catch (...) {
+        thrown = std::current_exception();
+      }
+      if (status.ok() && !thrown) continue;
       next = count;
       const absl::MutexLock lock(&outcome.mutex);
       outcome.status.Update(status);
+      if (thrown) outcome.thrown = thrown;
     }
   };
   {
     std::vector<std::jthread> threads;
     for (size_t i = 1; i < std::min({count, kMaxThreads, size_t{std::thread::hardware_concurrency()}}); ++i) {
-      threads.emplace_back(drain);
+      try {
+        threads.emplace_back(drain);
+      } catch (const std::system_error&) {
+        break;  // The threads that there are do the work.
+      }
     }
     drain();
   }
   const absl::MutexLock lock(&outcome.mutex);
+  if (outcome.thrown) std::rethrow_exception(outcome.thrown);
   return outcome.status;
 }
 

@@ -8,6 +8,7 @@
 namespace ndtrace {
 
 // Calls `work` once for each index below `count`, on a few threads. It stops early at an error, and returns one.
+// An exception, such as std::bad_alloc, reaches the caller whichever thread it was thrown on.
 absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>& work);
 
 }  // namespace ndtrace

@@ -164,7 +164,7 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
             "Record without end, and keep only this much of the past, such as 60s")
       ->excludes("--steps", "--skip-steps");
   AddParsed(start, "--every", start_options.every_ns, ParseDurationNs,
-            "Record the --steps again this often, such as 5m, and keep each report")
+            "Record the --steps again this often, such as 5m, and keep the latest 20")
       ->needs("--steps")
       ->excludes("--skip-steps");
 
@@ -314,4 +314,11 @@ int Main(int argc, char** argv) {
 }  // namespace
 }  // namespace ndtrace
 
-int main(int argc, char** argv) { return ndtrace::Main(argc, argv); }
+int main(int argc, char** argv) {
+  try {
+    return ndtrace::Main(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("ndtrace-cli: out of memory; see `ulimit -v`, or use a larger machine\n", stderr);
+    return ndtrace::kExitFailed;
+  }
+}

@@ -1,10 +1,12 @@
 #include "cli/private_daemon.h"
 
+#include <poll.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <array>
+#include <csignal>
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
@@ -13,6 +15,9 @@
 
 namespace ndtrace {
 namespace {
+
+// The daemon itself waits for the agents' last records for a quarter of this.
+constexpr int kReplyTimeoutS = 30;
 
 // See Manifest.launch.
 std::string LaunchName() {
@@ -27,7 +32,10 @@ std::string LaunchName() {
 
 PrivateDaemon::~PrivateDaemon() {
   shutdown(socket_.get(), SHUT_RDWR);
-  if (pid_ != 0) waitpid(pid_, nullptr, 0);
+  if (pid_ == 0) return;
+  kill(pid_, SIGKILL);
+  // A process that waits for a frozen disk outlasts even that.
+  if (!stuck_) waitpid(pid_, nullptr, 0);
 }
 
 absl::Status PrivateDaemon::Start(const std::filesystem::path& runtime_dir, const std::filesystem::path& capture,
@@ -51,8 +59,13 @@ absl::Status PrivateDaemon::Start(const std::filesystem::path& runtime_dir, cons
   const int error = posix_spawn(&pid_, arguments[0].c_str(), &actions, nullptr, CStrings(arguments).data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
-  if (error != 0)
-    return absl::ErrnoToStatus(error, "`run` needs ndtraced beside ndtrace-cli, and cannot start " + arguments[0]);
+  if (error != 0) {
+    const absl::Status status =
+        absl::ErrnoToStatus(error, "`run` needs ndtraced beside ndtrace-cli, and cannot start " + arguments[0]);
+    return absl::IsResourceExhausted(status) || absl::IsUnavailable(status)
+               ? status
+               : absl::FailedPreconditionError(status.message());
+  }
   NDT_ASSIGN_OR_RETURN(const std::string reply, ReadReply());
   return reply == kPrivateDaemonReady ? absl::OkStatus() : absl::UnavailableError(reply);
 }
@@ -72,7 +85,14 @@ std::optional<pb::Manifest> PrivateDaemon::AwaitManifest() {
 
 absl::StatusOr<std::string> PrivateDaemon::ReadReply() {
   std::string reply;
-  for (char byte = 0; read(socket_.get(), &byte, 1) == 1; reply += byte) {
+  for (char byte = 0;; reply += byte) {
+    if (pollfd input{socket_.get(), POLLIN}; poll(&input, 1, 1000 * kReplyTimeoutS) == 0) {
+      stuck_ = true;
+      kill(pid_, SIGKILL);
+      return absl::DeadlineExceededError(absl::StrCat("the ndtraced that records the command gave no answer in ",
+                                                      kReplyTimeoutS, " s; its disk may be stuck"));
+    }
+    if (read(socket_.get(), &byte, 1) != 1) break;
     if (byte == '\0') return reply;
   }
   return absl::UnavailableError("the ndtraced that records the command ended early");

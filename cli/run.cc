@@ -1,4 +1,5 @@
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -7,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <new>
 
@@ -16,6 +18,7 @@
 #include "base/clock.h"
 #include "base/status.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/private_daemon.h"
 #include "daemon/store/capture.h"
@@ -59,7 +62,7 @@ absl::StatusOr<std::filesystem::path> PrepareOutput(const RunOptions& options) {
   return options.output;
 }
 
-// Blocks the signals that are meant for the job, in the private daemon too, until it is destroyed.
+// Blocks the signals that are meant for the job, in the private daemon too.
 class SignalRelay {
  public:
   SignalRelay() {
@@ -71,12 +74,6 @@ class SignalRelay {
     sigaddset(&blocked, SIGPIPE);
     sigaddset(&blocked, SIGXFSZ);
     pthread_sigmask(SIG_BLOCK, &blocked, &original_);
-  }
-  ~SignalRelay() {
-    const timespec no_wait{};
-    while (sigtimedwait(&relayed_, nullptr, &no_wait) > 0) {
-    }
-    pthread_sigmask(SIG_UNBLOCK, &relayed_, nullptr);
   }
 
   // Returns the exit code. If the command cannot be started, it returns nothing and sets errno.
@@ -96,7 +93,29 @@ class SignalRelay {
     posix_spawnattr_destroy(&attributes);
     errno = error;
     if (error != 0) return std::nullopt;
+    return Await(child);
+  }
 
+  // Calls `work` in a child process, and returns its exit code. Whatever befalls it there, this process goes on.
+  std::optional<int> RunApart(const std::function<void()>& work) const {
+    // Signals that came after the command's end were meant for that.
+    for (const timespec no_wait{}; sigtimedwait(&relayed_, nullptr, &no_wait) > 0;) continue;
+    const pid_t child = fork();
+    if (child < 0) return std::nullopt;
+    if (child > 0) return Await(child);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    pthread_sigmask(SIG_UNBLOCK, &relayed_, nullptr);
+    try {
+      work();
+    } catch (const std::bad_alloc&) {
+      std::fputs("ndtrace-cli: there is no report: out of memory; try `ndtrace-cli report` on a larger machine\n",
+                 stderr);
+    }
+    _exit(0);
+  }
+
+ private:
+  int Await(pid_t child) const {
     int result = 0;
     while (waitpid(child, &result, WNOHANG) == 0) {
       siginfo_t received{};
@@ -107,7 +126,6 @@ class SignalRelay {
     return WIFEXITED(result) ? WEXITSTATUS(result) : kExitSignalBase + WTERMSIG(result);
   }
 
- private:
   sigset_t relayed_;
   sigset_t original_;
 };
@@ -118,21 +136,8 @@ bool NvtxGoesToAnotherTool() {
   return path != nullptr && *path != '\0' && std::filesystem::path(path).filename() != "libagent.so";
 }
 
-struct RunOutcome {
-  int exit_code = 0;
-  bool started = false;
-  bool recorded = false;
-};
-
-absl::StatusOr<RunOutcome> RecordCommand(const RunOptions& options, const std::filesystem::path& agent,
-                                         const std::filesystem::path& output, PrivateDaemon& daemon) {
-  const SignalRelay relay;
-  NDT_ASSIGN_OR_RETURN(const std::filesystem::path runtime_dir, MakeRuntimeDir());
-  const absl::Cleanup remove = [&] {
-    std::error_code ignored;
-    std::filesystem::remove_all(runtime_dir, ignored);
-  };
-  NDT_RETURN_IF_ERROR(daemon.Start(runtime_dir, output, options.length));
+std::map<std::string, std::string> RecordingVariables(const RunOptions& options, const std::filesystem::path& agent,
+                                                      const std::filesystem::path& runtime_dir) {
   std::map<std::string, std::string> variables = {
       {"CUDA_INJECTION64_PATH", agent},
       {"NDTRACE_RUNTIME_DIR", runtime_dir},
@@ -140,16 +145,25 @@ absl::StatusOr<RunOutcome> RecordCommand(const RunOptions& options, const std::f
       {"NDTRACE_LEVEL", options.level == pb::LEVEL_FULL ? "full" : "kernels"}};
   // NVTX reads this once, at its first use, which may come before the driver has loaded the agent.
   if (!NvtxGoesToAnotherTool()) variables["NVTX_INJECTION64_PATH"] = agent;
-  const std::optional<int> exit_code = relay.Run(options.command, variables);
-  if (!exit_code) {
-    const int error = errno;
-    TellUser(absl::StrCat("cannot run ", options.command.front(), ": ", std::strerror(error)));
-    daemon.Stop().IgnoreError();
-    return RunOutcome{.exit_code = error == ENOENT ? kExitNotFound : kExitCannotRun};
-  }
-  const absl::StatusOr<bool> recorded = daemon.Stop();
-  if (!recorded.ok()) TellUser(absl::StrCat(recorded.status().message(), ", so the capture may lack its end"));
-  return RunOutcome{*exit_code, true, recorded.value_or(true)};
+  return variables;
+}
+
+struct RunOutcome {
+  int exit_code = 0;
+  bool started = false;
+};
+
+RunOutcome RunCommand(const SignalRelay& relay, const std::vector<std::string>& command,
+                      const std::map<std::string, std::string>& variables) {
+  if (const std::optional<int> exit_code = relay.Run(command, variables)) return {*exit_code, true};
+  const int error = errno;
+  TellUser(absl::StrCat("cannot run ", command.front(), ": ", std::strerror(error)));
+  return {error == ENOENT ? kExitNotFound : kExitCannotRun};
+}
+
+int RunUnrecorded(const SignalRelay& relay, const RunOptions& options, const absl::Status& reason) {
+  TellUser(absl::StrCat(reason.message(), ", so the command runs without being recorded"));
+  return RunCommand(relay, options.command, {}).exit_code;
 }
 
 bool HasEndedWithDigests(const Part& part) {
@@ -175,15 +189,49 @@ bool AwaitTurnToReport(const std::filesystem::path& folder, const pb::Manifest& 
   }
 }
 
-// No failure of this may change the command's exit code.
-void ReportOnRun(const std::filesystem::path& capture, bool json) {
-  absl::Status status;
-  try {
-    status = RunReport({.capture = capture, .json = json, .name_capture = true, .out = stderr});
-  } catch (const std::bad_alloc&) {
-    status = absl::ResourceExhaustedError("out of memory; try `ndtrace-cli report` on a larger machine");
+// What of this node's part did not reach the disk. Empty if all of it did.
+std::string DescribeUnsaved(const std::filesystem::path& output, const pb::Manifest& own) {
+  uint64_t lost = 0;
+  std::string problem;
+  for (const pb::ProcessEntry& entry : own.processes()) {
+    for (const pb::Tally& tally : entry.daemon_losses()) {
+      for (const auto& [cause, count] : tally.lost()) lost += count;
+      problem = entry.problem();
+    }
   }
+  const absl::StatusOr<pb::Manifest> saved = ReadManifest(output / PartName(own.part()));
+  const bool has_manifest = saved.ok() && saved->end_ns() == own.end_ns();
+  if (lost == 0) return has_manifest ? "" : "its manifest could not be written";
+  return absl::StrCat(Plural(lost, "record"), has_manifest ? "" : " and its manifest", " could not be written (",
+                      problem, ")");
+}
+
+void ReportOnRun(PrivateDaemon& daemon, const std::filesystem::path& output, bool json) {
+  const std::optional<pb::Manifest> own = daemon.AwaitManifest();
+  const std::string unsaved = own ? DescribeUnsaved(output, *own) : "it was never finished";
+  if (!unsaved.empty()) TellUser(absl::StrCat("this node's part in ", output.string(), " is incomplete: ", unsaved));
+  if (own && !AwaitTurnToReport(output, *own)) {
+    TellUser(absl::StrCat(unsaved.empty() ? "saved this node's part; " : "", "for the whole job: ndtrace-cli report ",
+                          output.string()));
+    return;
+  }
+  if (unsaved.empty()) TellUser("saved in " + output.string());
+  const absl::Status status = RunReport({.capture = output, .json = json, .name_capture = true, .out = stderr});
   if (!status.ok()) TellUser(absl::StrCat("there is no report: ", status.message()));
+}
+
+// Returns whether there is anything to report on.
+bool EndRecording(PrivateDaemon& daemon, const RunOutcome& outcome) {
+  const absl::StatusOr<bool> recorded = daemon.Stop();
+  if (!outcome.started) return false;
+  if (!recorded.ok()) {
+    TellUser(absl::StrCat(recorded.status().message(), ", so the capture may lack its end"));
+  } else if (!*recorded) {
+    TellUser(
+        "nothing was recorded: no process of the command used CUDA. If one did, see that CUDA_INJECTION64_PATH and "
+        "NDTRACE_RUNTIME_DIR reach it (containers and ssh drop them), and that NDTRACE_DISABLE is not set");
+  }
+  return recorded.value_or(!daemon.stuck());
 }
 
 }  // namespace
@@ -203,29 +251,31 @@ absl::StatusOr<std::filesystem::path> FindAgent() {
 
 absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
   NDT_ASSIGN_OR_RETURN(const std::filesystem::path agent, FindAgent());
-  NDT_ASSIGN_OR_RETURN(const std::filesystem::path output, PrepareOutput(options));
+  // Wrong usage and a wrong installation fail at once. After those, nothing that goes wrong with the recording keeps
+  // the command from running, or changes its exit code.
+  const absl::StatusOr<std::filesystem::path> output = PrepareOutput(options);
+  if (!output.ok() && !absl::IsResourceExhausted(output.status())) return output.status();
+  const SignalRelay relay;
+  if (!output.ok()) return RunUnrecorded(relay, options, output.status());
   PrivateDaemon daemon;
-  const absl::StatusOr<RunOutcome> outcome = RecordCommand(options, agent, output, daemon);
-  if (!outcome.ok() || !outcome->recorded) {
-    // A folder that the user named may be about to get another run's part.
-    if (options.output.empty()) rmdir(output.c_str());
-    if (!outcome.ok()) return outcome.status();
-    if (outcome->started) {
-      TellUser(
-          "nothing was recorded: no process of the command used CUDA. If one did, see that CUDA_INJECTION64_PATH and "
-          "NDTRACE_RUNTIME_DIR reach it (containers and ssh drop them), and that NDTRACE_DISABLE is not set");
-    }
-    return outcome->exit_code;
+  const absl::StatusOr<std::filesystem::path> runtime_dir = MakeRuntimeDir();
+  const absl::Cleanup remove_folders = [&] {
+    std::error_code ignored;
+    if (runtime_dir.ok()) std::filesystem::remove_all(*runtime_dir, ignored);
+    // This removes only an empty one. A folder that the user named may be about to get another run's part.
+    if (options.output.empty() && !daemon.stuck()) rmdir(output->c_str());
+  };
+  if (!runtime_dir.ok()) return RunUnrecorded(relay, options, runtime_dir.status());
+  if (const absl::Status started = daemon.Start(*runtime_dir, *output, options.length); !started.ok()) {
+    if (absl::IsFailedPrecondition(started)) return started;
+    return RunUnrecorded(relay, options, started);
   }
-
-  const std::optional<pb::Manifest> own = daemon.AwaitManifest();
-  if (!own || AwaitTurnToReport(output, *own)) {
-    TellUser("saved in " + output.string());
-    ReportOnRun(output, options.json);
-  } else {
-    TellUser(absl::StrCat("saved this node's part; for the whole job: ndtrace-cli report ", output.string()));
+  const RunOutcome outcome = RunCommand(relay, options.command, RecordingVariables(options, agent, *runtime_dir));
+  if (EndRecording(daemon, outcome) && relay.RunApart([&] { ReportOnRun(daemon, *output, options.json); }) != 0) {
+    TellUser("there is no report, as making it failed or was interrupted; try `ndtrace-cli report " + output->string() +
+             "`");
   }
-  return outcome->exit_code;
+  return outcome.exit_code;
 }
 
 }  // namespace ndtrace

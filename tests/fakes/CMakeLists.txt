@@ -19,9 +19,11 @@ fake_library(cupti 13 fake_cuda)
 fake_library(nccl 2 fake_cuda)
 fake_library(drift 1)
 fake_library(host 1)
+fake_library(disk 1)
 if(NDTRACE_SANITIZER)
   # The sanitizer calls these while it sets itself up.
   target_compile_options(fake_drift PRIVATE -fno-sanitize=all -fno-threadsafe-statics)
+  target_compile_options(fake_disk PRIVATE -fno-sanitize=all -fno-threadsafe-statics)
   target_compile_options(fake_host PRIVATE -fno-sanitize=all -fno-threadsafe-statics)
 endif()
 # In a folder of its own, so that only the daemons that ask for it find it.
@@ -53,7 +55,7 @@ target_link_libraries(fake_late_job PRIVATE fake_cuda)
 target_link_options(fake_late_job PRIVATE LINKER:--enable-new-dtags)
 set_target_properties(fake_late_job PROPERTIES BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/late)
 
-add_dependencies(fake_job fake_static_job fake_late_job job fake_cupti fake_drift fake_host fake_nvml fake_profiler ${site_plugins})
+add_dependencies(fake_job fake_static_job fake_late_job job fake_cupti fake_disk fake_drift fake_host fake_nvml fake_profiler ${site_plugins})
 
 # The agent and the fake CUPTI once more, in cupti12/, from the headers of CUDA 12 that tests/run.sh installs.
 file(GLOB cupti12_roots ${NDTRACE_DEPS}/cupti12/targets/*)

@@ -5,6 +5,7 @@ from harness.product import BUILD, Capture
 FAKES = BUILD / "tests/fakes"
 FAKE_JOB = FAKES / "fake_job"
 FAKE_ENV = {"LD_LIBRARY_PATH": FAKES}
+FAKE_DISK = {"LD_PRELOAD": FAKES / "libdisk.so.1"}
 
 
 def start_job(product, ranks=1, name="job", env=None):
