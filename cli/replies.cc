@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "daemon/analysis/hang/hang.h"
 #include "proto/records.h"
 
 namespace ndtrace {
@@ -18,6 +19,9 @@ namespace {
 
 using ReplyJson = nlohmann::ordered_json;
 using TextRows = std::vector<std::vector<std::string>>;
+
+constexpr char kNoStepsReason[] =
+    "no sequence of NCCL operations of 2 KiB or more has repeated yet, other than one operation of varying size";
 
 std::string StateName(pb::ProcessState state) {
   constexpr std::array<std::string_view, 7> kNames = {"watching",     "recording", "stopped", "off",
@@ -181,6 +185,17 @@ std::string FormatFailedHosts(const FailedHosts& hosts) {
   return text;
 }
 
+int64_t UnusualSilenceNs(const pb::StatusReply& reply) {
+  int64_t quiet_ns = 0, step_ns = 0;
+  for (const pb::HostStatus& host : reply.hosts()) {
+    for (const pb::ProcessStatus& process : host.processes()) {
+      if (process.quiet_ns() > 0 && (quiet_ns == 0 || process.quiet_ns() < quiet_ns)) quiet_ns = process.quiet_ns();
+      step_ns = std::max(step_ns, process.step_ns());
+    }
+  }
+  return quiet_ns >= kLeastHangNs && quiet_ns / 2 >= step_ns ? quiet_ns : 0;
+}
+
 std::string OnOneLine(const std::string& json) { return ReplyJson::parse(json).dump() + "\n"; }
 
 std::string FormatJobs(const pb::JobsReply& reply, bool json) {
@@ -217,7 +232,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   const pb::JobSummary job = WholeJob(reply);
   ReplyJson ranks = ReplyJson::array();
   TextRows rows = {{"RANK", "HOST", "PID", "GPU", "STATE", "STEP", "STEPS/S", "LAG", "OPERATIONS", "LOST", "PROBLEM"}};
-  bool any_stopped = false;
+  bool any_stopped = false, any_without_steps = false;
   std::map<std::string, std::vector<int>> ranks_by_nccl;
   AutomaticCaptures automatic;
   for (const pb::HostStatus& host : reply.hosts()) {
@@ -229,6 +244,9 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
       const std::optional<double> rate = StepRate(process);
       rank["steps"] = process.has_steps() ? ReplyJson(process.steps()) : ReplyJson();
       rank["steps_per_second"] = rate ? ReplyJson(*rate) : ReplyJson();
+      const bool lacks_steps = process.operations() > 0 && !process.has_steps();
+      any_without_steps |= lacks_steps;
+      rank["steps_problem"] = lacks_steps ? ReplyJson(kNoStepsReason) : ReplyJson();
       rank["lag_steps"] = process.has_lag_steps() ? ReplyJson(process.lag_steps()) : ReplyJson();
       rank["operations"] = process.operations();
       rank["lost_records"] = process.lost_records();
@@ -237,7 +255,9 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
         ranks_by_nccl[sentence].push_back(process.has_rank() ? process.rank() : -1);
       rows.push_back(
           {RankText(process), Printable(host.host()), absl::StrCat(process.pid()),
-           process.gpu().empty() ? "?" : Printable(process.gpu()), StateName(process.state()),
+           process.gpu().empty() ? "?" : Printable(process.gpu()),
+           // In `hang`, and to most readers, a stopped process is a frozen one.
+           StateName(process.state() == pb::PROCESS_STOPPED ? pb::PROCESS_WATCHING : process.state()),
            process.has_steps() ? absl::StrCat(process.steps()) : "?", rate ? absl::StrFormat("%.3g", *rate) : "?",
            process.has_lag_steps() ? absl::StrCat(process.lag_steps()) : "?", absl::StrCat(process.operations()),
            absl::StrCat(process.lost_records()), Printable(process.problem())});
@@ -252,8 +272,12 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
     absl::StrAppend(&text, of_all ? "" : absl::StrCat("Rank ", FormatNumberList(numbers), ": "), sentence, "\n");
   }
   text += automatic.Text();
-  if (any_stopped)
-    text += "A stopped rank records nothing, but CUPTI stays loaded in it, which slows launches a little.\n";
+  if (any_without_steps) absl::StrAppend(&text, "Where the step is `?`, ", kNoStepsReason, ".\n");
+  if (const int64_t quiet_ns = UnusualSilenceNs(reply); quiet_ns != 0) {
+    absl::StrAppend(&text, "No rank has enqueued an NCCL operation for ", FormatDuration(quiet_ns),
+                    "; `ndtrace-cli hang` tells who waits for whom.\n");
+  }
+  if (any_stopped) text += "CUPTI stays loaded in a rank that was recorded, which slows launches a little.\n";
   std::set<int> claimed;
   std::vector<int> repeated;
   for (const int rank : job.ranks()) {
@@ -266,6 +290,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
                           {"attempt", job.attempt()},
                           {"recording", job.recording()},
                           {"stalled_ns", job.stalled_ns()},
+                          {"quiet_ns", UnusualSilenceNs(reply)},
                           {"every_ns", job.every_ns()},
                           {"ranks", ranks},
                           {"automatic_captures", automatic.Json()}},

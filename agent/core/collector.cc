@@ -61,6 +61,10 @@ void Collector::Collect() {
     thread.set_id(note.id);
     thread.set_name(note.name, strnlen(note.name, sizeof note.name));
   });
+  if (journal.threads.TakeDropped() > 0) {
+    records.mutable_meta()->add_notes(
+        "threads were made faster than the agent could name them, so some backward kernels count as forward ones");
+  }
   CollectRows(journal.operations, pb::RECORD_OPERATION, "ledger_ring_full", outbox_, records,
               [](pb::Records& r) { return r.mutable_ledger()->mutable_operations(); });
   CollectRows(journal.plan_launches, pb::RECORD_OPERATION, "ledger_ring_full", outbox_, records,

@@ -13,7 +13,8 @@ void RegisterThread(JobThread& thread, uint32_t epoch) {
   thread.id = note.id;
   thread.autograd = IsAutogradThread(note.name);
   thread.announced_epoch = epoch;
-  if (epoch != 0) journal.threads.TryPush(note);
+  // Only an autograd thread's name changes how its kernels are read.
+  if (epoch != 0 && !journal.threads.TryPush(note) && thread.autograd) journal.threads.CountDrop();
   if (epoch != 0) journal.recent_threads[journal.recent_thread_count++ % std::size(journal.recent_threads)] = note.id;
 }
 

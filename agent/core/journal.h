@@ -77,7 +77,7 @@ struct Journal {
   Ring<Operation, 1 << 15> operations;
 
   // These are written only while recording.
-  Ring<ThreadName, 1 << 10> threads;
+  Ring<ThreadName, 1 << 13> threads;
   Ring<Launch, 1 << 17> launches;
   Ring<PlanLaunch, 1 << 14> plan_launches;
   Ring<GraphNode, 1 << 16> graph_nodes;

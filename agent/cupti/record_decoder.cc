@@ -171,7 +171,8 @@ void RecordDecoder::AddApiCall(const CUpti_ActivityAPI& record) {
     call->second = {NameId(name), name != nullptr ? KindOfCall(name) : LaunchKind::kNone};
     saw_capture_ |= name != nullptr && (std::strstr(name, "BeginCapture") || std::strstr(name, "EndCapture"));
   }
-  if (named_threads_.size() < kMaxThreads && named_threads_.insert(record.threadId).second) {
+  if (named_threads_.size() == kMaxThreads) named_threads_.clear();
+  if (named_threads_.insert(record.threadId).second) {
     std::ifstream file(absl::StrCat("/proc/self/task/", record.threadId, "/comm"));
     if (std::string name; std::getline(file, name)) {
       pb::Thread& thread = *records_.mutable_meta()->add_threads();

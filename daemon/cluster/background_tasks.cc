@@ -19,6 +19,7 @@ BackgroundTasks::BackgroundTasks(Node& node, CoordinatorFactory make_coordinator
     node_.Tick();
     ticked_at_ = HostTime{MonotonicNs()};
   });
+  Repeat("ndtrace-save", [this] { SaveState(); });
   Repeat("ndtrace-steps", [this] { CountRecordedSteps(node_.jobs); });
   Repeat("ndtrace-disk", [this] { node_.disk.Sweep(); });
   Repeat("ndtrace-health", [this] { node_.health.Collect(); });
@@ -47,6 +48,12 @@ void BackgroundTasks::CheckForStalls() {
     if (!hang.ok() || !*hang) continue;
     options.log(absl::StrCat(JobInLog(job), " is stalled. ", (*hang)->summary, " ", (*hang)->findings.front().summary));
   }
+  if (!options.single_recording) node_.stalls.NoteCrashes();
+}
+
+void BackgroundTasks::SaveState() {
+  const NodeOptions& options = node_.jobs.options();
+  node_.SaveManifests();
   if (!options.single_recording) return node_.stalls.SaveEvidence();
   if (options.now() < next_snapshot_at_) return;
   node_.stalls.SaveSnapshotInPart();

@@ -22,6 +22,7 @@ class BackgroundTasks {
  private:
   void Repeat(const char* thread_name, std::function<void()> task);
   void CheckForStalls();
+  void SaveState();
 
   Node& node_;
   const CoordinatorFactory make_coordinator_;

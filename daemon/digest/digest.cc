@@ -22,8 +22,10 @@ SpanBuilder::Context MakeContext(const Definitions& definitions, const Ledger& l
                                  : name.starts_with("Memcpy HtoD") ? kToDevice
                                                                    : kNeither);
   }
+  context.threads = ledger.threads;
+  // Records that were never stored have only their definitions.
   for (const auto& [id, name] : definitions.threads()) {
-    if (IsAutogradThread(name)) context.autograd_threads.insert(id);
+    if (!context.threads.Knows(id)) context.threads.Set(id, 0, IsAutogradThread(name));
   }
   for (const Range& range : ledger.ranges) {
     context.range_edges_ns.push_back(range.begin_ns);

@@ -14,7 +14,7 @@
 namespace ndtrace {
 
 // Raise this when the same segments would give another digest.
-inline constexpr uint32_t kDigestMethod = 3;
+inline constexpr uint32_t kDigestMethod = 4;
 
 // Few enough for a block's rows to stay in a core's own cache.
 inline constexpr size_t kSpansPerBlock = 2'048;

@@ -126,11 +126,6 @@ size_t SpanBuilder::MarkRepeats(size_t count, bool all) {
   return all ? count : std::max(starts.back() + pattern_.size(), count - pattern_.size());
 }
 
-bool SpanBuilder::IsAutograd(uint32_t thread) {
-  if (last_thread_ != thread) last_thread_ = thread, last_is_autograd_ = context_.autograd_threads.contains(thread);
-  return last_is_autograd_;
-}
-
 bool SpanBuilder::FollowsPause(const Work& work) {
   if (work.launch_ns == 0) return false;
   const int64_t before_ns = std::exchange(last_launch_ns_[work.thread], work.launch_ns);
@@ -142,7 +137,7 @@ bool SpanBuilder::FollowsPause(const Work& work) {
 
 Span& SpanBuilder::SpanFor(const Item& item) {
   const Work& work = item.work;
-  const bool autograd = IsAutograd(work.thread);
+  const bool autograd = context_.threads.IsAutograd(work.thread, work.launch_ns);
   // A copy whose launch is unknown stays with the work around it.
   if (work.launch_ns == 0 && work.kind != pb::ACTIVITY_KERNEL && item.flags == 0 && open_.size() == 1) {
     return spans_[open_.begin()->second.index];

@@ -34,7 +34,7 @@ class SpanBuilder {
     std::vector<Span::Kind> kinds;      // By name.
     std::vector<Direction> directions;  // Of copies, by name.
     std::vector<uint8_t> sampled;       // By name: whether such a kernel might turn out to communicate.
-    absl::flat_hash_set<uint32_t> autograd_threads;
+    ThreadRoles threads;
     std::vector<int64_t> range_edges_ns;  // Sorted. No span holds launches from both sides of one.
     std::vector<StackSample> samples;     // By time. Those of one instant begin with the main thread's.
   };
@@ -87,7 +87,6 @@ class SpanBuilder {
   size_t MarkRepeats(size_t count, bool all);
   void AddToSpan(const Item& item);
   void NoteWaitForHost(uint32_t thread, int64_t from_ns, int64_t to_ns);
-  bool IsAutograd(uint32_t thread);
   Span& SpanFor(const Item& item);
 
   const Context& context_;
@@ -110,8 +109,6 @@ class SpanBuilder {
   absl::flat_hash_map<uint32_t, int64_t> last_launch_ns_;  // By thread.
   int64_t usual_launch_gap_ns_ = 0;
   bool in_autograd_ = false;
-  int64_t last_thread_ = -1;
-  bool last_is_autograd_ = false;
   std::vector<Span> spans_;
   std::vector<KernelKey> keys_;
   std::vector<uint32_t> waited_samples_;

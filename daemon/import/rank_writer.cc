@@ -51,6 +51,12 @@ absl::StatusOr<WrittenRank> WriteRankRecords(const std::filesystem::path& folder
   std::ranges::stable_sort(rank.activities, {}, &Activity::start);
   std::ranges::stable_sort(rank.launches, {}, &Launch::time_ns);
   Spool spool(folder, definitions, kOneSegment);
+  if (definitions.threads().size() < rank.threads.size()) {
+    // The definitions keep only the latest.
+    pb::Records names;
+    names.mutable_meta()->mutable_threads()->Swap(meta.mutable_threads());
+    NDT_RETURN_IF_ERROR(spool.Append(names, 0));
+  }
   NDT_RETURN_IF_ERROR(AppendInBlocks(
       spool, rank.launches, [](auto rows, pb::Records& records) { EncodeRows(rows, *records.mutable_launches()); }));
   NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.activities, [](auto rows, pb::Records& records) {

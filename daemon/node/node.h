@@ -11,13 +11,14 @@
 //   5. CaptureScheduler::mutex_ or HealthMonitor::mutex_
 //   6. JobTable::mutex_
 //   7. Job::mutex_, through LockedJob
-//   8. DiskBudget::mutex_ or ProcessData::mutex_
+//   8. DiskBudget::mutex_, ProcessData::mutex_ or WriteQueue::mutex_
 //
 // The first four only make writers of the same files take turns. The others guard what requests read, and are never
 // held during I/O, so a frozen disk does not delay `jobs`, `status` or a snapshot for `hang`.
 
 #include "daemon/node/health/health_monitor.h"
 #include "daemon/node/ingest/ingest.h"
+#include "daemon/node/jobs/write_queue.h"
 #include "daemon/node/monitor/capture_scheduler.h"
 #include "daemon/node/monitor/stall_monitor.h"
 #include "daemon/node/recording/control.h"
@@ -25,21 +26,28 @@
 namespace ndtrace {
 
 struct Node {
-  explicit Node(NodeOptions options) : jobs(std::move(options)) {}
+  explicit Node(NodeOptions options);
+  ~Node() { writes.Finish(); }
 
   // Loads what an earlier daemon left in the state folder. Call it before anything else.
   void Restore();
-  // Notices deaths and deadlines, and keeps the manifests current. Call it several times a second.
+  // Notices deaths, deadlines and a stuck disk. Call it several times a second.
   void Tick();
+  // Keeps the manifests current. Call it as often, on another thread, since it waits for the disk.
+  void SaveManifests() const;
 
+  WriteQueue writes;
   JobTable jobs;
   DiskKeeper disk{jobs};
   RecordingControl recordings{jobs, disk};
-  Ingest ingest{jobs, disk};
+  Ingest ingest{jobs, disk, writes};
   HardwareEvents hardware_events;
   HealthMonitor health{jobs, hardware_events};
   StallMonitor stalls{jobs, health, disk.budget()};
   CaptureScheduler captures{jobs};
+
+ private:
+  bool disk_is_stuck_ = false;  // As of the last Tick.
 };
 
 }  // namespace ndtrace

@@ -104,6 +104,7 @@ std::optional<int> RunIfPrivateDaemon(int argc, char** argv) {
   while (std::getchar() != EOF) continue;
 
   const bool recorded = node.recordings.Stop({.admin = true}, {}, node.jobs.now()).ok();
+  node.writes.Finish();
   node.stalls.SaveSnapshotInPart();
   node.health.SaveCounters(/*all=*/true);
   server->reset();

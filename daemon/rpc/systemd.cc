@@ -59,8 +59,7 @@ absl::Duration WatchdogPeriod() {
 absl::Status CheckOwnHealth(const Server& server, const std::filesystem::path& runtime_dir, absl::Duration period) {
   if (const int64_t silence_ns = HostTime{MonotonicNs()} - server.ticked_at();
       absl::Nanoseconds(silence_ns) > period / 2) {
-    return absl::DeadlineExceededError(
-        absl::StrCat("jobs have gone untended for ", FormatDuration(silence_ns), "; the state folder may be stuck"));
+    return absl::DeadlineExceededError(absl::StrCat("jobs have gone untended for ", FormatDuration(silence_ns)));
   }
   NDT_RETURN_IF_ERROR(ConnectUnix(AgentSocket(runtime_dir)).status());
   NDT_ASSIGN_OR_RETURN(Fd control, ConnectUnix(ControlSocket(runtime_dir)));

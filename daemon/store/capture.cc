@@ -104,6 +104,11 @@ absl::StatusOr<Capture> OpenCapture(const fs::path& folder) {
            !(path.filename().string().starts_with(kPartPrefix) || fs::exists(path / kManifestName, error));
   });
   if (folders.empty() && fs::exists(folder / kManifestName, error)) folders.push_back(folder);
+  if (folders.empty() && fs::exists(folder / kSnapshotName, error)) {
+    return absl::NotFoundError(
+        absl::StrCat(folder.string(), " holds a job's last ledgers but no recording; read them with `ndtrace-cli hang ",
+                     folder.string(), "`"));
+  }
   if (folders.empty()) {
     return absl::NotFoundError(absl::StrCat(
         folder.string(), " holds no capture; make one with `ndtrace-cli run`, `stop`, `fetch` or `import`"));
@@ -125,6 +130,7 @@ absl::StatusOr<Capture> OpenCapture(const fs::path& folder) {
       capture.warnings.push_back(absl::StrCat(manifest.status().message(), "; that part's host and clock are unknown"));
     }
   }
+  DropCopies(capture);
   KeepLatestRun(capture);
   NameMissingHosts(capture);
   std::stable_sort(capture.parts.begin(), capture.parts.end(),

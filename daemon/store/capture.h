@@ -14,6 +14,8 @@ namespace ndtrace {
 
 // The host of imported ranks whose traces name none.
 inline constexpr char kUnknownHost[] = "unknown";
+// The file that holds ledgers for `hang`, in a capture's folder or a part's.
+inline constexpr char kSnapshotName[] = "snapshot";
 
 std::string PartName(uint64_t part_id);
 std::filesystem::path SegmentPath(const std::filesystem::path& part, uint64_t instance, uint32_t number);

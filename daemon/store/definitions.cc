@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/limits.h"
+#include "proto/records.h"
 
 namespace ndtrace {
 namespace {
@@ -30,7 +31,8 @@ absl::Status Definitions::Merge(const pb::Meta& meta) {
     if (process.ByteSizeLong() > kMaxProcessBytes) {
       return absl::InvalidArgumentError("a process's description is larger than 128 KiB");
     }
-    process_ = process;
+    pb::Process(process).Swap(&process_);  // Assignment would keep the memory of a larger one.
+    process_bytes_ = process.ByteSizeLong();
     if (process.nccl().problem().size() > kMaxLabelBytes)
       process_.mutable_nccl()->mutable_problem()->resize(kMaxLabelBytes);
   }
@@ -56,10 +58,20 @@ absl::Status Definitions::Merge(const pb::Meta& meta) {
     devices_[device.ordinal()] = device;
   }
   for (const pb::Thread& thread : meta.threads()) {
-    // Threads past the bound only go without a name.
-    if (threads_.size() < kMaxThreads) threads_[thread.id()] = thread.name().substr(0, kMaxLabelBytes);
+    NameThread(thread);
   }
   return MergeNames(meta);
+}
+
+// Some jobs make a thread for each step or group call. The oldest of the larger class then makes way, so that such
+// threads never displace the one autograd thread.
+void Definitions::NameThread(const pb::Thread& thread) {
+  if (!threads_.insert_or_assign(thread.id(), thread.name().substr(0, kMaxLabelBytes)).second) return;
+  thread_order_[IsAutogradThread(thread.name())].push_back(thread.id());
+  if (threads_.size() <= kMaxThreads) return;
+  std::deque<uint32_t>& larger = thread_order_[thread_order_[1].size() > thread_order_[0].size()];
+  threads_.erase(larger.front());
+  larger.pop_front();
 }
 
 absl::Status Definitions::MergeNames(const pb::Meta& meta) {
@@ -77,8 +89,11 @@ absl::Status Definitions::MergeNames(const pb::Meta& meta) {
 }
 
 size_t Definitions::bytes() const {
-  return name_bytes_ + sizeof(std::string) * names_.size() + sizeof(int32_t) * members_ +
-         2 * kMaxLabelBytes * (communicators_.size() + devices_.size() + threads_.size());
+  constexpr size_t kAllocationBytes = 24, kSettingBytes = 192, kEntryBytes = 192;
+  return name_bytes_ + kAllocationBytes * names_.size() + sizeof(std::string) * names_.capacity() +
+         sizeof(int32_t) * members_ + process_bytes_ + kSettingBytes * process_.settings_size() +
+         (kEntryBytes + 2 * kMaxLabelBytes) * (communicators_.size() + devices_.size()) +
+         (kEntryBytes + kMaxLabelBytes) * threads_.size();
 }
 
 void Definitions::CopyTo(pb::Meta& meta) const {

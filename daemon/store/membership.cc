@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "base/clock.h"
@@ -142,6 +143,42 @@ std::vector<uint32_t> AttemptsOfParts(const std::vector<Part>& parts) {
   std::vector<uint32_t> attempts(parts.size());
   std::ranges::transform(periods, attempts.begin(), &PartPeriod::attempt);
   return attempts;
+}
+
+void DropCopies(Capture& capture) {
+  const auto fullness = [&](size_t index) {
+    const Part& part = capture.parts[index];
+    uint64_t bytes = 0;
+    for (const ProcessFiles& files : part.processes) bytes += files.segment_bytes;
+    return std::tuple(part.manifest.part() != 0, part.processes.size(), part.manifest.saved_ns(), bytes);
+  };
+  std::vector<size_t> fullest_first(capture.parts.size());
+  std::iota(fullest_first.begin(), fullest_first.end(), 0);
+  std::ranges::stable_sort(fullest_first, std::greater(), fullness);
+  std::set<std::pair<uint64_t, std::string>> ids;
+  std::set<uint64_t> instances;
+  std::set<size_t> copies;
+  for (const size_t index : fullest_first) {
+    const Part& part = capture.parts[index];
+    const auto is_known = [&](const ProcessFiles& files) { return instances.contains(files.instance); };
+    // A copy whose manifest is damaged is told by its processes.
+    if (part.manifest.part() != 0 ? !ids.emplace(part.manifest.part(), part.manifest.host()).second
+                                  : !part.processes.empty() && std::ranges::all_of(part.processes, is_known)) {
+      copies.insert(index);
+    }
+    for (const ProcessFiles& files : part.processes) instances.insert(files.instance);
+  }
+  if (copies.empty()) return;
+  std::vector<Part> parts = std::exchange(capture.parts, {});
+  std::vector<std::string> names;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    if (copies.contains(index)) {
+      names.push_back(parts[index].folder.filename());
+    } else {
+      capture.parts.push_back(std::move(parts[index]));
+    }
+  }
+  capture.warnings.push_back(absl::StrCat("Left out, as being a copy of another part: ", ListSome(names, 4), "."));
 }
 
 void KeepLatestRun(Capture& capture) {

@@ -23,6 +23,9 @@ ClaimedRanks ClaimedRanksOf(const pb::Manifest& manifest);
 // than the attempt before if another node's count has risen since.
 std::vector<uint32_t> AttemptsOfParts(const std::vector<Part>& parts);
 
+// Keeps the fullest of the parts that are copies of one another, with a warning.
+void DropCopies(Capture& capture);
+
 // If `ndtrace-cli run` wrote any of the parts, leaves out those of other jobs than the latest, with a warning.
 void KeepLatestRun(Capture& capture);
 

@@ -125,6 +125,12 @@ void ProcessReader::ReadMeta(const SegmentBlock& where, std::vector<pb::ClockSam
   pb::Meta meta;
   if (!Read(where, meta)) return;
   Accept(where, definitions_.Merge(meta));
+  // A thread's name comes with its first launch, or one batch later.
+  if (!launch_blocks_.empty() && !meta.threads().empty()) {
+    threads_named_ns_ = std::max(threads_named_ns_, launch_blocks_.back().block.times.earliest);
+  }
+  for (const pb::Thread& thread : meta.threads())
+    threads_.Set(thread.id(), threads_named_ns_, IsAutogradThread(thread.name()));
   samples.insert(samples.end(), meta.clock().begin(), meta.clock().end());
   if (!meta.tallies().empty()) *recording_.mutable_tallies() = meta.tallies();
   for (const std::string& note : meta.notes()) {
@@ -185,7 +191,7 @@ void ProcessReader::Warn(const std::string& warning) {
 
 Ledger ProcessReader::ReadLedger() {
   stored_[pb::RECORD_OPERATION] = stored_[pb::RECORD_RANGE] = stored_[pb::RECORD_STACK] = 0;
-  Ledger ledger;
+  Ledger ledger{.threads = threads_};
   absl::flat_hash_map<std::string, uint32_t> name_ids;
   absl::flat_hash_map<std::tuple<uint32_t, uint64_t, bool>, size_t> open;
   int64_t last_ns = recording_.end_ns();

@@ -11,6 +11,7 @@
 #include "daemon/store/block_file.h"
 #include "daemon/store/definitions.h"
 #include "daemon/store/device_clock.h"
+#include "daemon/store/thread_roles.h"
 #include "proto/records.h"
 #include "proto/stack_table.h"
 
@@ -33,6 +34,7 @@ struct Ledger {
   std::vector<Range> ranges;  // By beginning, outer ones first. Those that began before the recording are unknown.
   std::vector<std::string> range_names;
   Stacks stacks;  // By time.
+  ThreadRoles threads;
 };
 
 // An activity on the process's monotonic clock, with its launch.
@@ -98,6 +100,8 @@ class ProcessReader {
   std::vector<SegmentBlock> launch_blocks_;
   std::vector<SegmentBlock> device_blocks_;
   Definitions definitions_;
+  ThreadRoles threads_;
+  int64_t threads_named_ns_ = 0;
   pb::Meta recording_;
   DeviceClock clock_;
   RecordCounts stored_{};

@@ -13,7 +13,6 @@
 namespace ndtrace {
 namespace {
 
-constexpr char kSnapshotName[] = "snapshot";
 // `run` renews its part's several times as often.
 constexpr int64_t kStaleSnapshotNs = 30 * kSecond;
 

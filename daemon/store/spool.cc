@@ -122,10 +122,10 @@ absl::Status Spool::Append(const pb::Records& records, int64_t now_ns) {
 }
 
 absl::Status Spool::OpenSegment(int64_t now_ns) {
-  const std::filesystem::path path = SegmentPath(part_, definitions_.process().instance(), next_segment_);
-  NDT_ASSIGN_OR_RETURN(writer_, BlockWriter::Create(path));
   pb::Meta opening = carried_;
-  definitions_.CopyTo(opening);
+  copy_definitions_(opening);
+  const std::filesystem::path path = SegmentPath(part_, opening.process().instance(), next_segment_);
+  NDT_ASSIGN_OR_RETURN(writer_, BlockWriter::Create(path));
   opening.mutable_stored_before()->Assign(stored_.begin(), stored_.end());
   if (absl::Status status = writer_->Append(pb::BLOCK_META, opening); !status.ok()) {
     CloseSegment();

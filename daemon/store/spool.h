@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <functional>
 #include <optional>
 
 #include "absl/status/status.h"
@@ -27,7 +28,15 @@ class Spool {
 
   // `definitions` must outlive the spool.
   Spool(std::filesystem::path part, const Definitions& definitions, Options options, uint32_t first_segment = 0)
-      : part_(std::move(part)), definitions_(definitions), options_(options), next_segment_(first_segment) {}
+      : Spool(
+            std::move(part), [&definitions](pb::Meta& meta) { definitions.CopyTo(meta); }, options, first_segment) {}
+  // For definitions that change on another thread. They may be ahead of the records.
+  Spool(std::filesystem::path part, std::function<void(pb::Meta&)> copy_definitions, Options options,
+        uint32_t first_segment = 0)
+      : part_(std::move(part)),
+        copy_definitions_(std::move(copy_definitions)),
+        options_(options),
+        next_segment_(first_segment) {}
 
   // Carries on from the segments of an earlier spool. Call it before Append.
   void TakeOver(const ProcessFiles& files, int64_t now_ns);
@@ -54,7 +63,7 @@ class Spool {
   absl::Status Write(pb::BlockType type, const google::protobuf::MessageLite& message, const Extent& extent);
 
   const std::filesystem::path part_;
-  const Definitions& definitions_;
+  const std::function<void(pb::Meta&)> copy_definitions_;
   const Options options_;
   uint32_t next_segment_;
   std::deque<Kept> kept_;  // Oldest first; only with keep_ns.

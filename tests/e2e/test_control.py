@@ -37,6 +37,7 @@ def test_each_recording_holds_only_its_own_window(product):
         assert kernels(capture) == [count, count + 1]
         assert (report["ranks"][0]["records"]["api_call"]["stored"] > 0) == (level == "full")
         assert states(product) == ["stopped"] * 2
+        assert "stopped" not in product.cli("status").stdout
 
 
 def test_a_busy_job_loses_nothing_at_the_edges_of_a_window(product):

@@ -3,9 +3,9 @@
 import signal
 
 import pytest
-from harness.fakes import FAKE_ENV, FAKE_JOB, spooled_kernels, start_job
+from harness.fakes import FAKE_DISK, FAKE_ENV, FAKE_JOB, spooled_kernels, start_job
 from harness.processes import wait_until
-from harness.product import CLI
+from harness.product import CLI, assert_complete
 from harness.prometheus import SERVE_METRICS, metric_values
 
 CALLS = ["AllGather:4096", "ReduceScatter:2048", "AllReduce:1024"]
@@ -67,6 +67,11 @@ def test_each_cause_is_told_apart(product, cause, its_calls, halt):
     saved = product.new_path("evidence")
     assert "Held up by that: ranks 0" in product.cli("hang", "-o", saved).succeed().stdout
     assert roots(product.json("hang", saved)) == roots(answer)
+    assert f"ndtrace-cli hang {saved}" in product.cli("report", saved).stderr
+    problems = [rank["problem"].partition(";")[0] for rank in product.ranks()]
+    own = "" if cause == "dead" else f"holds the others up: {cause}"
+    assert problems == ["waits for another rank", own, "waits for another rank"]
+    assert "No rank has enqueued" in product.cli("status").stdout
 
 
 def test_a_recording_names_the_stuck_kernel(product):
@@ -218,6 +223,42 @@ def test_a_shared_folder_is_read_while_the_job_runs_and_after_it_is_cancelled(pr
     for run in job:
         run.kill()
     assert roots(product.json("hang", folder)) == [("never_entered", [1])]
+
+
+def test_cancelling_a_hung_job_under_run_keeps_its_cause(product):
+    folder = product.new_path("shared")
+    env = {**FAKE_ENV, "SLURM_JOB_ID": 7, "SLURM_STEP_NUM_TASKS": 3}
+    job = [product.spawn([CLI, "run", "-o", folder, "--", FAKE_JOB], {**env, "SLURM_PROCID": r}) for r in range(3)]
+    train(job)
+    step_but_for(job, 2)
+    verdict(product, folder)
+    for run in reversed(job):
+        run.signal(signal.SIGTERM)
+        run.wait_for(lambda: run.exit_code is not None, "the end")
+    answer = product.json("hang", folder)
+    assert (answer["state"], roots(answer)) == ("ended", [("never_entered", [2])])
+
+
+def test_a_frozen_disk_is_named_and_no_rank_is_blamed_for_it(product):
+    frozen = product.new_path("frozen")
+    daemon = product.daemon("--stall-after=2s", env={**FAKE_DISK, "FAKE_DISK_FROZEN": frozen})
+    job = start_job(product, ranks=2)
+    product.start(2)
+    frozen.touch()
+    train(job)
+    daemon.wait_for(lambda: "has taken no write" in daemon.stderr, "the warning")
+    for rank in product.ranks():
+        assert (rank["state"], rank["operations"]) == ("recording", 3 * STEPS) and "disk" in rank["problem"]
+    assert verdict(product, states=["paused"])["findings"] == [] and "is stalled" not in daemon.stderr
+    assert "has taken no write" in product.cli("fetch").stderr
+
+    step_but_for(job, 1)
+    assert roots(verdict(product)) == [("never_entered", [1])]
+    daemon.wait_for(lambda: "Rank 1" in daemon.stderr, "the stall")
+    step_but_for(job, 0)
+    frozen.unlink()
+    daemon.wait_for(lambda: "takes writes again" in daemon.stderr, "the recovery")
+    assert_complete(product.stop().report(), ranks=2)
 
 
 def test_a_folder_without_ledgers_or_with_damaged_ones_is_named(product):

@@ -1,6 +1,7 @@
 #include "daemon/analysis/hang/diagnosis.h"
 
 #include <algorithm>
+#include <deque>
 #include <functional>
 #include <map>
 #include <set>
@@ -16,6 +17,9 @@
 namespace ndtrace {
 namespace {
 
+// A job that ends after such a silence is likely to have been killed for it.
+constexpr int64_t kEndedByOthersNs = 10 * kSecond;
+
 std::string NameOperation(const HangOperation& operation) {
   std::string text = absl::StrCat(operation.function, " #", operation.sequence);
   if (operation.bytes) absl::StrAppend(&text, " (", FormatBytes(*operation.bytes), ")");
@@ -26,23 +30,41 @@ std::string NameOperation(const HangOperation& operation) {
 // Goes from the strongest evidence to the weakest. A rank becomes a root only if no stronger finding could explain it.
 class HangDiagnosis {
  public:
-  HangDiagnosis(const SnapshotRanks& job, Hang& hang)
-      : job_(job), hang_(hang), graph_(job.processes), is_root_(job.size()) {}
+  HangDiagnosis(const SnapshotRanks& job, int64_t pause_ns, Hang& hang)
+      : job_(job), pause_ns_(pause_ns), hang_(hang), graph_(job.processes), is_root_(job.size()) {}
 
-  void Run(const std::vector<int>& first_ended, bool ended_early) {
+  void Run() {
+    // Users and watchdogs end the ranks of a hung job, so ending first counts only if it came before the silence.
+    const Nodes first_ended = job_.FirstToEnd();
+    const auto ended_within = [&](int64_t silence_ns) {
+      return std::ranges::any_of(first_ended, [&](int node) { return SilenceBeforeEndNs(node) < silence_ns; });
+    };
+    const bool ended_early = ended_within(pause_ns_);
+    const bool all_ended = NodesWhere([&](int node) { return !job_.Ended(node); }).empty();
     FindSuspended();
     if (ended_early) FindEnded(first_ended);
-    if (!ended_early || !NodesWhere([&](int node) { return !job_.Ended(node); }).empty()) {
+    if (!ended_early || !all_ended) {
       FindStuckKernels();
       const size_t halted = hang_.findings.size();
       FindSkippedCalls();
       if (hang_.findings.size() == halted) FindMismatchedCollectives();
       if (hang_.findings.size() == halted) FindCycle();
       FindSwappedCalls();
+      if (halted > 0 && hang_.findings.size() == halted) FindErrorsBehindHaltedRoots();
       const auto is_conclusive = [](const HangFinding& finding) { return finding.candidates.empty(); };
-      FindNeverEntered(first_ended, halted > 0 || !std::ranges::all_of(hang_.findings, is_conclusive));
+      FindNeverEntered(ended_early ? first_ended : Nodes(),
+                       halted > 0 || !std::ranges::all_of(hang_.findings, is_conclusive));
     }
-    if (hang_.findings.empty() && !ended_early) FindEnded(first_ended);
+    if (hang_.findings.empty() && !ended_early && !first_ended.empty()) {
+      if (!all_ended || ended_within(std::max(pause_ns_, kEndedByOthersNs))) {
+        FindEnded(first_ended);
+      } else if (ProcessOf(first_ended[0]).state() == Process::DEAD) {
+        hang_.warnings.push_back(
+            absl::StrCat("The job had been silent for ", FormatDuration(SilenceBeforeEndNs(first_ended[0])),
+                         " when it ended, beginning with ", Name(first_ended),
+                         ". A user or a watchdog may have ended it, so that is no sign of a culprit."));
+      }
+    }
     if (hang_.findings.empty()) FindWaitsOutsideNccl();
     if (hang_.findings.empty()) FindNoneFinished();
     if (hang_.findings.empty()) return;
@@ -62,6 +84,9 @@ class HangDiagnosis {
   Gpu::State GpuOf(int node) const { return ProcessOf(node).device().state(); }
   const WaitGraph::Node& NodeAt(int node) const { return graph_.nodes()[node]; }
   const WaitGraph::Series& SeriesOf(const Call& call) const { return graph_.all_series()[call.series]; }
+
+  // For how long the whole job had been silent when an ended node was last heard.
+  int64_t SilenceBeforeEndNs(int node) const { return hang_.quiet_ns - ProcessOf(node).silent_ns() - job_.AgeNs(node); }
 
   Nodes NodesWhere(const std::function<bool(int)>& chosen) const {
     Nodes nodes;
@@ -111,6 +136,7 @@ class HangDiagnosis {
 
   // For a process that is stopped or has ended.
   void AddHaltedRoot(int node, const char* cause, std::string what) {
+    first_halt_ns_ = std::max(first_halt_ns_.value_or(0), ProcessOf(node).silent_ns() + job_.AgeNs(node));
     std::optional<Call> call = graph_.MissingCall(node);
     if (call) {
       absl::StrAppend(&what, "; its ledger lacks ", Name(*call));
@@ -123,8 +149,9 @@ class HangDiagnosis {
 
   void AddEndedRoot(int node) {
     const bool dead = ProcessOf(node).state() == Process::DEAD;
-    AddHaltedRoot(node, dead ? "dead" : "exited",
-                  absl::StrCat(dead ? "died " : "exited ", FormatDuration(ProcessOf(node).gone_ns()), " ago"));
+    AddHaltedRoot(
+        node, dead ? "dead" : "exited",
+        absl::StrCat(dead ? "died " : "exited ", FormatDuration(ProcessOf(node).gone_ns() + job_.AgeNs(node)), " ago"));
   }
 
   void FindSuspended() {
@@ -132,6 +159,9 @@ class HangDiagnosis {
       const std::string silence = FormatDuration(ProcessOf(node).silent_ns());
       if (ProcessOf(node).state() == Process::SUSPENDED) {
         AddHaltedRoot(node, "stopped", "has been stopped by a signal or a debugger for " + silence);
+      } else if (ProcessOf(node).ended_suspended()) {
+        AddHaltedRoot(node, "stopped",
+                      "was stopped by a signal or a debugger " + silence + " ago, and has been killed since");
       } else if (ProcessOf(node).state() == Process::SILENT) {
         AddHaltedRoot(node, "stopped", "has sent no heartbeat for " + silence + ", so it is stopped or frozen");
       }
@@ -220,6 +250,46 @@ class HangDiagnosis {
                            ", unlike in its earlier steps"),
               graph_.BlockingCall(node));
     }
+  }
+
+  // In the replay, a halted root blocks its peers before they come to another rank's error, the more so as its ledger
+  // may lack its last calls. So the ledgers are replayed again without those roots.
+  void FindErrorsBehindHaltedRoots() {
+    std::vector<const Process*> processes = job_.processes;
+    std::deque<Process> without_ledgers;
+    for (const int node : NodesWhere([&](int each) { return is_root_[each]; })) {
+      Process& stand_in = without_ledgers.emplace_back();
+      *stand_in.mutable_communicators() = ProcessOf(node).communicators();
+      stand_in.mutable_ledger()->set_partial(true);
+      processes[node] = &stand_in;
+    }
+    WaitGraph whole = std::exchange(graph_, WaitGraph(processes));
+    const size_t halted = hang_.findings.size();
+    FindSkippedCalls();
+    if (hang_.findings.size() == halted) FindMismatchedCollectives();
+    if (hang_.findings.size() == halted) FindCycle();
+    FindSwappedCalls();
+    graph_ = std::move(whole);
+    if (hang_.findings.size() == halted) MarkRanksOffPattern();
+  }
+
+  // Where the halted root was a rank's only peer, nothing confirms that rank's error. It is no mere victim, though.
+  void MarkRanksOffPattern() {
+    const Nodes off_pattern = NodesWhere([&](int node) {
+      const WaitGraph::Node& own = NodeAt(node);
+      return !is_root_[node] && !own.calls.empty() && own.pattern.DeviatesAt(own.calls.back().position, /*steps=*/2);
+    });
+    // If many deviate, the job has come to another part of its program.
+    if (off_pattern.empty() || off_pattern.size() > std::max(1, job_.size() / 8)) return;
+    undecided_ = RanksOf(off_pattern);
+    hang_.warnings.push_back(absl::StrCat("The calls of ", Name(off_pattern),
+                                          " left the order of earlier steps, which may be a second cause."));
+  }
+
+  // Whether the node had long been silent by the time that any root halted, so that none of them can have caused it.
+  bool FellSilentBeforeRoots(int node) const {
+    return first_halt_ns_ && ProcessOf(node).quiet_ns() - *first_halt_ns_ >= std::max(pause_ns_, kEndedByOthersNs) &&
+           !HasIncompleteLedger(node) && !graph_.HasUnreceivedSend(node);
   }
 
   // The nodes that deviate from their patterns. Empty if all do, or if one has no pattern.
@@ -338,19 +408,30 @@ class HangDiagnosis {
       const char* gpu = GpuOf(node) == Gpu::IDLE   ? ", and its GPU is idle"
                         : GpuOf(node) == Gpu::BUSY ? ", and its GPU is still working"
                                                    : "";
-      AddRoot(node, "never_entered", absl::StrCat("never entered ", Name(*graph_.MissingCall(node)), gpu),
+      const std::string end =
+          job_.Ended(node) && SilenceBeforeEndNs(node) > 0
+              ? "; it ended after the job had been silent for " + FormatDuration(SilenceBeforeEndNs(node))
+              : "";
+      AddRoot(node, "never_entered", absl::StrCat("never entered ", Name(*graph_.MissingCall(node)), gpu, end),
               graph_.MissingCall(node));
     };
-    for (const int node : idle) {
-      if (GpuOf(node) == Gpu::IDLE && ProcessOf(node).lost_operations() == 0) add_root(node);
-    }
+    const bool only_halts = std::ranges::all_of(hang_.findings, [](const HangFinding& finding) {
+      return !finding.ranks.empty() &&
+             (finding.cause == "stopped" || finding.cause == "dead" || finding.cause == "exited");
+    });
+    Nodes certain = idle;
+    std::erase_if(certain, [&](int node) {
+      return !(GpuOf(node) == Gpu::IDLE && ProcessOf(node).lost_operations() == 0) &&
+             !(only_halts && FellSilentBeforeRoots(node) && (idle.size() == 1 || !PeersEndAtSameCall(node)));
+    });
+    std::ranges::for_each(certain, add_root);
     std::erase_if(idle, [&](int node) { return is_root_[node]; });
     const auto may_be_sending = [&](int node) { return graph_.HasUnreceivedSend(node); };
     if (!hang_.findings.empty() || !std::ranges::all_of(idle, may_be_sending)) std::erase_if(idle, may_be_sending);
 
     if (explained) {
       if (idle.empty()) return;
-      undecided_ = RanksOf(idle);
+      std::ranges::copy(RanksOf(idle), std::back_inserter(undecided_));
       hang_.warnings.push_back(
           absl::StrCat("The ledger shows no open operation on ", Name(idle),
                        ". Such a rank may wait for work that a root enqueued and never ran, or be a "
@@ -433,16 +514,16 @@ class HangDiagnosis {
   }
 
   const SnapshotRanks& job_;
+  const int64_t pause_ns_;
   Hang& hang_;
-  const WaitGraph graph_;
+  WaitGraph graph_;
   std::vector<bool> is_root_;
-  std::vector<GlobalRank> undecided_;  // Ranks that may be either roots or victims.
+  std::optional<int64_t> first_halt_ns_;  // Since the first root was stopped or ended.
+  std::vector<GlobalRank> undecided_;     // Ranks that may be either roots or victims.
 };
 
 }  // namespace
 
-void DiagnoseHang(const SnapshotRanks& job, const std::vector<int>& first_ended, bool ended_early, Hang& hang) {
-  HangDiagnosis(job, hang).Run(first_ended, ended_early);
-}
+void DiagnoseHang(const SnapshotRanks& job, int64_t pause_ns, Hang& hang) { HangDiagnosis(job, pause_ns, hang).Run(); }
 
 }  // namespace ndtrace

@@ -7,8 +7,8 @@
 
 namespace ndtrace {
 
-// Adds the findings and victims of a job that has stopped enqueueing operations. `first_ended` is job.FirstToEnd(), and
-// `ended_early` says that one of those ended while the job was still making progress.
-void DiagnoseHang(const SnapshotRanks& job, const std::vector<int>& first_ended, bool ended_early, Hang& hang);
+// Adds the findings and victims of a job that has enqueued no operation for hang.quiet_ns. A silence shorter than
+// `pause_ns` is usual for that job.
+void DiagnoseHang(const SnapshotRanks& job, int64_t pause_ns, Hang& hang);
 
 }  // namespace ndtrace

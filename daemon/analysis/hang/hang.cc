@@ -103,7 +103,7 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
   bool all_ended = job.size() > 0, all_busy = job.size() > 0, halted = false, communicates = false;
   for (int node = 0; node < job.size(); ++node) {
     const pb::ProcessSnapshot& process = *job.processes[node];
-    hang.quiet_ns = std::min(hang.quiet_ns, process.quiet_ns());
+    hang.quiet_ns = std::min(hang.quiet_ns, process.quiet_ns() + job.AgeNs(node));
     if (counted.insert(job.whole_processes[node]).second) hang.lost_operations += process.lost_operations();
     step_ns = std::max(step_ns, process.step_ns());
     all_ended &= job.Ended(node);
@@ -125,10 +125,7 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
         " ago, and ",
         all_busy ? "its GPUs are finishing work" : "a silence counts from " + FormatDuration(hang.threshold_ns), ".");
   } else {
-    // PyTorch's watchdog aborts the victims of a hang, so ending first counts only if it came before the silence.
-    const std::vector<int> first = job.FirstToEnd();
-    const auto early = [&](int node) { return hang.quiet_ns - job.processes[node]->silent_ns() < pause_ns; };
-    DiagnoseHang(job, first, std::ranges::any_of(first, early), hang);
+    DiagnoseHang(job, pause_ns, hang);
     SetStateAndSummary(job, hang, all_ended);
     AddThreads(job, hang);
     AddHardwareEvents(job, hang);

@@ -126,6 +126,7 @@ absl::StatusOr<SnapshotRanks> SnapshotRanks::FromSnapshot(const pb::JobSnapshot&
     job.processes.push_back(process);
     job.whole_processes.push_back(whole.process);
     job.hosts.push_back(whole.host);
+    job.newest_wall_ns = std::max(job.newest_wall_ns, whole.host->wall_ns());
     job.ranks.push_back(numbers[i].rank);
   }
   for (int rank = 0; rank < std::min<int64_t>(world_size, kMaxRanks); ++rank) {
@@ -135,6 +136,10 @@ absl::StatusOr<SnapshotRanks> SnapshotRanks::FromSnapshot(const pb::JobSnapshot&
 }
 
 bool SnapshotRanks::Ended(int node) const { return HasEnded(*processes[node]); }
+
+int64_t SnapshotRanks::AgeNs(int node) const {
+  return Ended(node) ? std::min(newest_wall_ns - hosts[node]->wall_ns(), kMaxTime / 4) : 0;
+}
 
 std::vector<int> SnapshotRanks::FirstToEnd() const {
   const auto heard_ns = [&](int node) { return hosts[node]->wall_ns() - processes[node]->silent_ns(); };
@@ -146,7 +151,7 @@ std::vector<int> SnapshotRanks::FirstToEnd() const {
   std::map<const pb::HostSnapshot*, int64_t> first_on_host;
   int64_t first_ns = kMaxTime;
   for (int node = 0; node < size(); ++node) {
-    if (!Ended(node)) continue;
+    if (!Ended(node) || processes[node]->ended_suspended()) continue;
     ended.push_back(node);
     int64_t& on_host_ns = first_on_host.try_emplace(hosts[node], kMaxTime).first->second;
     on_host_ns = std::min(on_host_ns, ceased_ns(node));

@@ -17,6 +17,7 @@ struct SnapshotRanks {
   std::vector<const pb::HostSnapshot*> hosts;
   std::vector<GlobalRank> ranks;
   std::vector<GlobalRank> missing_ranks;
+  int64_t newest_wall_ns = 0;
   std::vector<std::unique_ptr<const pb::ProcessSnapshot>> shares;  // Owns the GPUs' shares.
 
   // Fails if any index or duration in the snapshot is out of range.
@@ -24,7 +25,10 @@ struct SnapshotRanks {
 
   int size() const { return ranks.size(); }
   bool Ended(int node) const;
-  // The nodes that have ended, less those that are known to have ended after another.
+  // How much older than the newest snapshot that of an ended node is. Under `run`, a host's last is taken as its
+  // processes end, and their silence has gone on since.
+  int64_t AgeNs(int node) const;
+  // The nodes that have ended, less those that had been stopped or are known to have ended after another.
   std::vector<int> FirstToEnd() const;
 };
 

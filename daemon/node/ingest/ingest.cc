@@ -11,6 +11,10 @@ namespace {
 
 constexpr size_t kMaxProblemBytes = 1024;
 constexpr int64_t kTallyDelayNs = kSecond;
+// Well below the silence after which a process counts as unresponsive.
+constexpr int64_t kWritePatienceNs = 200 * kMillisecond;
+// A ledger grows without any definitions.
+constexpr size_t kUncheckedGrowthBytes = size_t{64} << 10;
 
 absl::Status CheckHello(const pb::Process& hello) {
   if (hello.instance() == 0) return absl::InvalidArgumentError("a stream's first batch must describe the process");
@@ -28,7 +32,7 @@ absl::StatusOr<TracedProcess*> NoteHeartbeat(JobState& job, const AgentStream& s
   TracedProcess* process = job.FindProcess(stream.instance);
   if (!process || process->stream != stream.attached.stream) return absl::AbortedError("this stream has been replaced");
   process->last_batch_at = now;
-  process->dead = false;
+  process->dead = process->suspended = false;
   return process;
 }
 
@@ -100,25 +104,22 @@ void UpdateProcess(const pb::Batch& batch, const ProcessData::Appended& appended
 std::string LossCause(const absl::Status& status) {
   if (absl::IsDataLoss(status)) return "malformed";
   if (absl::IsOutOfRange(status)) return "disk_quota";
+  if (absl::IsDeadlineExceeded(status)) return "disk_slow";
   return absl::IsResourceExhausted(status) ? "disk_full" : "disk_error";
 }
 
-void UpdateRecording(const pb::Records& records, const ProcessData::Appended& appended, HostTime now,
-                     Recording& recording, RecordedProcess& recorded) {
+void UpdateRecording(const pb::Records& records, HostTime now, Recording& recording, RecordedProcess& recorded) {
   recorded.began |= records.meta().begin_ns() != 0;
   recorded.SetTallies(records.meta());
   if (recording.keep_ns != 0 && CountRecords(records) != RecordCounts{}) {
     if (now - std::exchange(recording.last_records_at, now) > recording.keep_ns / 2) recording.resumed_at = now;
   }
-  if (const absl::Status& status = appended.write_status; !status.ok()) {
-    recorded.CountLoss(appended.lost, LossCause(status));
-    recorded.entry.set_problem(absl::StrCat("the daemon could not store all of it: ", status.message()));
-  }
-  if (records.meta().end_ns() != 0) {
-    recorded.entry.set_finished(true);
-    recorded.done = true;
-  }
-  recording.SaveBy(now + (recorded.done ? 0 : kTallyDelayNs));
+  recording.SaveBy(now + kTallyDelayNs);
+}
+
+void CountWriteFailure(const ProcessData::Written& written, RecordedProcess& recorded) {
+  recorded.CountLoss(written.lost, LossCause(written.status));
+  recorded.entry.set_problem(absl::StrCat("the daemon could not store all of it: ", written.status.message()));
 }
 
 // Passes what the agent says of its state on to the recording that it names.
@@ -164,7 +165,8 @@ absl::StatusOr<std::optional<pb::Directive>> Ingest::Receive(AgentStream& stream
     NDT_ASSIGN_OR_RETURN(stream.attached, jobs_.Attach(stream.uid, stream.pid, meta.process()));
     stream.instance = meta.process().instance();
   }
-  if (HasDefinitions(meta)) {
+  if (HasDefinitions(meta) || stream.memory_bytes > stream.checked_bytes + kUncheckedGrowthBytes) {
+    stream.checked_bytes = stream.memory_bytes;
     NDT_RETURN_IF_ERROR(NoteHeartbeat(*LockedJob(*stream.attached.job), stream, jobs_.now()).status());
     if (const absl::Status room = jobs_.EnforceMemoryLimit(stream.uid); !room.ok()) return Refuse(stream, room);
   }
@@ -180,15 +182,13 @@ absl::StatusOr<std::optional<pb::Directive>> Ingest::Receive(AgentStream& stream
   return directive;
 }
 
-absl::Status Ingest::Store(const AgentStream& stream, const pb::Batch& batch) const {
+absl::Status Ingest::Store(AgentStream& stream, const pb::Batch& batch) const {
   Job& job = *stream.attached.job;
-  ProcessData::Destination to{.has_room = !disk_.budget().Exhausted(job.id().uid)};
-  to.save_manifest = [&] { SaveManifest(jobs_.options(), job, *to.folder).IgnoreError(); };
-  std::shared_ptr<ProcessData> data;
+  WriteTarget to{stream.attached.job, stream.instance};
   {
     const LockedJob locked(job);
     NDT_ASSIGN_OR_RETURN(TracedProcess* const process, NoteHeartbeat(*locked, stream, jobs_.now()));
-    data = process->data;
+    to.data = process->data;
     EnrollIfSelfStarted(jobs_.options(), batch, *locked, *process);
     Recording* running = locked->running();
     if (running && running->IsActive(jobs_.now()) && !running->processes.contains(stream.instance)) {
@@ -201,9 +201,11 @@ absl::Status Ingest::Store(const AgentStream& stream, const pb::Batch& batch) co
       to.keep_ns = named->keep_ns;
     }
   }
-  const absl::StatusOr<ProcessData::Appended> appended = data->Append(stream.instance, batch, to, jobs_.now());
+  const absl::StatusOr<ProcessData::Appended> appended =
+      to.data->Append(stream.instance, batch, to.folder, jobs_.now());
   if (!appended.ok()) return Refuse(stream, appended.status());
 
+  stream.memory_bytes = appended->ledger.memory_bytes;
   bool first_communicator = false;
   {
     const LockedJob locked(job);
@@ -214,14 +216,70 @@ absl::Status Ingest::Store(const AgentStream& stream, const pb::Batch& batch) co
     }
     if (Recording* recording = to.folder ? locked->FindRecording(*to.folder) : nullptr) {
       RecordedProcess& recorded = process ? recording->Enroll(*process) : recording->processes.at(stream.instance);
-      UpdateRecording(batch.records(), *appended, jobs_.now(), *recording, recorded);
-      ChargeDisk(job.id().uid, appended->written_bytes, *recording);
+      UpdateRecording(batch.records(), jobs_.now(), *recording, recorded);
+      if (appended->recorded && recorded.unwritten++ == 0) recorded.written_at = jobs_.now();
     }
     if (process != nullptr) ApplyAgentStatus(*process, jobs_.now(), *locked);
   }
+  if (appended->recorded) QueueWrite(to, batch.records());
   job.NotifyChange();
   if (first_communicator) jobs_.UpdateLaunchers(job, stream.instance);
   return absl::OkStatus();
+}
+
+void Ingest::QueueWrite(const WriteTarget& target, const pb::Records& records) const {
+  const void* owner = target.data.get();
+  const HostTime now = jobs_.now();
+  if (!writes_.IsBehind(owner)) {
+    writes_.Add(owner, 0, kWritePatienceNs, [=, this, copy = records] { Write(target, copy, now); });
+    return;
+  }
+  // Records that have to wait are serialised, which takes a fraction of the memory.
+  std::string bytes = records.SerializeAsString();
+  if (!writes_.HasRoom(owner, bytes.size(), /*urgent=*/false)) {
+    // The recording's beginning and end are kept, if nothing else is.
+    pb::Records bounds;
+    bounds.mutable_meta()->set_begin_ns(records.meta().begin_ns());
+    bounds.mutable_meta()->set_end_ns(records.meta().end_ns());
+    bytes = bounds.SerializeAsString();
+    const bool keeps_bounds = bounds.meta().ByteSizeLong() > 0 && writes_.HasRoom(owner, bytes.size(), /*urgent=*/true);
+    target.data->Drop(records);
+    const LockedJob locked(*target.job);
+    Recording* recording = locked->FindRecording(*target.folder);
+    if (recording == nullptr) return;
+    RecordedProcess& recorded = recording->processes.at(target.instance);
+    CountWriteFailure({.lost = CountRecords(records), .status = absl::DeadlineExceededError("its disk is too slow")},
+                      recorded);
+    recorded.unwritten -= !keeps_bounds;
+    if (!keeps_bounds) return;
+  }
+  const size_t size = bytes.size();
+  writes_.Add(owner, size, kWritePatienceNs, [=, this, bytes = std::move(bytes)] {
+    pb::Records parsed;
+    parsed.ParseFromString(bytes);
+    Write(target, parsed, now);
+  });
+}
+
+void Ingest::Write(const WriteTarget& target, const pb::Records& records, HostTime arrived_at) const {
+  Job& job = *target.job;
+  const ProcessData::Destination to{target.folder, target.keep_ns, !disk_.budget().Exhausted(job.id().uid),
+                                    [&] { SaveManifest(jobs_.options(), job, *target.folder).IgnoreError(); }};
+  const ProcessData::Written written = target.data->Write(target.instance, records, to, arrived_at);
+  const LockedJob locked(job);
+  Recording* recording = locked->FindRecording(*target.folder);
+  if (recording == nullptr) return;
+  RecordedProcess& recorded = recording->processes.at(target.instance);
+  --recorded.unwritten;
+  recorded.written_at = jobs_.now();
+  if (!written.status.ok()) CountWriteFailure(written, recorded);
+  if (records.meta().end_ns() != 0) {
+    recorded.entry.set_finished(true);
+    recorded.done = true;
+  }
+  recording->SaveBy(jobs_.now() + (recorded.done ? 0 : kTallyDelayNs));
+  ChargeDisk(job.id().uid, written.bytes, *recording);
+  if (recorded.done) job.NotifyChange();
 }
 
 void Ingest::ChargeDisk(uid_t uid, int64_t bytes, Recording& recording) const {

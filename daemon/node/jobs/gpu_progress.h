@@ -24,6 +24,7 @@ class GpuProgress {
   // The unfinished work that was launched first. Streams of which nothing was heard since the ledger's last operation
   // are left out, and with `device` those of other GPUs.
   std::optional<Activity> Earliest(uint64_t operations, std::optional<uint32_t> device = std::nullopt) const;
+  size_t bytes() const { return 2 * sizeof(Stream) * unfinished_.size(); }
 
  private:
   struct Stream {

@@ -22,10 +22,12 @@ constexpr int64_t kLastBatchWaitNs = 7 * kSecond;
 constexpr int64_t kLeastBackoffNs = 2 * kSecond;
 constexpr int64_t kBackoffPerRankNs = 5 * kMillisecond;
 constexpr int64_t kFlushOverdueNs = kSecond;
+constexpr int64_t kWriteOverdueNs = 3 * kSecond;
 constexpr char kWithheldProblem[] =
     "CUPTI gives no records, as happens while a thread waits for its GPU in a copy such as Tensor.tolist(), so `hang` "
     "cannot name a stuck kernel. `info cuda kernels` in cuda-gdb can; for next time, call torch.cuda.synchronize() "
     "before such a copy";
+constexpr size_t kParsedSnapshotFactor = 8;  // A parsed snapshot's size against its serialised one.
 constexpr size_t kMaxLossCauses = 32;
 constexpr size_t kMaxCauseBytes = 64;
 
@@ -41,6 +43,9 @@ pb::Tally& TallyOf(google::protobuf::RepeatedPtrField<pb::Tally>& tallies, pb::R
 // Why a process's last batch will not come. The result is empty while it still may.
 std::string ReasonToGiveUp(const TracedProcess& process, const RecordedProcess& recorded, bool overdue) {
   if (process.status.state() == pb::AGENT_OFF) return absl::StrCat("its agent is off: ", process.status.problem());
+  if (recorded.unwritten > 0 && (overdue || process.ended())) {
+    return overdue ? "its last records are waiting for the daemon's disk; `fetch` may bring them later" : "";
+  }
   // Batches that it had queued may follow the one that says that it is exiting.
   if (process.dead || (process.status.exiting() && process.stream == 0)) {
     if (!recorded.began) return "it ended before it began to record";
@@ -214,6 +219,19 @@ void StallState::NoteProgress(HostTime now) {
   evidence.reset();
 }
 
+void StallState::KeepEvidence(pb::JobSnapshot snapshot, std::string name) {
+  evidence_bytes = kParsedSnapshotFactor * snapshot.ByteSizeLong();
+  evidence = std::make_shared<const pb::JobSnapshot>(std::move(snapshot));
+  evidence_name = std::move(name);
+}
+
+bool StallState::HasEvidenceOfStall() const {
+  return evidence && (stalled || std::ranges::any_of(evidence->hosts(0).processes(), [](const auto& process) {
+                        return process.state() != pb::ProcessSnapshot::DEAD &&
+                               process.state() != pb::ProcessSnapshot::EXITED;
+                      }));
+}
+
 int64_t JobState::StepNs() const {
   int64_t step_ns = 0;
   for (const auto& [instance, process] : processes) step_ns = std::max(step_ns, process.ledger.progress.step_ns);
@@ -265,6 +283,7 @@ pb::ProcessStatus JobState::Describe(const TracedProcess& process, HostTime now)
   result.set_operations(process.ledger.operations);
   result.set_operation_bytes(process.ledger.operation_bytes);
   result.set_lost_operations(process.status.ledger_lost());
+  if (process.ledger.operations > 0 && !process.ended()) result.set_quiet_ns(now - process.last_operation_at);
   if (const StepProgress& progress = process.ledger.progress; progress.period != 0) {
     result.set_steps(progress.steps());
     result.set_step_ns(progress.step_ns);
@@ -277,10 +296,15 @@ pb::ProcessStatus JobState::Describe(const TracedProcess& process, HostTime now)
   if (!recordings.empty() && recordings.back().processes.contains(process.instance)) {
     const RecordedProcess& recorded = recordings.back().processes.at(process.instance);
     result.set_lost_records(recorded.LostRecords());
+    if (recorded.unwritten > 0 && now - recorded.written_at >= kWriteOverdueNs) {
+      result.set_problem(absl::StrCat("the daemon's disk has taken none of its records for ",
+                                      FormatDuration(now - recorded.written_at)));
+    }
     if (result.problem().empty()) result.set_problem(recorded.ManifestEntry().problem());
   }
   if (result.problem().empty() && result.state() == pb::PROCESS_UNRESPONSIVE) {
-    result.set_problem(absl::StrCat("silent for ", FormatDuration(now - process.last_batch_at)));
+    result.set_problem(absl::StrCat("silent for ", FormatDuration(now - process.last_batch_at),
+                                    process.suspended ? ", and stopped by a signal or a debugger" : ""));
   }
   return result;
 }

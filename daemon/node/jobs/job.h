@@ -48,6 +48,7 @@ struct TracedProcess {
   uint64_t stream = 0;                              // The number of its open stream, or 0.
   bool self_started = false;  // It began to record by itself, and has been assigned a recording for that.
   bool dead = false;
+  bool suspended = false;  // Since its last batch, it has been found stopped by a signal or a debugger.
   LedgerSummary ledger;
   std::shared_ptr<ProcessData> data = std::make_shared<ProcessData>();  // Use it only with the job unlocked.
 
@@ -73,6 +74,8 @@ struct RecordedProcess {
   bool began = false;                // It has stated when it began, so whatever it launches from now on is recorded.
   bool done = false;                 // Nothing more is awaited. Late batches are stored unless entry.finished().
   uint64_t repeated_at_request = 0;  // Its StepProgress::repeated when the recording was requested.
+  uint32_t unwritten = 0;            // Batches that wait for the disk,
+  HostTime written_at{};             // and since when none of them has been written.
   std::string give_up_reason;
 
   // Takes the agent's counts, with a bound on the causes of loss.
@@ -95,6 +98,7 @@ struct Recording {
   HostTime last_records_at{};         // With keep_ns: when records last came.
   HostTime resumed_at{};              // With keep_ns: when records last came after a pause.
   std::optional<pb::AutomaticCapture> automatic;
+  bool is_sample = false;  // It is automatic, and of `start --every`.
   bool fetched_after_end = false;
   std::optional<HostTime> fetched_at;
   int64_t disk_bytes = 0;
@@ -133,7 +137,11 @@ struct StallState {
   // This host's snapshot from the stall or the crash, and the name of its folder.
   std::shared_ptr<const pb::JobSnapshot> evidence;
   std::string evidence_name;
+  size_t evidence_bytes = 0;  // About what it takes in memory.
 
+  void KeepEvidence(pb::JobSnapshot snapshot, std::string name);
+  // Whether there is evidence from a time when some process still ran, rather than from after a crash.
+  bool HasEvidenceOfStall() const;
   void NoteProgress(HostTime now);
 };
 

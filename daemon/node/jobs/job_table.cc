@@ -36,17 +36,34 @@ bool HasLiveWorker(const JobState& job) {
 
 bool IsOver(const JobState& job) { return !job.alive() && !job.is_recording(); }
 
-void ForgetProcesses(JobState& job) {
-  job.processes.clear();
-  job.stall.evidence.reset();
-}
-
-bool ForgetIfOver(Job& job) {
+// Forgets the job's processes and evidence if it is over. Evidence saves it unless `even_with_evidence`.
+bool ForgetIfOver(Job& job, bool even_with_evidence) {
   const LockedJob locked(job);
-  if (!IsOver(*locked)) return false;
-  ForgetProcesses(*locked);
+  if (!IsOver(*locked) || (locked->stall.evidence && !even_with_evidence)) return false;
+  locked->processes.clear();
+  locked->stall.evidence.reset();
   return true;
 }
+
+// What one user's ended jobs keep, counted from the newest. Each kind has its own count, so that no number of healthy
+// or crashing jobs displaces the evidence of a stall.
+struct KeptOfEndedJobs {
+  struct Evidence {
+    size_t count = 0;
+    size_t bytes = 0;
+  };
+  size_t ledgers = 0;
+  Evidence of_stalls, of_crashes;
+
+  void Trim(const NodeOptions& options, JobState& job) {
+    if (++ledgers > options.max_ended_ledgers) job.processes.clear();
+    if (!job.stall.evidence) return;
+    Evidence& kept = job.stall.HasEvidenceOfStall() ? of_stalls : of_crashes;
+    if (kept.count++ >= options.max_ended_ledgers || kept.bytes > options.max_memory_bytes / 8)
+      job.stall.evidence.reset();
+    kept.bytes += job.stall.evidence_bytes;
+  }
+};
 
 }  // namespace
 
@@ -140,8 +157,12 @@ absl::StatusOr<std::shared_ptr<Job>> JobTable::JobFor(uid_t uid, const pb::Proce
     if (!job->processes.empty() && (HasLiveWorker(*job) || !HasPredecessorOf(*job, hello))) return latest;
   }
   if (count >= options_.max_jobs) {
-    const auto oldest =
-        std::ranges::find_if(jobs_, [&](const auto& job) { return job->id().uid == uid && ForgetIfOver(*job); });
+    const auto forget_oldest = [&](bool even_with_evidence) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return std::ranges::find_if(
+          jobs_, [&](const auto& job) { return job->id().uid == uid && ForgetIfOver(*job, even_with_evidence); });
+    };
+    auto oldest = forget_oldest(false);
+    if (oldest == jobs_.end()) oldest = forget_oldest(true);
     if (oldest == jobs_.end()) {
       return absl::ResourceExhaustedError(absl::StrCat("this user has ", count, " jobs, which is the limit"));
     }
@@ -196,8 +217,9 @@ absl::Status JobTable::MakeRoom(uid_t uid, size_t new_processes) {
   std::vector<Ended> ended;
   ForEachProcess(uid, [&](Job& job, const TracedProcess& process) {
     ++count;
-    bytes += process.ledger.memory_bytes;
-    if (process.ended()) ended.push_back({&job, process.instance, process.last_batch_at, process.ledger.memory_bytes});
+    const size_t own_bytes = sizeof process + process.scheduler_hosts.size() + process.ledger.memory_bytes;
+    bytes += own_bytes;
+    if (process.ended()) ended.push_back({&job, process.instance, process.last_batch_at, own_bytes});
   });
   const auto fits = [&] { return count <= options_.max_processes && bytes <= options_.max_memory_bytes; };
   if (!fits()) std::ranges::sort(ended, std::greater(), &Ended::last_batch_at);
@@ -243,9 +265,11 @@ void JobTable::DetectDeaths(Job& job) const {
   }
   for (const auto& [instance, pid] : silent) {
     const uint64_t start_ticks = options_.start_ticks(pid);
+    const bool suspended = start_ticks != 0 && options_.is_suspended(pid);
     std::shared_ptr<ProcessData> of_dead;
     if (const LockedJob locked(job); TracedProcess* process = locked->FindProcess(instance)) {
       if (process->pid == pid) process->MarkIfDead(start_ticks, now());
+      process->suspended |= suspended && process->start_ticks == start_ticks;
       if (process->dead) of_dead = process->data;
     }
     if (of_dead) of_dead->CloseSegmentIfIdle();
@@ -254,11 +278,11 @@ void JobTable::DetectDeaths(Job& job) const {
 
 void JobTable::ForgetOldJobs() {
   const absl::MutexLock lock(&mutex_);
-  std::map<uid_t, size_t> ended;
+  std::map<uid_t, KeptOfEndedJobs> kept;
   for (size_t i = jobs_.size(); i-- > 0;) {
     const std::shared_ptr<Job> job = jobs_[i];
     const LockedJob locked(*job);
-    if (IsOver(*locked) && ++ended[job->id().uid] > options_.max_ended_ledgers) ForgetProcesses(*locked);
+    if (IsOver(*locked)) kept[job->id().uid].Trim(options_, *locked);
     if (locked->processes.empty() && locked->recordings.empty() && !locked->stall.evidence) {
       jobs_.erase(jobs_.begin() + i);
     }

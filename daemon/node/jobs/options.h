@@ -49,17 +49,22 @@ struct NodeOptions {
   AutomaticOptions automatic;
   int64_t least_stall_ns = 20 * kSecond;  // A job that is silent for less than this is never checked for a hang.
   DiskLimits disk;
+  size_t write_threads = 4;  // See WriteQueue.
 
   // These limits apply to each uid. Ended processes and jobs are forgotten to make room for new ones.
   size_t max_processes = 1024;
   size_t max_jobs = 1024;
-  size_t max_memory_bytes = size_t{256} << 20;  // For names and ledgers.
-  size_t max_ended_ledgers = 32;                // How many ended jobs keep their processes' ledgers.
+  size_t max_memory_bytes = size_t{256} << 20;  // For names and ledgers. Saved evidence may take about a quarter more.
+  // How many ended jobs keep their processes' ledgers. As many keep the evidence of a stall, and as many of a crash.
+  size_t max_ended_ledgers = 32;
+  size_t max_samples = 20;  // How many recordings of `start --every` a job keeps.
 
   // Only `now` may be called with a job locked, since the others can block.
   std::function<HostTime()> now = [] { return HostTime{MonotonicNs()}; };
   std::function<uint64_t(pid_t)> start_ticks = ProcessStartTicks;
   std::function<bool(pid_t)> is_suspended = ProcessIsSuspended;
+  // Fails within a few seconds if the state folder's disk is stuck. Node sets it.
+  std::function<absl::Status()> check_disk = absl::OkStatus;
   std::function<absl::Status(const std::filesystem::path& part)> write_digests;
   std::function<absl::StatusOr<StepCount>(const std::filesystem::path& part)> count_steps;
   // Writes a capture's report into its folder, and returns the verdict.

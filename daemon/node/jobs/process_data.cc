@@ -46,51 +46,54 @@ bool HasDefinitions(const pb::Meta& meta) {
          !meta.threads().empty();
 }
 
-absl::StatusOr<ProcessData::Appended> ProcessData::Append(uint64_t instance, const pb::Batch& batch,
-                                                          const Destination& to, HostTime now) {
-  const pb::Meta& meta = batch.records().meta();
-  if (meta.has_process() && meta.process().instance() != instance) {
-    return absl::InvalidArgumentError("a process cannot change its instance id");
-  }
+ProcessData::Written ProcessData::Write(uint64_t instance, const pb::Records& records, const Destination& to,
+                                        HostTime now) {
   const absl::MutexLock lock(&write_mutex_);
-  const RecordCounts counts = CountRecords(batch.records());
-  // An agent may send a batch again if its connection broke.
-  const bool repeated = counts != RecordCounts{} && batch.sequence() <= sequence_;
-  const bool recorded = to.folder && !to.folder->discarded && !repeated;
-  const bool first = recorded && (!spool_ || spool_folder_ != to.folder);
-  absl::StatusOr<Appended> result = UpdateMemory(batch, repeated, recorded, first, now);
-  if (!result.ok() || !recorded) {
-    if (spool_ && (!result.ok() || HasDefinitions(meta))) spool_->CloseSegment();
-    return result;
-  }
-  if (first) {
+  if (to.folder->discarded) return {};
+  if (!spool_ || spool_folder_ != to.folder) {
     to.save_manifest();
-    spool_.emplace(to.folder->path, spool_definitions_, Spool::Options::Keeping(to.keep_ns));
+    const auto copy_definitions = [this](pb::Meta& meta) {
+      const absl::MutexLock reading(&mutex_);
+      definitions_.CopyTo(meta);
+    };
+    spool_.emplace(to.folder->path, copy_definitions, Spool::Options::Keeping(to.keep_ns));
     for (const ProcessFiles& files : ListProcesses(to.folder->path).value_or(std::vector<ProcessFiles>())) {
       if (files.instance == instance) spool_->TakeOver(files, now);
     }
     spool_folder_ = to.folder;
   }
+  if (segment_lacks_definitions_.exchange(false)) spool_->CloseSegment();
   const RecordCounts before = spool_->stored();
   const uint64_t bytes_before = spool_->bytes();
-  result->write_status = to.has_room ? spool_->Append(batch.records(), now)
-                                     : absl::OutOfRangeError("the disk space that it may use is used up");
-  result->written_bytes = spool_->bytes() - bytes_before;
-  if (!result->write_status.ok()) {
-    for (size_t kind = 0; kind < counts.size(); ++kind) {
-      result->lost[kind] = counts[kind] - (spool_->stored()[kind] - before[kind]);
-    }
-    if (HasDefinitions(meta)) spool_->CloseSegment();
+  Written written{.status = to.has_room ? spool_->Append(records, now)
+                                        : absl::OutOfRangeError("the disk space that it may use is used up")};
+  written.bytes = spool_->bytes() - bytes_before;
+  if (!written.status.ok()) {
+    written.lost = CountRecords(records);
+    for (size_t kind = 0; kind < before.size(); ++kind) written.lost[kind] -= spool_->stored()[kind] - before[kind];
+    Drop(records);
   }
-  if (meta.end_ns() != 0) spool_.reset();
-  return result;
+  if (records.meta().end_ns() != 0) spool_.reset();
+  return written;
 }
 
-absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch& batch, bool repeated, bool recorded,
-                                                                bool first, HostTime now) {
-  const absl::MutexLock lock(&mutex_);
+void ProcessData::Drop(const pb::Records& records) {
+  if (HasDefinitions(records.meta())) segment_lacks_definitions_ = true;
+}
+
+absl::StatusOr<ProcessData::Appended> ProcessData::Append(uint64_t instance, const pb::Batch& batch,
+                                                          const std::shared_ptr<PartFolder>& folder, HostTime now) {
   const pb::Records& records = batch.records();
-  if (absl::Status status = definitions_.Merge(records.meta()); !status.ok()) return status;
+  if (records.meta().has_process() && records.meta().process().instance() != instance) {
+    return absl::InvalidArgumentError("a process cannot change its instance id");
+  }
+  const absl::MutexLock lock(&mutex_);
+  // An agent may send a batch again if its connection broke.
+  const bool repeated = CountRecords(records) != RecordCounts{} && batch.sequence() <= sequence_;
+  const bool recorded = folder && !folder->discarded && !repeated;
+  const absl::Status merged = definitions_.Merge(records.meta());
+  if (!merged.ok() || !recorded) Drop(records);
+  if (!merged.ok()) return merged;
   if (!records.meta().communicators().empty()) NoteCommunicators();
   if (records.meta().begin_ns() != 0 && !repeated) ledger_.steps().Mark();
   if (CountRecords(records) != RecordCounts{} && !repeated) {
@@ -98,7 +101,7 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
     ledger_.Add(records.ledger().operations()).IgnoreError();  // The spool finds and counts the same fault.
     ledger_.Add(records.ledger().plan_launches()).IgnoreError();
   }
-  if (first) gpu_ = {};
+  if (recorded && std::exchange(recorded_folder_, records.meta().end_ns() == 0 ? folder : nullptr) != folder) gpu_ = {};
   if (recorded) gpu_.Add(records.device().activities(), ledger_.total(), now);
   const bool new_gpus = !records.meta().devices().empty() || !records.meta().communicators().empty();
   return Appended{.ledger = {.operations = ledger_.total(),
@@ -107,12 +110,13 @@ absl::StatusOr<ProcessData::Appended> ProcessData::UpdateMemory(const pb::Batch&
                              .has_communicators = !definitions_.communicators().empty(),
                              .widest = widest_,
                              .nccl = definitions_.process().nccl(),
-                             .memory_bytes = definitions_.bytes() + ledger_.bytes(),
+                             .memory_bytes = sizeof *this + definitions_.bytes() + ledger_.bytes() + gpu_.bytes(),
                              .progress = ledger_.steps().progress(),
                              .gpu_finished_at = gpu_.Earliest(ledger_.total()) ? std::nullopt : gpu_.finished_at()},
                   .rank = RankOf(definitions_.process()),
                   .world_size = std::clamp(definitions_.process().world_size(), 0, kMaxRanks),
-                  .gpus = new_gpus ? GpusOf(definitions_) : ""};
+                  .gpus = new_gpus ? GpusOf(definitions_) : "",
+                  .recorded = recorded};
 }
 
 void ProcessData::NoteCommunicators() {

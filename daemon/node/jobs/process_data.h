@@ -51,7 +51,7 @@ struct LedgerSummary {
 class ProcessData {
  public:
   struct Destination {
-    std::shared_ptr<PartFolder> folder;  // Null if the batch belongs to no recording.
+    std::shared_ptr<PartFolder> folder;
     int64_t keep_ns = 0;
     bool has_room = true;
     std::function<void()> save_manifest;  // Called before the first segment, which must not exist without an owner.
@@ -61,14 +61,23 @@ class ProcessData {
     std::optional<GlobalRank> rank;  // The launcher's,
     int world_size = 0;              // and its world size.
     std::string gpus;                // Empty unless the batch may have changed them.
-    int64_t written_bytes = 0;
+    bool recorded = false;           // The batch's records are to be given to Write or Drop.
+  };
+  struct Written {
+    int64_t bytes = 0;
     RecordCounts lost{};
-    absl::Status write_status;  // Why those records were lost.
+    absl::Status status;  // Why those records were lost.
   };
 
+  // Takes a batch into memory, and never waits for the disk. `folder` is null if the batch belongs to no recording.
   // Fails only if the batch's definitions are invalid.
-  absl::StatusOr<Appended> Append(uint64_t instance, const pb::Batch& batch, const Destination& to, HostTime now)
+  absl::StatusOr<Appended> Append(uint64_t instance, const pb::Batch& batch, const std::shared_ptr<PartFolder>& folder,
+                                  HostTime now) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Writes records that Append has taken, in the same order.
+  Written Write(uint64_t instance, const pb::Records& records, const Destination& to, HostTime now)
       ABSL_LOCKS_EXCLUDED(write_mutex_, mutex_);
+  // Stands in for Write where the records cannot be written.
+  void Drop(const pb::Records& records);
   // Closes the open segment, unless a batch is being written. It never waits.
   void CloseSegmentIfIdle() ABSL_LOCKS_EXCLUDED(write_mutex_);
   // Waits for any write in progress, and closes the files that are open in this folder.
@@ -82,20 +91,17 @@ class ProcessData {
   std::set<uint32_t> LaunchingThreads() const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
-  absl::StatusOr<Appended> UpdateMemory(const pb::Batch& batch, bool repeated, bool recorded, bool first, HostTime now)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(write_mutex_) ABSL_LOCKS_EXCLUDED(mutex_);
-
   void NoteCommunicators() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Admits one batch at a time. It is held while segments are written, so no query takes it.
   absl::Mutex write_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
-  uint64_t sequence_ ABSL_GUARDED_BY(write_mutex_) = 0;  // That of the latest batch with records.
   std::optional<Spool> spool_ ABSL_GUARDED_BY(write_mutex_);
   std::shared_ptr<PartFolder> spool_folder_ ABSL_GUARDED_BY(write_mutex_);
-  // The definitions change only while both mutexes are held, so the spool may read them under write_mutex_ alone.
-  const Definitions& spool_definitions_ ABSL_GUARDED_BY(write_mutex_) = definitions_;
+  std::atomic<bool> segment_lacks_definitions_ = false;
 
   mutable absl::Mutex mutex_;
+  uint64_t sequence_ ABSL_GUARDED_BY(mutex_) = 0;                        // That of the latest batch with records.
+  std::shared_ptr<PartFolder> recorded_folder_ ABSL_GUARDED_BY(mutex_);  // Null between recordings.
   Definitions definitions_ ABSL_GUARDED_BY(mutex_);
   RecentOperations ledger_ ABSL_GUARDED_BY(mutex_);
   std::optional<CommunicatorPlace> widest_ ABSL_GUARDED_BY(mutex_);

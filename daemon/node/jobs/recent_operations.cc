@@ -36,6 +36,14 @@ absl::Status RecentOperations::Add(const pb::Operations& operations) {
   return absl::OkStatus();
 }
 
+size_t RecentOperations::bytes() const {
+  constexpr size_t kEmptyBytes = 2048, kMapNodeBytes = 48;
+  // A deque's blocks and their index add an eighth at most.
+  return kEmptyBytes + (sizeof(Entry) * ring_.size() + sizeof(launches_[0]) * launches_.size()) * 9 / 8 +
+         sizeof(Channel) * (channels_.capacity() + channel_indices_.capacity()) + kMapNodeBytes * gpus_.size() +
+         steps_.bytes();
+}
+
 uint32_t RecentOperations::GpuOf(uint32_t communicator) const {
   const auto found = gpus_.find(communicator);
   return found != gpus_.end() ? found->second : 0;

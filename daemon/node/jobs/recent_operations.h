@@ -38,8 +38,8 @@ class RecentOperations {
   uint64_t total_bytes() const { return total_bytes_; }
   // Whether it began with the process's first operations. After a restart of the daemon it does not.
   bool from_start() const { return from_start_; }
-  // An estimate of the memory that grows with the number of communicators.
-  size_t bytes() const { return 4 * sizeof(Channel) * channels_.size(); }
+  // An upper estimate of its memory on the heap.
+  size_t bytes() const;
 
   StepCounter& steps() { return steps_; }
 

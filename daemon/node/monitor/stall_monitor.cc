@@ -48,6 +48,7 @@ pb::ProcessSnapshot DescribeLiveness(const TracedProcess& process, HostTime now)
   result.set_state(SnapshotStateOf(process, now));
   result.set_silent_ns(now - process.last_batch_at);
   if (process.ended()) result.set_gone_ns(process.closed_at >= process.last_batch_at ? now - process.closed_at : 0);
+  result.set_ended_suspended(process.dead && process.suspended);
   result.set_quiet_ns(now - process.last_operation_at);
   result.set_step_ns(process.ledger.progress.step_ns);
   result.set_lost_operations(process.status.ledger_lost());
@@ -94,7 +95,9 @@ bool PrefersEvidence(const JobState& job) {
     any_operated |= process.ledger.operations > 0;
     any_of_those_ended |= process.ledger.operations > 0 && process.ended();
   }
-  return job.stall.evidence && (!any_operated || (job.stall.stalled && any_of_those_ended));
+  if (!job.stall.evidence) return false;
+  const bool some_forgotten = !job.alive() && job.processes.size() < job.stall.evidence->hosts(0).processes_size();
+  return !any_operated || some_forgotten || (job.stall.stalled && any_of_those_ended);
 }
 
 // This host's share of what the hang analysis needs, or the job's saved evidence if that says more. If the job is being
@@ -129,7 +132,10 @@ pb::JobSnapshot SnapshotJob(const JobTable& jobs, const HealthMonitor& health, J
       result.set_state(pb::ProcessSnapshot::SUSPENDED);
     }
     if (const auto own = stacks.extract(process.instance)) *result.mutable_stacks() = std::move(own.mapped());
-    const bool flushed = gpus.flushed.contains(process.instance);
+    // What a flush during the silence showed still holds after the process was killed.
+    const bool killed_after_flush = result.state() == pb::ProcessSnapshot::DEAD && process.status.flushes_done() > 0 &&
+                                    process.flush_asked_at > process.last_operation_at;
+    const bool flushed = gpus.flushed.contains(process.instance) || killed_after_flush;
     process.data->AddToSnapshot(kMaxOperationsOfAJob / std::max(result.world_size(), 1U), flushed, result);
     if (gpus.busy.contains(process.instance)) result.mutable_device()->set_state(pb::GpuSnapshot::BUSY);
     result.mutable_device()->set_withheld(gpus.asked_to_flush.contains(process.instance) && !flushed);
@@ -160,8 +166,7 @@ bool NoteNewCrash(JobState& job) {
 void SetEvidence(pb::JobSnapshot snapshot, StallState& stall) {
   if (snapshot.ByteSizeLong() > kMaxEvidenceBytes) return;
   snapshot.mutable_hosts(0)->set_saved(true);
-  stall.evidence = std::make_shared<const pb::JobSnapshot>(std::move(snapshot));
-  stall.evidence_name = absl::StrFormat("%016x", RandomId());
+  stall.KeepEvidence(std::move(snapshot), absl::StrFormat("%016x", RandomId()));
 }
 
 }  // namespace
@@ -213,14 +218,19 @@ absl::Status StallMonitor::ApplyVerdict(const Caller& caller, const pb::PeerVerd
   return absl::OkStatus();
 }
 
+void StallMonitor::NoteCrashes() const {
+  for (const auto& job : jobs_.List()) {
+    if (!NoteNewCrash(*LockedJob(*job))) continue;
+    pb::JobSnapshot snapshot = SnapshotJob(jobs_, health_, *job, kMaxTime);
+    SetEvidence(std::move(snapshot), LockedJob(*job)->stall);
+  }
+}
+
 void StallMonitor::SaveEvidence() {
+  NoteCrashes();
   const NodeOptions& options = jobs_.options();
   std::map<std::string, std::shared_ptr<const pb::JobSnapshot>> kept;
   for (const auto& job : jobs_.List()) {
-    if (NoteNewCrash(*LockedJob(*job))) {
-      pb::JobSnapshot snapshot = SnapshotJob(jobs_, health_, *job, kMaxTime);
-      SetEvidence(std::move(snapshot), LockedJob(*job)->stall);
-    }
     const LockedJob locked(*job);
     StallState& stall = locked->stall;
     if (stall.evidence && absl::GetCurrentTimeNanos() - stall.evidence->hosts(0).wall_ns() > options.disk.age_ns) {
@@ -244,6 +254,7 @@ void StallMonitor::SaveEvidence() {
 }
 
 void StallMonitor::RestoreEvidence() {
+  std::multimap<int64_t, std::pair<std::string, pb::JobSnapshot>> oldest_first;
   std::error_code error;
   for (std::filesystem::directory_iterator it(jobs_.options().state_dir / kLedgersFolder, error), end;
        !error && it != end; it.increment(error)) {
@@ -251,10 +262,13 @@ void StallMonitor::RestoreEvidence() {
     saved_.insert(name);  // SaveEvidence removes a folder that belongs to no job.
     absl::StatusOr<pb::JobSnapshot> snapshot = ReadSnapshot(it->path());
     if (!snapshot.ok() || snapshot->hosts_size() != 1 || snapshot->hosts(0).wall_ns() < 0) continue;
-    const std::shared_ptr<Job> job = jobs_.FindOrAdd({snapshot->uid(), snapshot->name(), snapshot->attempt()});
-    const LockedJob locked(*job);
-    locked->stall.evidence = std::make_shared<const pb::JobSnapshot>(*std::move(snapshot));
-    locked->stall.evidence_name = name;
+    const int64_t wall_ns = snapshot->hosts(0).wall_ns();
+    oldest_first.emplace(wall_ns, std::pair(name, *std::move(snapshot)));
+  }
+  for (auto& [wall_ns, saved] : oldest_first) {
+    auto& [name, snapshot] = saved;
+    const std::shared_ptr<Job> job = jobs_.FindOrAdd({snapshot.uid(), snapshot.name(), snapshot.attempt()});
+    LockedJob(*job)->stall.KeepEvidence(std::move(snapshot), name);
   }
 }
 

@@ -21,7 +21,9 @@ class StallMonitor {
   // Takes the result of such a check, by this daemon or another.
   absl::Status ApplyVerdict(const Caller& caller, const pb::PeerVerdict& verdict) const;
 
-  // Takes the evidence of jobs that have crashed, and brings all files of evidence up to date.
+  // Takes the evidence of jobs that have crashed, into memory.
+  void NoteCrashes() const;
+  // Does that too, and brings all files of evidence up to date.
   void SaveEvidence();
   void RestoreEvidence();
   // With single_recording, this takes the place of SaveEvidence: it writes a snapshot into the recording's part.

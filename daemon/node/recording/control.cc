@@ -106,6 +106,7 @@ absl::StatusOr<pb::HostStart> RecordingControl::Start(const Caller& caller, cons
                                                       const RecordingPlan& plan) const {
   NDT_RETURN_IF_ERROR(CheckStartRequest(request));
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, SelectJob(jobs_, caller, request.job()));
+  NDT_RETURN_IF_ERROR(jobs_.options().check_disk());
   disk_.Sweep(job->id().uid);
   std::shared_ptr<PartFolder> folder;
   int64_t limit_ns = 0;
@@ -139,6 +140,9 @@ absl::StatusOr<Recording*> RecordingControl::OpenWhenIdle(const LockedJob& job, 
   if (job->is_recording()) {
     return absl::AlreadyExistsError(
         absl::StrCat("job ", name, " is already being recorded; end that with `ndtrace-cli stop`"));
+  }
+  if (request.every_ns() != 0 && !request.automatic().empty() && job->captures.sampling_stopped) {
+    return absl::AlreadyExistsError("the sampling was stopped while this sample was on its way");
   }
   if (!job->alive()) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -201,7 +205,8 @@ absl::StatusOr<pb::HostStop> RecordingControl::Stop(const Caller& caller, const 
     if (!waited) return ShuttingDown();
     *result.mutable_job() = locked->Summary(jobs_.now());
   }
-  SaveManifest(jobs_.options(), *job, *folder).IgnoreError();  // A fetch sends the manifest from memory.
+  // A fetch sends the manifest from memory.
+  if (jobs_.options().check_disk().ok()) SaveManifest(jobs_.options(), *job, *folder).IgnoreError();
   return result;
 }
 
@@ -219,7 +224,7 @@ absl::Status RecordingControl::Join(const Caller& caller, const pb::PeerJoin& re
     recording->SaveBy(jobs_.now());
     folder = recording->folder;
   }
-  SaveManifest(jobs_.options(), *job, *folder).IgnoreError();
+  if (jobs_.options().check_disk().ok()) SaveManifest(jobs_.options(), *job, *folder).IgnoreError();
   return absl::OkStatus();
 }
 

@@ -43,7 +43,7 @@ std::vector<size_t> DiskBudget::ChooseRemovals(std::span<const DiskUse> uses, in
   for (const size_t index : newest_first) {
     const DiskUse& use = uses[index];
     if (use.running || (use.spared && ++spared[use.uid] <= kMostSparedOfUser)) continue;
-    use.age_ns > limits_.age_ns ? remove(index) : removable[use.uid].push_back(index);
+    use.age_ns > limits_.age_ns || use.superseded ? remove(index) : removable[use.uid].push_back(index);
   }
   for (const uid_t uid : writers) {
     for (auto& own = removable[uid]; UserRoom(uid) <= 0 && !own.empty(); own.pop_back()) remove(own.back());

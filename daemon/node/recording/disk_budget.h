@@ -16,7 +16,8 @@ struct DiskUse {
   int64_t bytes = 0;
   int64_t age_ns = 0;  // Since it ended.
   bool running = false;
-  bool spared = false;  // Its user is likely to fetch it soon.
+  bool spared = false;      // Its user is likely to fetch it soon.
+  bool superseded = false;  // It is a sample, and its job has enough newer ones.
 };
 
 // Decides which recordings make way for others, and when there is no more room. It touches no file. Thread-safe, and
@@ -25,8 +26,9 @@ class DiskBudget {
  public:
   explicit DiskBudget(DiskLimits limits) : limits_(limits) {}
 
-  // Resets the totals to `uses`, and returns the indices of the recordings to remove: those past their age, and those
-  // whose room is needed by a running recording or by the user `starting`. It counts them as gone.
+  // Resets the totals to `uses`, and returns the indices of the recordings to remove: those past their age or
+  // superseded, and those whose room is needed by a running recording or by the user `starting`. It counts them as
+  // gone.
   std::vector<size_t> ChooseRemovals(std::span<const DiskUse> uses, int64_t free_bytes, std::optional<uid_t> starting);
   // Counts bytes that were written since.
   void Charge(uid_t uid, int64_t bytes);

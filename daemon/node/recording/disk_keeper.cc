@@ -102,9 +102,11 @@ void DiskKeeper::Sweep(std::optional<uid_t> starting) {
   std::vector<DiskUse> uses;
   for (const auto& job : jobs) {
     const LockedJob locked(*job);
+    size_t samples = std::ranges::count(locked->recordings, true, &Recording::is_sample);
     for (const Recording& each : locked->recordings) {
       all.push_back({job, each.folder, each.id, each.disk_bytes});
       uses.push_back(UseOf(options, job->id().uid, each));
+      uses.back().superseded = each.is_sample && samples-- > options.max_samples;
     }
   }
   for (const size_t index : budget_.ChooseRemovals(uses, free_bytes, starting)) {
@@ -123,8 +125,8 @@ void DiskKeeper::Sweep(std::optional<uid_t> starting) {
     running->head.add_notes(absl::StrCat("The recording was ended early, as ", shortage, "."));
   }
   for (const SweptRecording& each : removed) {
-    options.log(absl::StrFormat("removing recording %016x of uid %d (%s), for its age or for room", each.id,
-                                each.job->id().uid, FormatBytes(each.bytes)));
+    options.log(absl::StrFormat("removing recording %016x of uid %d (%s), for its age, for newer samples or for room",
+                                each.id, each.job->id().uid, FormatBytes(each.bytes)));
     const absl::MutexLock digesting(&each.folder->digest_mutex);
     DiscardRecording(options, *each.job, *each.folder);
     std::error_code ignored;

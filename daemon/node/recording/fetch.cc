@@ -86,6 +86,8 @@ absl::StatusOr<PartFiles> PrepareFetch(const JobTable& jobs, const Caller& calle
   const NodeOptions& options = jobs.options();
   NDT_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job,
                        SelectJob(jobs, caller, request.job(), pb::PeerFind::FETCH, request.recording()));
+  NDT_RETURN_IF_ERROR(SelectRecording(options, *LockedJob(*job), request.recording()).status());
+  NDT_RETURN_IF_ERROR(options.check_disk());
   PartFiles result;
   std::shared_ptr<PartFolder> folder;
   bool rolling = false;

@@ -146,6 +146,7 @@ void ApplyRequest(const pb::StartRequest& request, HostTime began_at, JobState& 
     captures.latest_at = began_at;
   }
   if (request.automatic().empty()) return;
+  recording.is_sample = request.every_ns() != 0;
   recording.automatic.emplace().set_recording(recording.id);
   recording.automatic->set_reason(request.automatic().substr(0, kMaxReasonBytes));
   captures.latest_at = began_at;

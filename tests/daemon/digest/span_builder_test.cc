@@ -17,9 +17,9 @@ using ::testing::ElementsAre;
 enum TestName : uint32_t { kGemm = 1, kAdam, kNccl };
 
 Digest Build(std::vector<Work> works, std::vector<int64_t> range_edges_ns = {}) {
-  const SpanBuilder::Context context{.kinds = {Span::kCompute, Span::kCompute, Span::kOptimizer, Span::kCommunication},
-                                     .autograd_threads = {2},
-                                     .range_edges_ns = std::move(range_edges_ns)};
+  SpanBuilder::Context context{.kinds = {Span::kCompute, Span::kCompute, Span::kOptimizer, Span::kCommunication},
+                               .range_edges_ns = std::move(range_edges_ns)};
+  context.threads.Set(2, 0, /*autograd=*/true);
   std::ranges::stable_sort(works, {}, &Work::start_ns);
   SpanBuilder builder(context);
   for (const Work& work : works) builder.Add(work);

@@ -121,7 +121,7 @@ TEST(SimulatedHangs, NoVictimIsEverARootAndNearlyAllAreNamedInFull) {
   std::cout << in_full << " of " << hangs << " named in full; of those with two faults, " << both_named << " of "
             << double_faults << "\n";
   EXPECT_EQ(hangs, kHangs);
-  EXPECT_GE(in_full, 0.95 * kHangs);
+  EXPECT_GE(in_full, 0.98 * kHangs);
   EXPECT_GE(double_faults, 20);
 }
 
@@ -241,6 +241,86 @@ TEST_F(StallTest, TheFirstToDieIsNamedAfterARestart) {
   EXPECT_EQ(hang.state, "ended");
   ASSERT_EQ(hang.findings.size(), 1);
   EXPECT_THAT(hang.findings[0].ranks, ElementsAre(1));
+}
+
+TEST_F(StallTest, KillingAHungJobEarlyKeepsItsCause) {
+  Train(10, kSecond);
+  Step(0);
+  Pass(5 * kSecond);
+  for (const int rank : {1, 0}) Kill(agents_[rank]), Pass(kSecond);
+  const Hang hang = Ask();
+  ASSERT_EQ(hang.findings.size(), 1);
+  EXPECT_EQ(hang.findings[0].cause, "never_entered");
+  EXPECT_THAT(hang.findings[0].ranks, ElementsAre(1));
+}
+
+TEST_F(StallTest, AStoppedRankThatIsKilledEarlyStaysStopped) {
+  Train(10, kSecond);
+  suspended_ = agents_[1].stream.pid;
+  agents_[1].silent = true;
+  Step(0);
+  Pass(5 * kSecond);
+  for (const int rank : {0, 1}) Kill(agents_[rank]), Pass(kSecond);
+  const Hang hang = Ask();
+  ASSERT_EQ(hang.findings.size(), 1);
+  EXPECT_EQ(hang.findings[0].cause, "stopped");
+}
+
+TEST_F(StallTest, TheFirstToBeKilledAfterALongSilenceIsNoCulprit) {
+  Train(10, kSecond);
+  Pass(15 * kSecond);
+  for (const int rank : {1, 0}) Kill(agents_[rank]), Pass(kSecond);
+  EXPECT_THAT(Ask().findings, IsEmpty());
+  EXPECT_THAT(Ask().warnings, ElementsAre(::testing::HasSubstr("beginning with rank 1")));
+}
+
+TEST_F(StallTest, ARankThatFellSilentBeforeAnotherWasStoppedIsARootToo) {
+  Train(10, kSecond);
+  Step(0);
+  Pass(15 * kSecond);
+  suspended_ = agents_[0].stream.pid;
+  const Hang hang = Ask();
+  ASSERT_EQ(hang.findings.size(), 2);
+  EXPECT_EQ(hang.findings[1].cause, "never_entered");
+  EXPECT_THAT(hang.findings[1].ranks, ElementsAre(1));
+}
+
+TEST_F(StallTest, ACrashOnAHostThatWroteItsLastSnapshotLongAgoIsNoProgress) {
+  Train(10, kSecond);
+  Kill(agents_[1]);
+  Step(0);
+  Pass(100 * kMillisecond);
+  pb::JobSnapshot snapshot = node_->stalls.Snapshot(kAlice, {}).value();
+  Pass(20 * kSecond);
+  pb::HostSnapshot& later = *snapshot.add_hosts() = node_->stalls.Snapshot(kAlice, {})->hosts(0);
+  later.set_wall_ns(snapshot.hosts(0).wall_ns() + 20 * kSecond);
+  later.mutable_processes()->RemoveLast();
+  snapshot.mutable_hosts(0)->mutable_processes()->DeleteSubrange(0, 1);
+  const Hang hang = AnalyseHang(snapshot).value();
+  ASSERT_EQ(hang.state, "hung");
+  EXPECT_EQ(hang.findings[0].cause, "dead");
+}
+
+TEST_F(StallTest, NoNumberOfLaterJobsErasesAStallsEvidence) {
+  options_.max_jobs = 50;
+  agents_.clear();
+  SetUp();
+  Train(10, kSecond);
+  Step(0);
+  Pass(30 * kSecond);
+  Judge(true);
+  for (ScriptedAgent& agent : agents_) Kill(agent);
+  for (int number = 0; number < 120; ++number) {
+    ScriptedAgent& agent = Join(absl::StrCat("short", number), 0);
+    agent.step = {{.communicator = 1, .function = pb::FUNCTION_ALL_REDUCE}};
+    Pass(100 * kMillisecond);
+    number % 2 == 0 ? Exit(agent) : Kill(agent);
+    Pass(100 * kMillisecond);
+    node_->stalls.SaveEvidence();
+    if (number == 100) Restart();
+  }
+  ASSERT_OK_AND_ASSIGN(const pb::JobSnapshot snapshot, node_->stalls.Snapshot(kAlice, Named("job")));
+  EXPECT_EQ(AnalyseHang(snapshot)->findings.at(0).cause, "never_entered");
 }
 
 }  // namespace

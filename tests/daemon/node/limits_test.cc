@@ -1,5 +1,7 @@
 // One user's recordings and processes never crowd out another's.
 
+#include <malloc.h>
+
 #include <random>
 
 #include "tests/daemon/node/scripted_node.h"
@@ -98,6 +100,66 @@ TEST_F(LimitsTest, AUsersNamesCannotFillTheDaemonsMemory) {
   Kill(hoarder);
   node_->Tick();
   Join("job", 2);
+}
+
+TEST_F(LimitsTest, AUsersLedgersCannotFillTheDaemonsMemory) {
+  options_.max_memory_bytes = 256 << 10;
+  Restart();
+  ScriptedAgent& agent = Join("job", 0);
+  agent.step.assign(2000, {.communicator = 1, .function = pb::FUNCTION_ALL_REDUCE, .bytes = 4096});
+  absl::Status status;
+  for (int i = 0; i < 50 && status.ok(); ++i) status = agent.Send(*node_, agent.NextBatch(now_));
+  EXPECT_TRUE(absl::IsResourceExhausted(status));
+}
+
+TEST(ProcessData, CountsNoLessMemoryThanItTakes) {
+  const auto heap_bytes = [] {
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"  // glibc 2.28 has no mallinfo2.
+    const struct mallinfo heap = mallinfo();
+#pragma GCC diagnostic pop
+    return int64_t{heap.uordblks} + heap.hblkhd;
+  };
+  std::vector<pb::Batch> batches(6);
+  const auto meta = [&](int index) { return batches[index].mutable_records()->mutable_meta(); };
+  std::vector<Operation> steps, channels;
+  meta(0)->set_first_name(1);
+  for (uint32_t i = 0; i < 5000; ++i) {
+    meta(0)->add_names(std::string(17, 'a'));
+    meta(1)->mutable_process()->add_settings()->set_name("A");
+    meta(2)->add_threads()->set_id(i);
+    meta(2)->mutable_threads(i)->set_name(std::string(300, 'a'));
+    meta(3)->add_communicators()->set_id(i);
+    meta(3)->mutable_communicators(i)->set_name(std::string(500, 'a'));
+    steps.push_back({.function = pb::FUNCTION_ALL_REDUCE, .sequence = i, .bytes = 4096 + i % 1000});
+    channels.push_back({.communicator = i});
+  }
+  EncodeRows(steps, *batches[4].mutable_records()->mutable_ledger()->mutable_operations());
+  EncodeRows(channels, *batches[5].mutable_records()->mutable_ledger()->mutable_operations());
+  for (pb::Batch& batch : batches) {
+    batch.set_sequence(1);
+    auto data = std::make_unique<ProcessData>();
+    const size_t counted = data->Append(0, batch, nullptr, {}).value().ledger.memory_bytes;
+    const int64_t with_data = heap_bytes();
+    data.reset();
+    EXPECT_LE(with_data - heap_bytes(), static_cast<int64_t>(counted)) << &batch - batches.data();
+  }
+}
+
+TEST_F(LimitsTest, OnlyAJobsLatestSamplesAreKept) {
+  options_.max_samples = 2;
+  Restart();
+  Join("job", 0);
+  pb::StartRequest request;
+  request.set_steps(1);
+  request.set_every_ns(60 * kSecond);
+  for (int sample = 0; sample < 6; ++sample, request.set_automatic("a sample is due")) {
+    ASSERT_OK(Drive([&] { return node_->recordings.Start(kAlice, request, {RandomId(), Now() + kLeadNs}); }).status());
+    ASSERT_OK(StopAndFetch().status());
+    Wait(700 * kSecond);
+  }
+  // The first is the user's own.
+  EXPECT_EQ(Recordings(), 3);
 }
 
 TEST(DiskBudget, RemovesNoMoreThanItMustAndNeverWhatIsInUse) {

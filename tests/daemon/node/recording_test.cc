@@ -124,6 +124,7 @@ TEST_F(RecordingTest, RestartsAtRandomTimesLoseNothing) {
     Pass((1 + random() % 15) * 100 * kMillisecond);
     Restart();
     node_->Tick();
+    node_->SaveManifests();
     for (ScriptedAgent& agent : agents_) ASSERT_OK(agent.Connect(*node_));
   }
   ASSERT_OK(StopAndFetch().status());

@@ -93,6 +93,7 @@ class NodeTest : public ::testing::Test {
       return Now();
     };
     options_.start_ticks = [this](pid_t pid) { return gone_.contains(pid) ? 0 : 5000 + pid; };
+    options_.write_threads = write_threads_;
     node_.emplace(options_);
     node_->Restore();
   }
@@ -140,6 +141,7 @@ class NodeTest : public ::testing::Test {
         EXPECT_EQ(agent.Send(*node_, agent.NextBatch(now_)), absl::OkStatus());
       }
       node_->Tick();
+      node_->SaveManifests();
       CountRecordedSteps(node_->jobs);
       node_->disk.Sweep();
     }
@@ -203,6 +205,7 @@ class NodeTest : public ::testing::Test {
   std::atomic<int64_t> now_ = 1000 * kSecond;
   std::atomic<bool> clock_read_ = false;
   std::set<pid_t> gone_;
+  size_t write_threads_ = 0;  // So a batch is on the disk when Send returns.
   NodeOptions options_{.name = "node", .clock_id = "boot", .time_namespace_offset_ns = 0, .state_dir = folder_.path()};
   std::optional<Node> node_;
   std::deque<ScriptedAgent> agents_;

@@ -8,25 +8,37 @@ namespace {
 
 using ThreadsTest = NodeTest;
 
-TEST_F(ThreadsTest, QueriesAreAnsweredWhileAWriteIsStuck) {
+TEST_F(ThreadsTest, AStuckDiskHoldsUpNoBatchAndWhatCannotWaitIsCounted) {
+  write_threads_ = 2;
+  Restart();
   ScriptedAgent& writer = JoinRecording("job", 0);
-  ScriptedAgent& other = Join("other", 0, kBob);
   const std::shared_ptr<PartFolder> folder = LockedJob(*node_->jobs.List().front())->running()->folder;
   writer.step = {{.communicator = 1, .function = pb::FUNCTION_ALL_REDUCE}};
-  std::future<absl::Status> written;
   {
     const absl::MutexLock stuck(&folder->manifest_mutex);
-    written = std::async(std::launch::async, [&] { return writer.Send(*node_, writer.NextBatch(now_)); });
-    while (node_->stalls.Snapshot(kAlice, {})->hosts(0).processes(0).ledger().history().empty()) continue;
-    EXPECT_EQ(StateOf(0), pb::PROCESS_RECORDING);
-    EXPECT_EQ(other.Send(*node_, {}), absl::OkStatus());
-    EXPECT_EQ(CollectMetrics(node_->jobs, node_->captures).jobs.size(), 2);
-    EXPECT_EQ(written.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+    for (size_t sent = 0; sent < 2 * WriteQueue::kMaxOwnerBytes; sent += 1 << 20) {
+      now_ += 100 * kMillisecond;
+      pb::Batch batch = writer.NextBatch(now_);
+      batch.mutable_records()->mutable_meta()->add_notes(std::string(1 << 20, 'a'));
+      ASSERT_OK(writer.Send(*node_, batch));
+    }
+    const pb::ProcessStatus status = Status(kAlice, {})->processes(0);
+    EXPECT_EQ(status.state(), pb::PROCESS_RECORDING);
+    EXPECT_EQ(status.operations(), writer.steps);
+    EXPECT_THAT(status.problem(), ::testing::HasSubstr("disk"));
+    EXPECT_EQ(CollectMetrics(node_->jobs, node_->captures).jobs.size(), 1);
+    Exit(writer);
+    node_->Tick();
   }
-  EXPECT_EQ(written.get(), absl::OkStatus());
+  node_->writes.Finish();
+  ASSERT_OK_AND_ASSIGN(const PartFiles part, PrepareFetch(node_->jobs, kAlice, {}));
+  const pb::ProcessEntry& entry = part.head.manifest().processes(0);
+  EXPECT_TRUE(entry.finished());
+  EXPECT_EQ(StoredLaunches(part, writer) + entry.tallies(0).lost().at("disk_slow"), writer.produced);
 }
 
 TEST_F(ThreadsTest, RecordingsAreWholeWhileJobsComeAndGo) {
+  write_threads_ = 4;
   options_.max_processes = 6;
   options_.max_jobs = 4;
   options_.automatic.threshold = 0.5;
@@ -60,7 +72,7 @@ TEST_F(ThreadsTest, RecordingsAreWholeWhileJobsComeAndGo) {
       node_->ingest.Close(agent.stream);
     });
   }
-  repeat([&] { node_->Tick(); });
+  repeat([&] { node_->Tick(), node_->SaveManifests(); });
   repeat([&] { node_->disk.Sweep(kAlice.uid); });
   repeat([&] { PrepareFetch(node_->jobs, kAlice, {}).IgnoreError(); });
   repeat([&] { node_->stalls.SaveEvidence(), node_->captures.FindSlowedJobs(); });

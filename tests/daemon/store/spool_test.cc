@@ -4,6 +4,7 @@
 
 #include "base/limits.h"
 #include "daemon/store/capture.h"
+#include "daemon/store/process_reader.h"
 #include "tests/support/test_util.h"
 
 namespace ndtrace {
@@ -138,6 +139,36 @@ TEST(Definitions, TakesRepeatsAndRefusesGapsAndExcess) {
   ASSERT_OK(definitions.Merge(meta));
   meta.mutable_process()->set_rank(kMaxRanks);
   EXPECT_FALSE(definitions.Merge(meta).ok());
+}
+
+TEST(Spool, ThreadsKeepTheirRolesHoweverManyThereAre) {
+  const TempFolder folder;
+  Definitions definitions;
+  Spool spool(folder.path(), definitions, {});
+  // Each id is autograd's in every third round, and comes again in the next.
+  constexpr int kRounds = 4, kBatches = 5, kThreads = 1000;
+  std::vector<std::pair<Launch, bool>> truth;
+  for (int batch = 0; batch < kRounds * kBatches; ++batch) {
+    pb::Records records;
+    std::vector<Launch> launches;
+    for (uint32_t i = 0; i < kThreads; ++i) {
+      const uint32_t id = 1 + batch % kBatches * kThreads + i;
+      const bool autograd = (id + batch / kBatches) % 3 == 0;
+      pb::Thread& thread = *records.mutable_meta()->add_threads();
+      thread.set_id(id);
+      thread.set_name(autograd ? "pt_autograd_0" : "python");
+      truth.emplace_back(launches.emplace_back(Launch{batch * kSecond + i, id, i}), autograd);
+    }
+    EncodeRows(launches, *records.mutable_launches());
+    ASSERT_OK(definitions.Merge(records.meta()));
+    ASSERT_OK(spool.Append(records, 0));
+  }
+  EXPECT_EQ(definitions.threads().size(), kMaxThreads);
+  const ThreadRoles roles = ProcessReader::Open(ListProcesses(folder.path())->front().segments)->ReadLedger().threads;
+  const auto is_right = [&](const auto& each) {
+    return roles.IsAutograd(each.first.thread, each.first.time_ns) == each.second;
+  };
+  EXPECT_TRUE(std::ranges::all_of(truth, is_right));
 }
 
 }  // namespace
