@@ -1,4 +1,4 @@
-ndtrace_library(ndtrace_import ndtrace_store ext::simdjson ext::zlib)
+ndtrace_library(ndtrace_import ndtrace_store ext::simdjson ext::sqlite ext::zlib)
 
 # Each subfolder holds one format.
 file(GLOB formats CONFIGURE_DEPENDS */*.cc)

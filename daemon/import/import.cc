@@ -12,6 +12,7 @@
 #include "base/parallel.h"
 #include "base/status.h"
 #include "base/system.h"
+#include "daemon/import/communicators.h"
 #include "daemon/import/numbering.h"
 #include "daemon/import/peers.h"
 #include "daemon/import/rank_writer.h"
@@ -242,6 +243,9 @@ absl::StatusOr<std::vector<StagedRank>> GatherJob(std::vector<InputFile>& files,
     return absl::NotFoundError(absl::StrCat(message, "; for one, ", shown.path.string(), " ", shown.status.message()));
   }
   for (const auto& [text, count] : counted) summary.notes.push_back(absl::StrCat(count, " ", text));
+  std::vector<RankCalls*> calls;
+  for (StagedRank& rank : ranks) calls.push_back(&rank.calls);
+  TakeRanksFromCommunicators(calls);
   NDT_RETURN_IF_ERROR(CheckRanks(ranks, summary.notes));
   return ranks;
 }
@@ -296,6 +300,7 @@ absl::StatusOr<ImportSummary> ImportTraces(std::span<const fs::path> inputs, con
   std::vector<RankCalls*> calls;
   calls.reserve(ranks.size());
   for (StagedRank& rank : ranks) calls.push_back(&rank.calls);
+  for (std::string& note : CompleteCommunicators(calls)) summary.notes.push_back(std::move(note));
   for (std::string& note : ResolvePeers(calls)) summary.notes.push_back(std::move(note));
   for (std::string& note : NumberCalls(calls)) summary.notes.push_back(std::move(note));
   NDT_RETURN_IF_ERROR(ParallelFor(ranks.size(), [&](size_t index) {

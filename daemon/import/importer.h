@@ -58,6 +58,8 @@ struct Importer {
   // or these two, if it is Chrome's JSON.
   std::unique_ptr<ChromeEventReader> (*make_event_reader)() = nullptr;
   std::string_view event_writer;  // For messages: "Kineto".
+
+  bool needs_plain_file = false;  // `read` opens TraceInput::path itself, and seeks in it.
 };
 
 std::span<const Importer> RegisteredImporters();

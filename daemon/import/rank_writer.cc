@@ -15,10 +15,10 @@ constexpr Spool::Options kOneSegment{.segment_bytes = UINT64_MAX};
 constexpr size_t kImportBlockRows = 16'384;
 
 template <typename Row>
-absl::Status AppendInBlocks(Spool& spool, const std::vector<Row>& rows, auto encode) {
+absl::Status AppendInBlocks(Spool& spool, std::span<const Row> rows, auto encode) {
   for (size_t first = 0; first < rows.size(); first += kImportBlockRows) {
     pb::Records records;
-    encode(std::span(rows).subspan(first, std::min(kImportBlockRows, rows.size() - first)), records);
+    encode(rows.subspan(first, std::min(kImportBlockRows, rows.size() - first)), records);
     NDT_RETURN_IF_ERROR(spool.Append(records, 0));
   }
   return absl::OkStatus();
@@ -57,22 +57,30 @@ absl::StatusOr<WrittenRank> WriteRankRecords(const std::filesystem::path& folder
     names.mutable_meta()->mutable_threads()->Swap(meta.mutable_threads());
     NDT_RETURN_IF_ERROR(spool.Append(names, 0));
   }
-  NDT_RETURN_IF_ERROR(AppendInBlocks(
-      spool, rank.launches, [](auto rows, pb::Records& records) { EncodeRows(rows, *records.mutable_launches()); }));
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.activities, [](auto rows, pb::Records& records) {
-    EncodeRows(rows, *records.mutable_device()->mutable_activities());
-  }));
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, rank.ranges, [&](auto rows, pb::Records& records) {
+  WrittenRank written{.lost_activities = rank.lost_activities, .lacks_activities = rank.lacks_activities};
+  const auto append_launches = [&](std::span<const Launch> launches) {
+    if (written.times.empty() && !launches.empty()) written.times.Add(launches.front().time_ns);
+    return AppendInBlocks(spool, launches,
+                          [](auto rows, pb::Records& records) { EncodeRows(rows, *records.mutable_launches()); });
+  };
+  const auto append_activities = [&](std::span<const Activity> activities) {
+    for (const Activity& activity : activities) {
+      written.kernels += activity.kind == pb::ACTIVITY_KERNEL;
+      written.times.Add(activity.start);
+      written.times.Add(activity.start + activity.duration);
+    }
+    return AppendInBlocks(spool, activities, [](auto rows, pb::Records& records) {
+      EncodeRows(rows, *records.mutable_device()->mutable_activities());
+    });
+  };
+  NDT_RETURN_IF_ERROR(rank.launch_stream ? rank.launch_stream(append_launches) : append_launches(rank.launches));
+  NDT_RETURN_IF_ERROR(rank.activity_stream ? rank.activity_stream(append_activities)
+                                           : append_activities(rank.activities));
+  NDT_RETURN_IF_ERROR(AppendInBlocks<Range>(spool, rank.ranges, [&](auto rows, pb::Records& records) {
     EncodeRanges(rows, rank.range_names, *records.mutable_ledger()->mutable_ranges());
   }));
 
-  WrittenRank written{.stored = spool.stored(), .lost_activities = rank.lost_activities};
-  for (const Activity& activity : rank.activities) {
-    written.kernels += activity.kind == pb::ACTIVITY_KERNEL;
-    written.times.Add(activity.start);
-    written.times.Add(activity.start + activity.duration);
-  }
-  if (!rank.launches.empty()) written.times.Add(rank.launches.front().time_ns);
+  written.stored = spool.stored();
   for (const Range& range : rank.ranges) {
     written.times.Add(range.begin_ns);
     written.times.Add(range.begin_ns + range.duration_ns);
@@ -99,10 +107,10 @@ absl::Status WriteCalls(const std::filesystem::path& folder, const RankCalls& ra
   Definitions definitions;
   NDT_RETURN_IF_ERROR(definitions.Merge(meta));
   Spool spool(folder, definitions, kOneSegment, /*first_segment=*/1);
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, operations, [](auto rows, pb::Records& records) {
+  NDT_RETURN_IF_ERROR(AppendInBlocks<Operation>(spool, operations, [](auto rows, pb::Records& records) {
     EncodeRows(rows, *records.mutable_ledger()->mutable_operations());
   }));
-  NDT_RETURN_IF_ERROR(AppendInBlocks(spool, sites, [](auto rows, pb::Records& records) {
+  NDT_RETURN_IF_ERROR(AppendInBlocks<CallSite>(spool, sites, [](auto rows, pb::Records& records) {
     EncodeRows(rows, *records.mutable_ledger()->mutable_call_sites());
   }));
 
@@ -113,6 +121,7 @@ absl::Status WriteCalls(const std::filesystem::path& folder, const RankCalls& ra
     tally.set_kind(static_cast<pb::RecordKind>(kind));
     tally.set_produced(written.stored[kind] + lost);
     if (lost > 0) (*tally.mutable_lost())[kNoUsableTime] = lost;
+    if (kind == pb::RECORD_ACTIVITY && written.lacks_activities) (*tally.mutable_lost())["uncounted"] = 0;
   }
   pb::Records closing;
   closing.mutable_meta()->mutable_tallies()->Assign(written.tallies.begin(), written.tallies.end());

@@ -13,6 +13,7 @@ struct WrittenRank {
   RecordCounts stored{};
   uint64_t kernels = 0;
   uint64_t lost_activities = 0;
+  bool lacks_activities = false;
   TimeRange times;
   std::vector<pb::Tally> tallies;  // Set by WriteCalls.
 };

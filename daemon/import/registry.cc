@@ -13,6 +13,8 @@ std::span<const Importer> RegisteredImporters() {
   static const Importer kImporters[] = {
       NDT_IMPORTER(KinetoImporter),
       NDT_IMPORTER(NdtimelineImporter),
+      NDT_IMPORTER(NsysImporter),
+      NDT_IMPORTER(XplaneImporter),
   };
   return kImporters;
 }

@@ -3,8 +3,10 @@
 // One trace file, reduced to the records of a capture. Times are Unix time if the trace says so.
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -53,7 +55,13 @@ struct RankCalls {
   pb::Process process;
   std::vector<pb::Communicator> communicators;  // Ids count from 1.
   std::vector<CommunicationCall> calls;         // In the order of the calls.
+  // Set where the calls depend on the rank's number. CompleteCommunicators runs it, with the number of ranks imported.
+  std::function<void(RankCalls& rank, size_t ranks, CountedNotes& notes)> add_calls;
 };
+
+// Gives rows in order of time, a block at a time. See SortedRows.
+template <typename Row>
+using RowStream = std::function<absl::Status(const std::function<absl::Status(std::span<const Row>)>& consume)>;
 
 struct RankTrace : RankCalls {
   std::string host;  // Empty if unknown.
@@ -64,7 +72,11 @@ struct RankTrace : RankCalls {
   std::vector<Launch> launches;
   NameTable range_names;
   std::vector<Range> ranges;
-  uint64_t lost_activities = 0;  // Those without a usable time.
+  uint64_t lost_activities = 0;   // Those without a usable time.
+  bool lacks_activities = false;  // The profiler left out an unknown number.
+  // In place of the vectors, for a format whose rows may not fit in memory.
+  RowStream<Activity> activity_stream;
+  RowStream<Launch> launch_stream;
 };
 
 struct Importer;

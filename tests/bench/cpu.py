@@ -17,9 +17,11 @@ import time
 from pathlib import Path
 from statistics import median
 
+from harness import nsys, xplane
 from harness.cost import cost_of
 from harness.fakes import simulate
 from harness.product import BUILD, CLI, Product
+from harness.profiled_job import simulated_job
 
 PROGRAMS = BUILD / "tests/bin"
 # About 5,000 kernels and 500 operations a rank and step.
@@ -94,6 +96,39 @@ def kineto(product, args):
     print(f"{spread((python / our for our, python in zip(ours, pythons)), '.1f')} times as fast")
 
 
+def profiles(product, args):
+    """Each file holds 8 ranks, and a step has 250 kernels on each, of which 5 communicate."""
+    ranks = simulated_job(dp=4, tp=2, steps=4, kernels_per_layer=61)
+    period_ns = ranks[0].steps[-1][1]
+
+    def write_nsys(path, copies):
+        with nsys.export(path) as export:
+            for rank in ranks:
+                export.add_rank(rank, 100 + rank.rank)
+            export.repeat(copies, period_ns, correlations=1 << 14)
+
+    def write_xplane(path, copies):
+        xplane.write(path, xplane.planes_of_mesh(ranks, dp=4), copies=copies, period_ns=period_ns)
+
+    for name, write in (("job.sqlite", write_nsys), ("job.xplane.pb", write_xplane)):
+        path, summary = product.scratch / name, product.new_path("summary")
+        write(path, 10)
+        bytes_per_copy = path.stat().st_size / 10
+        for megabytes in (args.megabytes / 10, args.megabytes):
+            path.unlink()
+            copies = max(1, round(megabytes * 1e6 / bytes_per_copy))
+            write(path, copies)
+            costs = []
+            for _ in range(args.runs):
+                costs.append(cost_of([CLI, "import", path, "-o", product.new_path("capture"), "--json"], summary))
+            imported = json.loads(summary.read_text())["ranks"]
+            assert [rank["kernels"] for rank in imported] == [copies * len(rank.kernels) for rank in ranks]
+            kernels, operations = (sum(rank[key] for rank in imported) for key in ("kernels", "operations"))
+            size = f"{path.stat().st_size / 1e6:,.0f} MB, {kernels:,} kernels, {operations:,} operations"
+            print_costs(f"import of {name}: {size}", costs)
+        path.unlink()
+
+
 def hang(product, args):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -113,7 +148,7 @@ def hang(product, args):
     print(f"hang of 2,048 ranks on 256 hosts, one of them dead | {spread(times)} s")
 
 
-PARTS = {part.__name__: part for part in (ingest, report, export, kineto, hang)}
+PARTS = {part.__name__: part for part in (ingest, report, export, kineto, profiles, hang)}
 
 
 def main():
@@ -121,6 +156,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--kineto", type=Path, help="a folder of one job's Kineto traces, as *.json.gz")
+    parser.add_argument("--megabytes", type=int, default=2000, help="the size of the larger profiles to import")
     parser.add_argument("--large", action="store_true", help="also report on 100 million kernels")
     args = parser.parse_args()
     for part in args.parts or PARTS:

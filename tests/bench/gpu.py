@@ -4,11 +4,9 @@ Usage: PYTHONPATH=tests python3 tests/bench/gpu.py [--copies N] [--rounds N] [PA
 """
 
 import argparse
-import glob
 import itertools
 import json
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,12 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean, median
 
+from harness.gpu import NSYS
 from harness.product import AGENT, BUILD, ROOT, Product
 
 BENCH = ROOT / "tests/bench"
 BARE = BUILD / "tests/bin/libbare-cupti.so"
 WORKLOADS = ("gpu-bound", "padded", "launch-bound")
-NSYS = shutil.which("nsys") or next(iter(glob.glob("/opt/nvidia/nsight-compute/*/host/target-linux-x64/nsys")), None)
 
 
 def spread(values, form="+.1f"):

@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ from harness.product import ROOT
 
 JOBS = ROOT / "tests/gpu/jobs"
 WITH_MPS = ROOT / "deploy/example/with-mps.sh"
+NSYS = shutil.which("nsys") or next(iter(glob.glob("/opt/nvidia/nsight-compute/*/host/target-linux-x64/nsys")), None)
 
 
 def kernels_program():

@@ -8,6 +8,7 @@ Usage: neighbours.py torch|jax [grpc]   With `grpc`, that is loaded and used bef
   grpc                          calls a gRPC server of its own over loopback, and answers the reply
   load                          sums a data set that forked DataLoader workers read, twice; answers the sum
   multiply N                    N matrix products in JAX; answers an element of the result
+  profile FOLDER N              the same under JAX's profiler, each product a step
 """
 
 import sys
@@ -67,7 +68,14 @@ def jax_commands():
             matrix = product(matrix)
         return jax.device_get(matrix)[0, 0]
 
-    return {"multiply": multiply}
+    def profile(folder, count):
+        matrix = ones
+        with jax.profiler.trace(folder):
+            for step in range(int(count)):
+                with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                    matrix = product(matrix).block_until_ready()
+
+    return {"multiply": multiply, "profile": profile}
 
 
 def call_grpc():
