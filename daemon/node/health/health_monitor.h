@@ -54,9 +54,9 @@ class HealthMonitor {
   mutable absl::Mutex mutex_;
   std::vector<Source> sources_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, pb::GpuIdentity> gpus_ ABSL_GUARDED_BY(mutex_);  // By UUID; all that were ever seen.
-  std::map<std::shared_ptr<const Job>, HostTime> appeared_at_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::shared_ptr<const Job>, HostTime, std::owner_less<>> appeared_at_ ABSL_GUARDED_BY(mutex_);
   std::optional<HostTime> last_job_at_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::shared_ptr<PartFolder>, RecordingLog> logs_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::shared_ptr<PartFolder>, RecordingLog, std::owner_less<>> logs_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ndtrace
