@@ -33,6 +33,9 @@ absl::Status FromGrpc(const grpc::Status& status) {
     return absl::UnavailableError(absl::StrCat("the connection to the daemon was lost (", status.error_message(),
                                                "); see whether ndtraced is running, and try again"));
   }
+  if (status.error_code() == grpc::UNIMPLEMENTED && status.error_message().empty()) {
+    return absl::UnimplementedError("the running ndtraced is too old for this command; upgrade or restart it");
+  }
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
@@ -70,6 +73,14 @@ absl::StatusOr<Client> Client::Connect(const std::filesystem::path& runtime_dir)
 
 absl::StatusOr<pb::JobsReply> Client::Jobs(const pb::JobsRequest& request) const {
   return CallDaemon(channel_, &pb::Control::Stub::Jobs, request, kQueryDeadline);
+}
+
+absl::StatusOr<pb::HistoryReply> Client::History(const pb::HistoryRequest& request) const {
+  return CallDaemon(channel_, &pb::Control::Stub::History, request, kQueryDeadline);
+}
+
+absl::StatusOr<pb::HealthReply> Client::Health(const pb::HistoryRequest& request) const {
+  return CallDaemon(channel_, &pb::Control::Stub::Health, request, kQueryDeadline);
 }
 
 absl::StatusOr<pb::CheckReply> Client::Check(const pb::JobsRequest& request) const {

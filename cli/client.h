@@ -27,6 +27,8 @@ class Client {
   static absl::StatusOr<Client> Connect(const std::filesystem::path& runtime_dir);
 
   absl::StatusOr<pb::JobsReply> Jobs(const pb::JobsRequest& request = {}) const;
+  absl::StatusOr<pb::HistoryReply> History(const pb::HistoryRequest& request) const;
+  absl::StatusOr<pb::HealthReply> Health(const pb::HistoryRequest& request) const;
   absl::StatusOr<pb::CheckReply> Check(const pb::JobsRequest& request) const;
   absl::StatusOr<pb::StatusReply> Status(const pb::JobSelector& job) const;
   absl::StatusOr<pb::StartReply> Start(const pb::StartRequest& request) const;

@@ -9,11 +9,16 @@
 
 #include "base/clock.h"
 #include "cli/client.h"
+#include "daemon/analysis/hang/hang.h"
 #include "daemon/analysis/report.h"
 #include "daemon/output/export/export.h"
 #include "proto/control.h"
 
 namespace ndtrace {
+
+// The exit code when --check finds a finding or a hang, or --fail-above is exceeded. If the answer is inconclusive,
+// those flags make the command fail.
+inline constexpr int kExitFound = 3;
 
 struct RunOptions {
   std::vector<std::string> command;
@@ -42,6 +47,15 @@ struct StatusOptions {
 };
 // With `watch`, it goes on until the job has ended.
 absl::Status RunStatus(const StatusOptions& options);
+
+struct HistoryCommand {
+  ControlOptions control;
+  int64_t since_ns = 0;
+};
+// "90m", "24h" or "7d".
+absl::StatusOr<int64_t> ParseSince(const std::string& text);
+absl::Status RunHistory(const HistoryCommand& command);
+absl::Status RunHealth(const HistoryCommand& command);
 
 struct StartOptions {
   ControlOptions control;
@@ -72,8 +86,9 @@ struct HangOptions {
   ControlOptions control;
   std::filesystem::path capture;  // If empty, the daemons are asked.
   std::filesystem::path output;
+  bool check = false;
 };
-absl::Status RunHang(const HangOptions& options);
+absl::StatusOr<int> RunHang(const HangOptions& options);
 
 struct StacksOptions {
   ControlOptions control;
@@ -86,8 +101,8 @@ absl::Status RunStacks(const StacksOptions& options);
 absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnapshot& snapshot);
 
 // `folder`, if not empty, is named as the place where the snapshot is.
-absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json,
-                       const std::filesystem::path& capture);
+absl::StatusOr<Hang> PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json,
+                               const std::filesystem::path& capture);
 
 // Returns the exit code: 1 if a check failed.
 absl::StatusOr<int> RunDoctor(const ControlOptions& options);
@@ -96,20 +111,24 @@ struct ReportOptions {
   std::filesystem::path capture;
   std::filesystem::path html;  // If not empty, the page is written there too.
   bool json = false;
+  bool check = false;
   bool name_capture = false;  // Adds the capture's path to the JSON.
   std::FILE* out = stdout;
   TimelineOptions timeline;
 };
 void PrintReport(const Timeline& timeline, const Report& report, const ReportOptions& options);
 
-absl::Status RunReport(const ReportOptions& options);
+absl::StatusOr<int> RunReport(const ReportOptions& options);
 
 struct DiffOptions {
   std::filesystem::path before;
   std::filesystem::path after;
   bool json = false;
+  std::optional<double> fail_above;  // A share of the earlier step time.
 };
-absl::Status RunDiff(const DiffOptions& options);
+// "3%".
+absl::StatusOr<double> ParsePercentage(const std::string& text);
+absl::StatusOr<int> RunDiff(const DiffOptions& options);
 
 inline constexpr int kMaxExportStep = 1 << 24;
 
@@ -141,6 +160,7 @@ struct SqlOptions {
   std::string query;
   std::string ranks;
   bool json = false;
+  bool csv = false;
 };
 // These need DuckDB. They replace this process with ndtrace-sql, and so return only if they fail.
 absl::Status RunSql(const SqlOptions& options);

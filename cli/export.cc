@@ -58,8 +58,8 @@ absl::StatusOr<FileFormat> ParseExportFormat(const std::string& text) {
 
 absl::StatusOr<Axis> ParseView(const std::string& text) {
   const Axis axis = ParseAxis(text).value_or(kNoAxis);
-  if (axis == kPp || axis == kDp || axis == kTp) return axis;
-  return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no view; choose pp, dp or tp"));
+  if (axis != kNoAxis) return axis;
+  return absl::InvalidArgumentError(absl::StrCat("'", text, "' is no view; choose pp, dp, cp, tp or ep"));
 }
 
 absl::StatusOr<uint64_t> ParseMaxSize(const std::string& text) {
@@ -81,7 +81,8 @@ absl::Status CheckExportOptions(const ExportCommand& command) {
     if (command.host.empty() && !command.local) return absl::OkStatus();
     return absl::InvalidArgumentError("--host and --local go with --format parquet; for a trace, choose with --ranks");
   }
-  if (output.view == kNoAxis && output.ranks.empty() && output.steps.empty() && !output.max_bytes) {
+  if (output.view == kNoAxis && (output.ranks.empty() || output.ranks == "all") && output.steps.empty() &&
+      !output.max_bytes) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(

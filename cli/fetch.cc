@@ -97,7 +97,7 @@ absl::Status FetchLedgersAlone(const Client& client, const FetchOptions& options
   NDT_RETURN_IF_ERROR(SaveSnapshot(folder, *snapshot));
   std::cerr << "The job has no recording. Its last ledgers are saved in " << Printable(folder.string())
             << ", for `ndtrace-cli hang`.\n";
-  return PrintHang(*snapshot, folder, options.control.json, folder);
+  return PrintHang(*snapshot, folder, options.control.json, folder).status();
 }
 
 // Where a rank's end is missing, `hang` may tell why.

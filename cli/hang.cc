@@ -61,11 +61,19 @@ absl::Status SaveSnapshot(const std::filesystem::path& folder, const pb::JobSnap
   return WriteSnapshot(folder, snapshot);
 }
 
-absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json,
-                       const std::filesystem::path& capture) {
+absl::StatusOr<Hang> PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::path& folder, bool json,
+                               const std::filesystem::path& capture) {
   NDT_ASSIGN_OR_RETURN(Hang hang, AnalyseHang(snapshot, CommunicationNamesFor(snapshot, capture)));
   int64_t taken_ns = 0;
-  for (const pb::HostSnapshot& host : snapshot.hosts()) taken_ns = std::max(taken_ns, host.wall_ns());
+  for (const pb::HostSnapshot& host : snapshot.hosts()) {
+    taken_ns = std::max(taken_ns, host.wall_ns());
+    for (const pb::ProcessSnapshot& process : host.processes()) {
+      if (process.ledger().channels().empty() || process.quiet_ns() < 0 || process.quiet_ns() > host.wall_ns())
+        continue;
+      hang.last_operation_wall_ns = std::max(hang.last_operation_wall_ns, host.wall_ns() - process.quiet_ns());
+    }
+  }
+  hang.taken_wall_ns = taken_ns;
   const int64_t age_ns = absl::GetCurrentTimeNanos() - taken_ns;
   if (std::ranges::any_of(snapshot.hosts(), &pb::HostSnapshot::saved)) {
     hang.warnings.push_back(absl::StrCat("This rests on evidence that was saved ", FormatDuration(std::max(age_ns, 0L)),
@@ -74,17 +82,22 @@ absl::Status PrintHang(const pb::JobSnapshot& snapshot, const std::filesystem::p
     hang.warnings.push_back(absl::StrCat("This is how the job stood ", FormatDuration(age_ns), " ago."));
   }
   std::cout << (json ? RenderJson(hang, folder.string()) : RenderText(hang));
-  return absl::OkStatus();
+  return hang;
 }
 
-absl::Status RunHang(const HangOptions& options) {
+absl::StatusOr<int> RunHang(const HangOptions& options) {
   NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot,
                        options.capture.empty() ? AskDaemons(options.control) : ReadSnapshot(options.capture));
   // The answer matters more than its copy.
   absl::Status saved = options.output.empty() ? absl::OkStatus() : SaveSnapshot(options.output, snapshot);
-  NDT_RETURN_IF_ERROR(PrintHang(snapshot, saved.ok() ? options.output : "", options.control.json, options.capture));
+  NDT_ASSIGN_OR_RETURN(const Hang hang,
+                       PrintHang(snapshot, saved.ok() ? options.output : "", options.control.json, options.capture));
   if (saved.ok() && !options.output.empty()) std::cerr << "Saved in " << Printable(options.output.string()) << "\n";
-  return saved;
+  NDT_RETURN_IF_ERROR(saved);
+  if (options.check && hang.state == "inconclusive") {
+    return absl::FailedPreconditionError("--check cannot pass, as the answer is inconclusive");
+  }
+  return options.check && !hang.findings.empty() ? kExitFound : 0;
 }
 
 }  // namespace ndtrace

@@ -134,6 +134,28 @@ void AddFetchOptions(CLI::App& sub, FetchOptions& options) {
             "How long another host's part may take (default 5m)");
 }
 
+void AddHistoryCommands(CLI::App& app, Command& command) {
+  constexpr int64_t kDay = 86'400 * kSecond;
+  auto [history, history_options] = AddCommand<HistoryCommand>(
+      app, command, "history", "Say what happened to your jobs, also to those that have ended", RunHistory);
+  pb::JobSelector& job = history_options.control.job;
+  history.add_option_function<std::string>(
+      "--job", [&](const std::string& name) { job.set_name(name); }, "Only this job, in full");
+  history.add_option_function<uint32_t>(
+      "--attempt", [&](uint32_t attempt) { job.set_attempt(attempt); }, "Only this attempt");
+  history.add_option_function<uint32_t>(
+      "--uid", [&](uint32_t uid) { job.set_uid(uid); }, "Only this user's jobs");
+  AddDaemonOptions(history, history_options.control);
+  history_options.since_ns = kDay;
+  AddParsed(history, "--since", history_options.since_ns, ParseSince, "How far back to look (default 24h)");
+
+  auto [health, health_options] = AddCommand<HistoryCommand>(
+      app, command, "health", "Rank hosts and GPUs by how often they were the culprit", RunHealth);
+  AddDaemonOptions(health, health_options.control);
+  health_options.since_ns = 7 * kDay;
+  AddParsed(health, "--since", health_options.since_ns, ParseSince, "How far back to look (default 7d)");
+}
+
 void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::string>& job_words) {
   auto [run, run_options] =
       AddCommand<RunOptions>(app, command, "run", "Record a command, with no daemon and no root", RunAndRecord);
@@ -181,6 +203,7 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
       AddCommand<HangOptions>(app, command, "hang", "Say whom a stuck job's ranks are waiting for", RunHang);
   AddJobOptions(hang, hang_options.control);
   hang.add_option("-o,--output", hang_options.output, "Also save the evidence in this folder");
+  hang.add_flag("--check", hang_options.check, "Exit with 3 if there is a hang, and with 1 if that cannot be told");
   hang.add_option("CAPTURE", hang_options.capture, "Read a folder of `hang -o`, `fetch` or `run`, and ask no daemon")
       ->excludes("--job", "--attempt", "--uid", "--hosts");
 
@@ -203,6 +226,12 @@ absl::StatusOr<std::string> CheckedMesh(const std::string& text) {
   return text;
 }
 
+absl::StatusOr<std::vector<int>> ParseSteps(const std::string& text) {
+  NDT_ASSIGN_OR_RETURN(std::vector<int> steps, ParseNumberList(text, kMaxExportStep));
+  if (steps.empty()) return absl::InvalidArgumentError("give steps such as 2-4");
+  return steps;
+}
+
 void AddTimelineOptions(CLI::App& sub, std::filesystem::path& capture, TimelineOptions& options) {
   sub.add_option("capture", capture, "The capture's folder")->required();
   AddParsed(sub, "--mesh", options.mesh, CheckedMesh, "The job's axes, slowest-varying first, such as pp=2,dp=4,tp=8");
@@ -220,11 +249,17 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
   AddTimelineOptions(report, report_options.capture, report_options.timeline);
   report.add_flag("--json", report_options.json, "Print JSON");
   report.add_option("--html", report_options.html, "Also write the report as one offline page")->type_name("FILE");
+  AddParsed(report, "--steps", report_options.timeline.steps, ParseSteps,
+            "Only these steps, counted from 0, such as 2-4");
+  report.add_flag("--check", report_options.check,
+                  "Exit with 3 if there is a finding, and with 1 if that cannot be told");
 
   auto [diff, diff_options] = AddCommand<DiffOptions>(app, command, "diff", "Compare two captures", RunDiff);
   diff.add_option("BEFORE", diff_options.before, "The first capture's folder")->required();
   diff.add_option("AFTER", diff_options.after, "The second's")->required();
   diff.add_flag("--json", diff_options.json, "Print JSON");
+  AddParsed(diff, "--fail-above", diff_options.fail_above, ParsePercentage,
+            "Exit with 3 if step time rose by more than this, such as 3%, and with 1 if that cannot be told");
 }
 
 void AddExportCommand(CLI::App& app, Command& command) {
@@ -235,11 +270,9 @@ void AddExportCommand(CLI::App& app, Command& command) {
   sub.add_option("-o,--output", output.path, "The file, or for Parquet the folder")->required();
   AddParsed(sub, "--format", options.format, ParseExportFormat,
             "perfetto, json or parquet (default: by the file's extension)");
-  AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp or tp");
-  sub.add_option("--ranks", output.ranks, "Only these ranks, such as 0-7, dp=0 or pp=0-1,tp=0");
-  AddParsed(
-      sub, "--steps", output.steps, [](const std::string& text) { return ParseNumberList(text, kMaxExportStep); },
-      "Only these steps, counted from 0, such as 2-4");
+  AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp, cp, tp or ep");
+  sub.add_option("--ranks", output.ranks, "Only these ranks, such as 0-7, dp=0 or pp=0-1,tp=0, or all");
+  AddParsed(sub, "--steps", output.steps, ParseSteps, "Only these steps, counted from 0, such as 2-4");
   AddParsed(sub, "--max-size", output.max_bytes, ParseMaxSize,
             "Leave out detail to stay within this size, or none (default 64M; 128M for JSON)");
   CLI::Option* host = sub.add_option("--host", options.host, "Parquet: only this host's part");
@@ -257,8 +290,10 @@ void AddSqlCommand(CLI::App& app, Command& command) {
   auto [sub, options] = AddCommand<SqlOptions>(app, command, "sql", "Query a capture or a Parquet export", RunSql);
   AddTimelineOptions(sub, options.capture, options.timeline);
   sub.add_option("query", options.query, "In DuckDB's SQL, or - to read it from the input")->required();
-  sub.add_option("--ranks", options.ranks, "Read only these ranks, such as 0-7 or dp=0");
-  sub.add_flag("--json", options.json, "Print JSON");
+  sub.add_option("--ranks", options.ranks, "Read only these ranks, such as 0-7 or dp=0, or all");
+  CLI::Option* json = sub.add_flag("--json", options.json, "Print JSON");
+  sub.add_flag("--csv", options.csv, "Print CSV, with a ' before text that a spreadsheet would take for a formula")
+      ->excludes(json);
   sub.footer(
       "The tables are ranks, steps, phases, operations, kernels, ranges and stacks. `DESCRIBE steps` lists one's "
       "columns.");
@@ -290,6 +325,7 @@ int Main(int argc, char** argv) {
     argc = mark - argv;
   }
   AddDaemonCommands(app, command, job_words);
+  AddHistoryCommands(app, command);
   AddCaptureCommands(app, command);
   AddExportCommand(app, command);
   AddSqlCommand(app, command);

@@ -12,6 +12,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/hang.h"
+#include "daemon/output/clock_time.h"
+#include "daemon/output/history_render.h"
 #include "proto/records.h"
 
 namespace ndtrace {
@@ -57,11 +59,36 @@ std::string WithFailedHosts(const Reply& reply, bool json, ReplyJson document, c
   return text + FormatFailedHosts(by_problem);
 }
 
+// The earliest start, the latest end once all have ended, and the latest of each open event.
+template <typename Reply>
+pb::JobCondition WholeCondition(const Reply& reply) {
+  pb::JobCondition whole;
+  bool alive = false;
+  for (const auto& host : reply.hosts()) {
+    const pb::JobCondition& own = host.job().condition();
+    alive |= host.job().alive();
+    if (own.start_wall_ns() != 0 && (whole.start_wall_ns() == 0 || own.start_wall_ns() < whole.start_wall_ns())) {
+      whole.set_start_wall_ns(own.start_wall_ns());
+    }
+    whole.set_end_wall_ns(std::max(whole.end_wall_ns(), own.end_wall_ns()));
+    if (own.stall().wall_ns() > whole.stall().wall_ns()) *whole.mutable_stall() = own.stall();
+    if (own.slowdown().wall_ns() > whole.slowdown().wall_ns()) *whole.mutable_slowdown() = own.slowdown();
+    if (own.straggler().wall_ns() > whole.straggler().wall_ns()) *whole.mutable_straggler() = own.straggler();
+    if (own.has_check() && !whole.has_check()) *whole.mutable_check() = own.check();
+  }
+  if (alive) whole.clear_end_wall_ns();
+  return whole;
+}
+
 // The job as its hosts describe it together.
 template <typename Reply>
 pb::JobSummary WholeJob(const Reply& reply) {
   pb::JobSummary job;
-  for (const auto& host : reply.hosts()) job.MergeFrom(host.job());
+  for (const auto& host : reply.hosts()) {
+    job.MergeFrom(host.job());
+    job.clear_condition();
+  }
+  *job.mutable_condition() = WholeCondition(reply);
   // Each host numbers attempts by itself, and --attempt takes the first one's number.
   if (!reply.hosts().empty()) job.set_attempt(reply.hosts(0).job().attempt());
   return job;
@@ -71,7 +98,8 @@ std::string JobStateName(const pb::JobSummary& job, const char* idle) {
   if (job.stalled_ns() != 0) return "stalled for " + FormatDuration(job.stalled_ns());
   if (job.recording()) return "recording";
   if (job.every_ns() != 0) return "sampled every " + FormatDuration(job.every_ns());
-  return job.alive() ? idle : "ended";
+  if (job.alive()) return idle;
+  return job.condition().has_stall() ? "hung, then ended" : "ended";
 }
 
 ReplyJson ProcessJson(const std::string& host, const pb::ProcessStatus& process) {
@@ -201,7 +229,7 @@ std::string OnOneLine(const std::string& json) { return ReplyJson::parse(json).d
 std::string FormatJobs(const pb::JobsReply& reply, bool json) {
   AutomaticCaptures automatic;
   ReplyJson jobs = ReplyJson::array();
-  TextRows rows = {{"JOB", "UID", "ATTEMPT", "HOST", "PROCESSES", "RANKS", "STATE"}};
+  TextRows rows = {{"JOB", "UID", "ATTEMPT", "HOST", "PROCESSES", "RANKS", "STARTED", "ENDED", "STATE"}};
   for (const pb::HostJobs& host : reply.hosts()) {
     for (const pb::JobSummary& job : host.jobs()) {
       automatic.Add(host.host(), job);
@@ -216,10 +244,14 @@ std::string FormatJobs(const pb::JobsReply& reply, bool json) {
                       {"alive", job.alive()},
                       {"stalled_ns", job.stalled_ns()},
                       {"every_ns", job.every_ns()},
-                      {"recording", job.recording()}});
+                      {"recording", job.recording()},
+                      {"started", ClockTimeJson<ReplyJson>(job.condition().start_wall_ns())},
+                      {"ended", ClockTimeJson<ReplyJson>(job.condition().end_wall_ns())}});
       rows.push_back({Printable(job.name()), absl::StrCat(job.uid()), absl::StrCat(job.attempt()),
                       Printable(host.host()), absl::StrCat(job.processes()),
-                      ranks.empty() ? "?" : FormatNumberList(ranks), JobStateName(job, "running")});
+                      ranks.empty() ? "?" : FormatNumberList(ranks), FormatClockTime(job.condition().start_wall_ns()),
+                      job.alive() ? "-" : FormatClockTime(job.condition().end_wall_ns()),
+                      JobStateName(job, "running")});
     }
   }
   return WithFailedHosts(
@@ -271,7 +303,7 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
     const bool of_all = ranks_by_nccl.size() == 1 || numbers.empty();
     absl::StrAppend(&text, of_all ? "" : absl::StrCat("Rank ", FormatNumberList(numbers), ": "), sentence, "\n");
   }
-  text += automatic.Text();
+  text += RenderText(job.condition(), job.alive()) + automatic.Text();
   if (any_without_steps) absl::StrAppend(&text, "Where the step is `?`, ", kNoStepsReason, ".\n");
   if (const int64_t quiet_ns = UnusualSilenceNs(reply); quiet_ns != 0) {
     absl::StrAppend(&text, "No rank has enqueued an NCCL operation for ", FormatDuration(quiet_ns),
@@ -285,16 +317,16 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   }
   if (!repeated.empty())
     absl::StrAppend(&text, "More than one process claims rank ", FormatNumberList(repeated), ".\n");
-  return WithFailedHosts(reply, json,
-                         {{"job", Printable(job.name())},
-                          {"attempt", job.attempt()},
-                          {"recording", job.recording()},
-                          {"stalled_ns", job.stalled_ns()},
-                          {"quiet_ns", UnusualSilenceNs(reply)},
-                          {"every_ns", job.every_ns()},
-                          {"ranks", ranks},
-                          {"automatic_captures", automatic.Json()}},
-                         text);
+  ReplyJson document = {{"job", Printable(job.name())},
+                        {"attempt", job.attempt()},
+                        {"recording", job.recording()},
+                        {"stalled_ns", job.stalled_ns()},
+                        {"quiet_ns", UnusualSilenceNs(reply)},
+                        {"every_ns", job.every_ns()},
+                        {"ranks", ranks},
+                        {"automatic_captures", automatic.Json()}};
+  document.update(ReplyJson::parse(RenderJson(job.condition())));
+  return WithFailedHosts(reply, json, document, text);
 }
 
 std::string FormatStart(const pb::StartRequest& request, const pb::StartReply& reply, bool json) {

@@ -14,7 +14,7 @@ void PrintReport(const Timeline& timeline, const Report& report, const ReportOpt
   std::fwrite(text.data(), 1, text.size(), options.out);
 }
 
-absl::Status RunReport(const ReportOptions& options) {
+absl::StatusOr<int> RunReport(const ReportOptions& options) {
   TraceFile page;  // Opened first, so that a bad path fails before the long analysis.
   if (!options.html.empty()) NDT_RETURN_IF_ERROR(page.Open(options.html));
   NDT_ASSIGN_OR_RETURN(const Timeline timeline, Timeline::Open(options.capture, options.timeline));
@@ -25,7 +25,11 @@ absl::Status RunReport(const ReportOptions& options) {
     NDT_RETURN_IF_ERROR(page.Commit());
   }
   PrintReport(timeline, report, options);
-  return absl::OkStatus();
+  if (options.check && !report.findings.empty()) return kExitFound;
+  if (options.check && report.verdict.outcome >= Verdict::kNoGpuWork) {
+    return absl::FailedPreconditionError("--check cannot pass, as the report is inconclusive");
+  }
+  return 0;
 }
 
 }  // namespace ndtrace

@@ -216,7 +216,8 @@ void ReportOnRun(PrivateDaemon& daemon, const std::filesystem::path& output, boo
     return;
   }
   if (unsaved.empty()) TellUser("saved in " + output.string());
-  const absl::Status status = RunReport({.capture = output, .json = json, .name_capture = true, .out = stderr});
+  const absl::Status status =
+      RunReport({.capture = output, .json = json, .name_capture = true, .out = stderr}).status();
   if (!status.ok()) TellUser(absl::StrCat("there is no report: ", status.message()));
 }
 

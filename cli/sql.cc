@@ -90,7 +90,8 @@ absl::Status RunSql(const SqlOptions& options) {
   TablesRequest request = RequestFor(options.capture, options.timeline, options.json);
   request.command = "sql";
   request.query = options.query;
-  request.ranks = options.ranks;
+  request.ranks = options.ranks == "all" ? "" : options.ranks;
+  request.csv = options.csv ? "1" : "";
   return BecomeSqlProgram(program, request);
 }
 

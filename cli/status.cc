@@ -20,7 +20,7 @@ namespace ndtrace {
 namespace {
 
 // For the headings and notes around the ranks.
-constexpr int kReservedLines = 8;
+constexpr int kReservedLines = 11;
 constexpr int64_t kWatchPatienceNs = 60 * kSecond;
 constexpr int64_t kHangRenewalNs = 10 * kSecond;
 

@@ -11,7 +11,7 @@ set(NDTRACE_FOLDERS
     daemon/analysis/hang daemon/analysis
     daemon/output daemon/output/page daemon/output/export daemon/output/tables
     daemon/node/jobs daemon/node/recording daemon/node/ingest daemon/node/health
-    daemon/node/monitor daemon/node daemon/cluster daemon/rpc
+    daemon/node/monitor daemon/node/history daemon/node daemon/cluster daemon/rpc
     cli)
 
 # Fails unless `user` may use `used`. Each is a folder or file, and counts as the nearest listed folder that holds it.

@@ -185,7 +185,8 @@ StepTimes TimesOf(const Timeline& timeline, std::vector<int> steps) {
 void SumUpSteps(const Timeline& timeline, Report& report) {
   report.steady = TimesOf(timeline, SteadySteps(timeline));
   report.warm_up_steps = std::ranges::count(timeline.steps, true, &JobStep::warm_up);
-  report.steps_overlapping_interludes = timeline.steps.size() - report.steady.steps.size() - report.warm_up_steps;
+  report.steps_overlapping_interludes = std::ranges::count_if(
+      timeline.steps, [](const JobStep& step) { return step.overlaps_interlude && !step.warm_up; });
   for (int step = 0; step < timeline.steps.size(); ++step) {
     StepReport& own = report.steps.emplace_back();
     const auto present = [&](const RankProfile& rank) { return rank.steps[step].present; };

@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/cluster/job_events.h"
 #include "daemon/node/recording/files.h"
 #include "daemon/node/worker.h"
 #include "daemon/store/download.h"
@@ -93,6 +94,10 @@ void AutomaticCapture::Finish(const Running& running) {
     outcome.set_report((folder / kReportText).string());
     outcome.set_verdict(*verdict);
     node_.jobs.options().log(absl::StrCat(JobInLog(running.job), ": ", *verdict, " The report is ", outcome.report()));
+    for (pb::Events findings = ReadFindings(folder); pb::Event & finding : *findings.mutable_events()) {
+      finding.set_report(outcome.report());
+      AnnounceEvent(node_, make_coordinator_, running.job, finding);
+    }
   } else {
     outcome.set_problem(absl::StrCat(verdict.status().message()));
     node_.jobs.options().log(absl::StrFormat("%s: there is no report of %016x: %s", JobInLog(running.job),

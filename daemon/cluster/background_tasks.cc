@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/node/history/events.h"
 
 namespace ndtrace {
 namespace {
@@ -26,6 +27,9 @@ BackgroundTasks::BackgroundTasks(Node& node, CoordinatorFactory make_coordinator
   Repeat("ndtrace-counts", [this] { node_.health.SaveCounters(); });
   Repeat("ndtrace-capture", [this] { automatic_capture_.Poll(); });
   Repeat("ndtrace-stalls", [this] { CheckForStalls(); });
+  if (node_.jobs.options().single_recording) return;
+  Repeat("ndtrace-history", [this] { node_.history.Poll(); });
+  Repeat("ndtrace-events", [this] { job_events_.Poll(); });
 }
 
 BackgroundTasks::~BackgroundTasks() {
@@ -46,6 +50,7 @@ void BackgroundTasks::CheckForStalls() {
   for (const pb::JobSelector& job : node_.stalls.FindSilentJobs()) {
     const absl::StatusOr<std::optional<Hang>> hang = make_coordinator_({.uid = job.uid()}).CheckForHang(job);
     if (!hang.ok() || !*hang) continue;
+    AnnounceEvent(node_, make_coordinator_, job, StallEvent(**hang));
     options.log(absl::StrCat(JobInLog(job), " is stalled. ", (*hang)->summary, " ", (*hang)->findings.front().summary));
   }
   if (!options.single_recording) node_.stalls.NoteCrashes();

@@ -5,6 +5,7 @@
 
 #include "base/fd.h"
 #include "daemon/cluster/automatic_capture.h"
+#include "daemon/cluster/job_events.h"
 
 namespace ndtrace {
 
@@ -27,6 +28,7 @@ class BackgroundTasks {
   Node& node_;
   const CoordinatorFactory make_coordinator_;
   AutomaticCapture automatic_capture_{node_, make_coordinator_};
+  JobEvents job_events_{node_, make_coordinator_};
   HostTime next_snapshot_at_{};  // Only CheckForStalls uses this.
   std::atomic<HostTime> ticked_at_{HostTime{MonotonicNs()}};
   const Fd stop_;

@@ -31,7 +31,28 @@ class Coordinator {
   // Returns false while any host is still recording. Otherwise, or with `force`, it stops the recording on all of them.
   absl::StatusOr<bool> StopIfComplete(const pb::JobSelector& job, uint64_t recording, bool force);
 
+  absl::StatusOr<pb::HistoryReply> JobHistory(const pb::HistoryRequest& request);
+  absl::StatusOr<pb::HealthReply> Health(const pb::HistoryRequest& request);
+  // Offers the event to the host with the job's lowest rank, or to the next if that one fails. If it is news there,
+  // this tells all the others and returns true, so that of the hosts which notice the same thing, one succeeds.
+  absl::StatusOr<bool> Announce(const pb::JobSelector& job, const pb::Event& event);
+
+  struct Comparison {
+    pb::StragglerCheck check;
+    bool has_all_ranks = false;
+    std::vector<std::string> other_hosts;  // Their addresses.
+  };
+  absl::StatusOr<Comparison> CompareEnqueues(const pb::JobSelector& job);
+  // Tells the hosts that CompareEnqueues has just asked.
+  void PublishCheck(const pb::StragglerCheck& check);
+  size_t hosts_asked() const { return fan_out_.size(); }
+
  private:
+  std::vector<std::string> HostsToAsk(const pb::HistoryRequest& request);
+  // Asks this host and the named ones, and returns them.
+  Peers AskForHistory(const std::vector<std::string>& names, pb::HistoryRequest request,
+                      pb::HistoryRequest* (pb::PeerRequest::*call)());
+  void Tell(const Peers& hosts, const pb::PeerEvent& message);
   // Of daemons that want an automatic capture at once, this succeeds for one.
   absl::Status ReserveCapture(const pb::JobSelector& job, const Peers& hosts, int64_t interval_ns);
   absl::StatusOr<pb::JobSnapshot> GatherSnapshots(const JobHosts& found);
@@ -45,6 +66,7 @@ class Coordinator {
   const Caller caller_;
   const int64_t lead_ns_;
   FanOut fan_out_;
+  JobHosts compared_;
 };
 
 using CoordinatorFactory = std::function<Coordinator(const Caller&)>;

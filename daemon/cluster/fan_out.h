@@ -69,6 +69,8 @@ class FanOut {
 
   Peer& self() { return peers_.front(); }
   const PeerOptions& options() const { return options_; }
+  // With this daemon.
+  size_t size() const { return peers_.size(); }
 
   // Returns each name's peers, and adds those that are new.
   std::vector<Peers> Add(const std::vector<std::string>& names);

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "daemon/node/history/straggler.h"
 #include "daemon/node/recording/fetch.h"
 
 namespace ndtrace {
@@ -90,6 +91,18 @@ pb::HostCheck CheckForDoctor(ProbeService* probes, HostTime now, const pb::Clock
 absl::Status Responder::Dispatch(const Caller& caller, const pb::PeerRequest& request, pb::PeerReply& reply) const {
   if (request.has_jobs()) {
     *reply.mutable_jobs() = ListJobs(node_.jobs, caller);
+  } else if (request.has_history()) {
+    *reply.mutable_history() = node_.history.Query(caller, request.history());
+    if (request.admin() && !caller.admin && !request.history().has_name() && !request.history().has_uid()) {
+      reply.mutable_history()->add_warnings("it shows other users' jobs only if its ndtraced has --peer-admins");
+    }
+  } else if (request.has_health()) {
+    *reply.mutable_health() = node_.history.Health(request.health());
+  } else if (request.has_event()) {
+    NDT_ASSIGN_OR_RETURN(const bool is_news, node_.history.Note(caller, request.event()));
+    reply.set_is_news(is_news);
+  } else if (request.has_enqueues()) {
+    NDT_ASSIGN_OR_RETURN(*reply.mutable_enqueues(), DescribeEnqueues(node_.jobs, caller, request.enqueues()));
   } else if (request.has_check()) {
     *reply.mutable_checked() = CheckForDoctor(probes_, node_.jobs.now(), request.check());
   } else if (request.has_find()) {
@@ -137,7 +150,7 @@ pb::PeerReply Responder::Answer(const Caller& caller, const pb::PeerRequest& req
 }
 
 absl::Status Responder::SendPart(const Caller& caller, const pb::FetchRequest& request, const ChunkSink& send) const {
-  if (request.counters()) node_.health.SaveCounters(/*all=*/true);
+  if (request.counters() && options().check_disk().ok()) node_.health.SaveCounters(/*all=*/true);
   NDT_ASSIGN_OR_RETURN(PartFiles part, PrepareFetch(node_.jobs, caller, request));
   pb::FetchChunk chunk;
   *chunk.mutable_part() = std::move(part.head);

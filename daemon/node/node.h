@@ -8,15 +8,16 @@
 //   2. PartFolder::digest_mutex
 //   3. ProcessData::write_mutex_
 //   4. PartFolder::manifest_mutex
-//   5. CaptureScheduler::mutex_ or HealthMonitor::mutex_
+//   5. CaptureScheduler::mutex_, HealthMonitor::mutex_ or History::mutex_
 //   6. JobTable::mutex_
 //   7. Job::mutex_, through LockedJob
-//   8. DiskBudget::mutex_, ProcessData::mutex_ or WriteQueue::mutex_
+//   8. DiskBudget::mutex_, ProcessData::mutex_, WriteQueue::mutex_, or that of the HistoryStore or the EventCommand
 //
 // The first four only make writers of the same files take turns. The others guard what requests read, and are never
 // held during I/O, so a frozen disk does not delay `jobs`, `status` or a snapshot for `hang`.
 
 #include "daemon/node/health/health_monitor.h"
+#include "daemon/node/history/history.h"
 #include "daemon/node/ingest/ingest.h"
 #include "daemon/node/jobs/write_queue.h"
 #include "daemon/node/monitor/capture_scheduler.h"
@@ -45,6 +46,7 @@ struct Node {
   HealthMonitor health{jobs, hardware_events};
   StallMonitor stalls{jobs, health, disk.budget()};
   CaptureScheduler captures{jobs};
+  History history{jobs, hardware_events};
 
  private:
   bool disk_is_stuck_ = false;  // As of the last Tick.

@@ -22,6 +22,7 @@
 #include "base/statistics.h"
 #include "base/status.h"
 #include "daemon/digest/digest_file.h"
+#include "daemon/node/history/events.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
 #include "daemon/timeline/steps/rank_steps.h"
@@ -34,6 +35,7 @@ constexpr char kWorkerCommand[] = "internal-worker";
 constexpr char kDigestTask[] = "digest";
 constexpr char kReportTask[] = "report";
 constexpr char kCountTask[] = "count-steps";
+constexpr char kFindingsFile[] = "findings";  // It holds a pb::Events.
 // The process with the most records may be no training rank.
 constexpr size_t kProcessesTried = 3;
 
@@ -119,6 +121,7 @@ absl::StatusOr<std::string> WriteReports(const std::filesystem::path& capture) {
   NDT_ASSIGN_OR_RETURN(const Report report, Analyse(timeline));
   NDT_RETURN_IF_ERROR(ReplaceText(capture / "report.json", RenderJson(timeline, report, capture)));
   NDT_RETURN_IF_ERROR(ReplaceText(capture / kReportText, RenderText(timeline, report)));
+  NDT_RETURN_IF_ERROR(ReplaceText(capture / kFindingsFile, FindingEvents(timeline, report).SerializeAsString()));
   return VerdictSentences(timeline, report).front();
 }
 
@@ -145,6 +148,12 @@ absl::StatusOr<StepCount> CountStepsInChild(const std::filesystem::path& part, u
 }
 
 }  // namespace
+
+pb::Events ReadFindings(const std::filesystem::path& capture) {
+  const Fd file(open((capture / kFindingsFile).c_str(), O_RDONLY | O_CLOEXEC));
+  pb::Events findings;
+  return file.valid() && findings.ParseFromFileDescriptor(file.get()) ? findings : pb::Events();
+}
 
 std::optional<int> RunIfWorker(int argc, char** argv) {
   uint32_t memory_mib = 0;

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "daemon/output/clock_time.h"
 #include "daemon/output/next_action.h"
 #include "daemon/output/stacks_render.h"
 #include "daemon/timeline/job/warnings.h"
@@ -89,6 +90,10 @@ std::string RenderText(const Hang& hang) {
   const auto line = [&](const auto&... pieces) { absl::StrAppend(&text, Printable(absl::StrCat(pieces...)), "\n"); };
   line("Job '", hang.job, "', attempt ", hang.attempt, ", ", Plural(hang.ranks, "rank"), ": ", hang.state, ".");
   line(hang.summary);
+  if (hang.last_operation_wall_ns != 0) {
+    line("The last operation was at ", FormatClockTime(hang.last_operation_wall_ns), "; this is as of ",
+         FormatClockTime(hang.taken_wall_ns), ".");
+  }
   if (!hang.findings.empty()) line("");
   std::vector<GlobalRank> further;
   for (size_t i = 0; i < hang.findings.size(); ++i) {
@@ -134,6 +139,8 @@ std::string RenderJson(const Hang& hang, const std::string& capture) {
                        {"state", hang.state},        {"summary", Printable(hang.summary)},
                        {"quiet_ns", hang.quiet_ns},  {"findings", findings},
                        {"victims", hang.victims},    {"failed_hosts", failed}};
+  document["time"] = ClockTimeJson<HangJson>(hang.taken_wall_ns);
+  document["last_operation"] = ClockTimeJson<HangJson>(hang.last_operation_wall_ns);
   document["other_threads"] = ThreadsJson(hang.other_threads);
   document["hardware_events"] = EventsJson(hang);
   document["quality"] = {{"lost_records", hang.lost_operations},

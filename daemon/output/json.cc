@@ -101,6 +101,7 @@ Json StepsJson(const Timeline& timeline, const Report& report) {
                     {"warm_up", timeline.steps[step].warm_up},
                     {"overlaps_interlude", timeline.steps[step].overlaps_interlude},
                     {"time", TimeJson(report, own.time)}});
+    if (!timeline.options.steps.empty()) list.back()["chosen"] = timeline.steps[step].chosen;
     if (!own.outlier) continue;
     outliers.push_back({{"step", step}, {"cause", own.cause}, {"rank", RankOrNull(own.rank)}});
   }

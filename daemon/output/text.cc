@@ -53,6 +53,7 @@ std::string StepsOverview(const Timeline& timeline, const Report& report) {
   if (!by_kind) text += ", " + StepTimesText(report.steady);
   if (timeline.microbatches > 1) absl::StrAppend(&text, ", ", timeline.microbatches, " microbatches each");
   if (!timeline.schedule.name().empty()) absl::StrAppend(&text, ", schedule ", std::string(timeline.schedule.name()));
+  if (!timeline.options.steps.empty()) text += "; only step " + FormatNumberList(timeline.options.steps) + " counted";
   if (report.warm_up_steps > 0) text += "; " + Plural(report.warm_up_steps, "warm-up step") + " left out below";
   text += "\n";
   for (const StepTimes& times : by_kind ? std::span(report.step_kinds) : std::span<const StepTimes>())
@@ -141,7 +142,7 @@ std::string Steps(const Timeline& timeline, const Report& report) {
                                                                 : "left out ",
                                             step);
     const std::string duration = Time(job_step.duration_ns);
-    if (table.rows() < kTextRows) table.Add(WithCosts({number, duration}, own.time));
+    if (job_step.chosen && table.rows() < kTextRows) table.Add(WithCosts({number, duration}, own.time));
     if (!own.outlier || outliers.rows() == kTextRows) continue;
     outliers.Add(
         {number, duration, own.rank == kNoRank ? "" : absl::StrCat(std::string(own.cause), " on rank ", own.rank)});

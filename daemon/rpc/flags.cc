@@ -11,6 +11,7 @@
 #include "base/duration.h"
 #include "base/status.h"
 #include "daemon/analysis/hang/hang.h"
+#include "daemon/node/history/database.h"
 #include "daemon/rpc/certificates.h"
 
 namespace ndtrace {
@@ -138,7 +139,17 @@ void AddMonitoringOptions(CLI::App& app, DaemonFlags& flags) {
       ->needs(enabled);
 }
 
-void AddDiskOptions(CLI::App& app, DiskLimits& disk) {
+void AddEventOptions(CLI::App& app, HistoryOptions& history) {
+  AddParsed(app, "--slowdown", history.slowdown, ParseThreshold,
+            "The lasting rise in a job's step time that is an event (default 25%)");
+  app.add_option("--on-event", history.command,
+                 "A shell command that gets each stall, slowdown, straggler, finding, hardware error and recovery as "
+                 "JSON on its input");
+  AddDuration(app, "--on-event-timeout", history.command_timeout_ns, "When that command is killed (default 30s)",
+              "give a time of at most 10m", 0, 600 * kSecond);
+}
+
+void AddDiskOptions(CLI::App& app, DiskLimits& disk, HistoryOptions& history) {
   const auto add = [&](const char* name, int64_t& limit, int64_t unit, int64_t usual, int64_t least, const char* help) {
     limit = usual * unit;
     return app
@@ -152,6 +163,9 @@ void AddDiskOptions(CLI::App& app, DiskLimits& disk) {
   add("--min-free-mib", disk.free_bytes, 1 << 20, 1024, 0, "What recordings leave free on their file system")
       ->envname("NDTRACE_MIN_FREE_MIB");
   add("--max-age-days", disk.age_ns, 86'400 * kSecond, 7, 1, "How long after its end a recording is removed");
+  add("--history-mib", history.max_bytes, 1 << 20, kDefaultHistoryMib, 0,
+      "The disk space for the history of jobs; 0 keeps none");
+  add("--history-days", history.max_age_ns, 86'400 * kSecond, 90, 1, "How long after its end a job leaves the history");
 }
 
 }  // namespace
@@ -176,9 +190,10 @@ std::optional<int> ParseFlags(int argc, char** argv, DaemonFlags& flags) {
   app.add_option("--digest-memory-mib", flags.digest_memory_mib, "The memory for making one recording's digests")
       ->check(CLI::Range(1, 1 << 30))
       ->capture_default_str();
-  AddDiskOptions(app, flags.node.disk);
+  AddDiskOptions(app, flags.node.disk, flags.node.history);
   AddPeerOptions(app, flags.server.peers);
   AddMonitoringOptions(app, flags);
+  AddEventOptions(app, flags.node.history);
 
   try {
     app.parse(argc, argv);

@@ -24,7 +24,9 @@ void Log(const std::string& line) { PrintMessage("ndtraced", line); }
 std::unique_ptr<MetricsServer> StartMetrics(const std::optional<HostPort>& address, Node& node) {
   if (!address) return nullptr;
   auto server = MetricsServer::Start(*address, [&node] {
-    return RenderMetrics(CollectMetrics(node.jobs, node.captures), node.jobs.options().state_dir);
+    NodeMetrics metrics = CollectMetrics(node.jobs, node.captures);
+    metrics.history = node.history.Metrics();
+    return RenderMetrics(std::move(metrics), node.jobs.options().state_dir);
   });
   Log(server.ok() ? absl::StrCat("metrics are at http://", (*server)->address().ToString(), "/metrics")
                   : absl::StrCat("no metrics: ", server.status().message(), "; choose another with --metrics-listen"));

@@ -136,6 +136,16 @@ class ControlService final : public pb::Control::Service {
     return Serve(context, &Coordinator::Jobs, *request, *reply);
   }
 
+  grpc::Status History(grpc::ServerContext* context, const pb::HistoryRequest* request,
+                       pb::HistoryReply* reply) override {
+    return Serve(context, &Coordinator::JobHistory, *request, *reply);
+  }
+
+  grpc::Status Health(grpc::ServerContext* context, const pb::HistoryRequest* request,
+                      pb::HealthReply* reply) override {
+    return Serve(context, &Coordinator::Health, *request, *reply);
+  }
+
   grpc::Status Check(grpc::ServerContext* context, const pb::JobsRequest* request, pb::CheckReply* reply) override {
     return Serve(context, &Coordinator::Check, *request, *reply);
   }

@@ -72,6 +72,9 @@ absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions&
 
   Matching matching = value_of(MatchTable::Finish(std::move(table), job, clocks));
   JobSteps steps = value_of(AlignSteps(job, std::move(bounds), shared_steps));
+  if (!options.steps.empty()) {
+    NDT_ASSIGN_OR_RETURN(steps, ChooseSteps(std::move(steps), options.steps));
+  }
   NDT_ASSIGN_OR_RETURN(WithWarnings<Layout> found, FindLayout(job, traffic, !steps.steps.empty()));
   Layout layout = value_of(std::move(found));
   return Timeline{std::move(job),    std::move(matching), std::move(steps),

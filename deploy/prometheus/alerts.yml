@@ -3,12 +3,24 @@ groups:
   - name: ndtrace-jobs
     rules:
       - alert: NdtraceJobStalled
-        expr: max by (job_name, uid) (ndtrace_job_stalled_seconds) > 0
+        expr: |
+          (max by (job_name, uid) (ndtrace_job_stalled_seconds) > 0)
+              * on (job_name, uid) group_right max by (job_name, uid, rank, host) (ndtrace_job_culprit{kind="stall"})
+            or on (job_name, uid) max by (job_name, uid) (ndtrace_job_stalled_seconds) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "Job {{ $labels.job_name }} has been stalled for {{ $value | humanizeDuration }}."
+          summary: "Job {{ $labels.job_name }} has been stalled for {{ $value | humanizeDuration }}.\
+            {{ if $labels.host }} The culprit is rank {{ $labels.rank }} on {{ $labels.host }}.{{ end }}"
           action: "`ndtrace-cli hang` names the ranks that the others wait for."
+
+      - alert: NdtraceStraggler
+        expr: max by (job_name, uid, rank, host) (ndtrace_job_culprit{kind="straggler"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} is inferred to wait for rank {{ $labels.rank }} on {{ $labels.host }}."
+          action: "`ndtrace-cli start --steps 10`, and then `fetch`, tells why."
 
       - alert: NdtraceProcessesSilent
         expr: sum by (job_name, uid) (ndtrace_job_silent_processes) > 0
@@ -74,6 +86,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "An automatic capture at {{ $labels.instance }} has no report. The daemon's log says why."
+
+      - alert: NdtraceEventsLost
+        expr: |
+          ndtrace_history_writable == 0
+            or increase(ndtrace_history_losses_total[15m]) > 0
+            or sum without (result) (increase(ndtrace_event_commands_total{result="failed"}[15m])) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot keep its history or run its --on-event. The daemon's log says why."
 
       - alert: NdtraceMetricsOmitted
         expr: ndtrace_omitted_jobs + ndtrace_omitted_ranks > 0

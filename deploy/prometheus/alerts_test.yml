@@ -23,6 +23,48 @@ tests:
               summary: Job train has been stalled for 2m 0s.
               action: "`ndtrace-cli hang` names the ranks that the others wait for."
 
+  - name: A stall and a straggler name their culprits once
+    interval: 1m
+    input_series:
+      - series: 'ndtrace_job_stalled_seconds{instance="a",job_name="train",uid="7"}'
+        values: 60+60x6
+      - series: 'ndtrace_job_culprit{instance="a",job_name="train",uid="7",kind="stall",rank="2",host="gpu1"}'
+        values: 1x6
+      - series: 'ndtrace_job_culprit{instance="b",job_name="train",uid="7",kind="stall",rank="2",host="gpu1"}'
+        values: 1x6
+      - series: 'ndtrace_job_culprit{instance="a",job_name="train",uid="7",kind="straggler",rank="5",host="gpu2"}'
+        values: 1x6
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: NdtraceJobStalled
+        exp_alerts:
+          - exp_labels: {job_name: train, uid: "7", rank: "2", host: gpu1, severity: critical}
+            exp_annotations:
+              summary: Job train has been stalled for 2m 0s. The culprit is rank 2 on gpu1.
+              action: "`ndtrace-cli hang` names the ranks that the others wait for."
+      - eval_time: 5m
+        alertname: NdtraceStraggler
+        exp_alerts:
+          - exp_labels: {job_name: train, uid: "7", rank: "5", host: gpu2, severity: warning}
+            exp_annotations:
+              summary: Job train is inferred to wait for rank 5 on gpu2.
+              action: "`ndtrace-cli start --steps 10`, and then `fetch`, tells why."
+
+  - name: A command that fails is an alert
+    interval: 1m
+    input_series:
+      - series: 'ndtrace_event_commands_total{instance="a",result="failed"}'
+        values: 0 0 1 1 1
+      - series: 'ndtrace_event_commands_total{instance="b",result="succeeded"}'
+        values: 0 0 1 1 1
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: NdtraceEventsLost
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: a cannot keep its history or run its --on-event. The daemon's log says why.
+
   - name: A moment's silence is no alert
     interval: 1m
     input_series:

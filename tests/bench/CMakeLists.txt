@@ -18,3 +18,7 @@ target_link_libraries(hung-cluster PRIVATE ndtrace_rpc ndtrace_sim)
 add_library(stack_churn MODULE stack_churn.cc)
 target_link_libraries(stack_churn PRIVATE agent_stacks)
 target_link_options(stack_churn PRIVATE LINKER:--exclude-libs,ALL)
+
+add_executable(history-month history_month.cc)
+target_compile_options(history-month PRIVATE -O0)
+target_link_libraries(history-month PRIVATE ndtrace_history)

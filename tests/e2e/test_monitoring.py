@@ -110,6 +110,11 @@ def test_a_slowdown_on_three_hosts_makes_one_recording_whose_report_names_the_ra
     assert capture["verdict"] == kept["verdict"][0]
 
     # What its owner sees, on a host that did not coordinate it.
+    events = nodes[2].json("history", "--job", "orderly")["jobs"][0]["events"]
+    finding = next(event for event in events if event["kind"] == "finding")
+    assert (finding["culprits"][0]["host"], finding["report"]) == ("node1", capture["report"])
+    worst = nodes[2].json("health")["hosts"][0]
+    assert worst["host"] == "node1" and worst["findings"] > 0
     status = nodes[2].cli("status", "--job", "orderly").succeed().stdout
     assert capture["verdict"] in status
     command = re.search(r"ndtrace-cli (fetch .*)", status)[1]

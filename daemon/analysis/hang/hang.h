@@ -66,6 +66,9 @@ struct Hang {
   std::string summary;
   int64_t quiet_ns = 0;
   int64_t threshold_ns = 0;
+  // In Unix time, or 0: when the snapshot was taken, and when the last operation arrived. AnalyseHang leaves them out.
+  int64_t taken_wall_ns = 0;
+  int64_t last_operation_wall_ns = 0;
   int ranks = 0;
   std::vector<HangFinding> findings;
   std::vector<GlobalRank> victims;

@@ -253,6 +253,7 @@ pb::JobSummary JobState::Summary(HostTime now) const {
     if (recording.automatic) *summary.mutable_automatic() = *recording.automatic;
   }
   if (captures.sampling && alive()) summary.set_every_ns(captures.sampling->every_ns());
+  *summary.mutable_condition() = condition;
   summary.set_name(id.name);
   summary.set_uid(id.uid);
   summary.set_attempt(id.attempt);

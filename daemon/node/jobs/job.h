@@ -160,6 +160,7 @@ struct JobState {
   std::vector<Recording> recordings;            // Oldest first. All but the last have ended.
   AutomaticCaptureState captures;
   StallState stall;
+  pb::JobCondition condition;  // History keeps it current.
 
   bool alive() const;
   bool is_launcher() const;

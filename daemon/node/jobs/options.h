@@ -33,6 +33,14 @@ struct AutomaticOptions {
   int64_t interval_ns = 1800 * kSecond;  // The least time between two captures of one job.
 };
 
+struct HistoryOptions {
+  int64_t max_bytes = 0;  // With 0, there is no database.
+  int64_t max_age_ns = kSecond * 86'400 * 90;
+  double slowdown = 0.25;  // The share by which step time must rise to make an event.
+  std::string command;     // For a shell. It gets each event as JSON on its input.
+  int64_t command_timeout_ns = 30 * kSecond;
+};
+
 struct NodeOptions {
   std::string name = HostName();
   std::string clock_id = HostClockId();
@@ -49,6 +57,7 @@ struct NodeOptions {
   AutomaticOptions automatic;
   int64_t least_stall_ns = 20 * kSecond;  // A job that is silent for less than this is never checked for a hang.
   DiskLimits disk;
+  HistoryOptions history;
   size_t write_threads = 4;  // See WriteQueue.
 
   // These limits apply to each uid. Ended processes and jobs are forgotten to make room for new ones.

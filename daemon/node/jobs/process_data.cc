@@ -149,6 +149,13 @@ void ProcessData::CloseFilesIn(const PartFolder& folder) {
   if (spool_folder_.get() == &folder) spool_.reset();
 }
 
+pb::RankEnqueues ProcessData::DescribeEnqueues(ProcessTime now) const {
+  const absl::MutexLock lock(&mutex_);
+  pb::RankEnqueues result = ledger_.pauses().Describe(definitions_, now);
+  if (!ledger_.gpus().empty()) result.set_problem("shares its process with other ranks");
+  return result;
+}
+
 void ProcessData::AddToSnapshot(size_t max_operations, bool flushed, pb::ProcessSnapshot& snapshot) const {
   const absl::MutexLock lock(&mutex_);
   for (const auto& [id, communicator] : definitions_.communicators()) {

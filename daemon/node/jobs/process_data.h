@@ -87,6 +87,8 @@ class ProcessData {
   // all its records, the state of the GPU. It never waits for the disk.
   void AddToSnapshot(size_t max_operations, bool flushed, pb::ProcessSnapshot& snapshot) const
       ABSL_LOCKS_EXCLUDED(mutex_);
+  // It never waits for the disk either.
+  pb::RankEnqueues DescribeEnqueues(ProcessTime now) const ABSL_LOCKS_EXCLUDED(mutex_);
   // The threads that have launched work in any recording, by their ids in the process's pid namespace.
   std::set<uint32_t> LaunchingThreads() const ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -28,6 +28,7 @@ absl::Status RecentOperations::Add(const pb::Operations& operations) {
     total_bytes_ += row.bytes;
     if (!first_communicator_) first_communicator_ = row.communicator;
     if (GpuOf(row.communicator) == GpuOf(*first_communicator_)) steps_.Add(row);
+    pauses_.Add(row, steps_.progress());
     const bool in_graph = (row.flags & (pb::OPERATION_CAPTURED | pb::OPERATION_REPLAYED)) != 0;
     const bool unnumbered = (row.flags & pb::OPERATION_UNNUMBERED) != 0;
     graphs_ |= in_graph || unnumbered;
@@ -41,7 +42,7 @@ size_t RecentOperations::bytes() const {
   // A deque's blocks and their index add an eighth at most.
   return kEmptyBytes + (sizeof(Entry) * ring_.size() + sizeof(launches_[0]) * launches_.size()) * 9 / 8 +
          sizeof(Channel) * (channels_.capacity() + channel_indices_.capacity()) + kMapNodeBytes * gpus_.size() +
-         steps_.bytes();
+         steps_.bytes() + pauses_.bytes();
 }
 
 uint32_t RecentOperations::GpuOf(uint32_t communicator) const {

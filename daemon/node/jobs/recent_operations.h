@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "daemon/digest/step_counter.h"
+#include "daemon/node/jobs/enqueue_pauses.h"
 #include "proto/records.h"
 #include "proto/snapshot.pb.h"
 
@@ -42,6 +43,7 @@ class RecentOperations {
   size_t bytes() const;
 
   StepCounter& steps() { return steps_; }
+  const EnqueuePauses& pauses() const { return pauses_; }
 
  private:
   // Sequence numbers count separately for each communicator, function and, for a send or receive, peer (else -1).
@@ -72,6 +74,7 @@ class RecentOperations {
   std::map<uint32_t, uint32_t> gpus_;
   std::optional<uint32_t> first_communicator_;
   StepCounter steps_;
+  EnqueuePauses pauses_;
   uint64_t total_ = 0;
   uint64_t total_bytes_ = 0;
   bool from_start_ = false;

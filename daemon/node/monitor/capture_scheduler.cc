@@ -14,7 +14,12 @@ namespace {
 // The pause after an attempt that made no recording.
 constexpr int64_t kAttemptPauseNs = 60 * kSecond;
 
-// Ranks keep in step, so the lowest stands for all.
+bool CapturedWithin(const JobState& job, int64_t interval_ns, HostTime now) {
+  return job.captures.latest_at && now - *job.captures.latest_at < interval_ns;
+}
+
+}  // namespace
+
 const TracedProcess* LowestSteppingRank(const JobState& job) {
   const auto order = [](const TracedProcess& process) { return process.rank.value_or(GlobalRank{INT32_MAX}); };
   const TracedProcess* chosen = nullptr;
@@ -24,12 +29,6 @@ const TracedProcess* LowestSteppingRank(const JobState& job) {
   }
   return chosen;
 }
-
-bool CapturedWithin(const JobState& job, int64_t interval_ns, HostTime now) {
-  return job.captures.latest_at && now - *job.captures.latest_at < interval_ns;
-}
-
-}  // namespace
 
 CaptureScheduler::History& CaptureScheduler::HistoryOf(const std::shared_ptr<Job>& job, const JobState& state) {
   History& history = histories_[job];

@@ -5,6 +5,9 @@
 
 namespace ndtrace {
 
+// Ranks keep in step, so the lowest that makes steps stands for all. The result is null if none does.
+const TracedProcess* LowestSteppingRank(const JobState& job);
+
 // Decides when a job is due for an automatic capture, because it has slowed or is sampled. Thread-safe. Its mutex comes
 // before the job table's and the jobs'.
 class CaptureScheduler {

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
 #include "daemon/clock/probe_log.h"
@@ -41,11 +42,31 @@ class Exposition {
 
 double InSeconds(int64_t ns) { return static_cast<double>(ns) / kSecond; }
 
+std::string Label(const char* name, const std::string& value) {
+  const std::string printable = Printable(value.substr(0, kMaxLabelBytes));
+  return absl::StrCat(name, "=\"", absl::StrReplaceAll(printable, {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
+}
+
+// Prometheus has a label `job` of its own.
 std::string LabelsOf(const pb::JobSummary& job) {
-  const std::string name =
-      absl::StrReplaceAll(Printable(job.name().substr(0, kMaxLabelBytes)), {{"\\", "\\\\"}, {"\"", "\\\""}});
-  // Prometheus has a label `job` of its own.
-  return absl::StrCat("job_name=\"", name, "\",uid=\"", job.uid(), "\"");
+  return absl::StrCat(Label("job_name", job.name()), ",uid=\"", job.uid(), "\"");
+}
+
+// Several culprits are one series, so that they make one alert.
+void ExposeCulprits(const pb::Event& event, const char* kind, const std::string& labels, Exposition& out) {
+  std::vector<int> ranks;
+  std::set<std::string> hosts;
+  for (const pb::RankPlace& culprit : event.culprits()) {
+    if (culprit.has_rank()) ranks.push_back(culprit.rank());
+    hosts.insert(culprit.host().empty() ? "?" : culprit.host());
+  }
+  if (hosts.empty()) return;
+  out.Add("job_culprit", "1 while the job has a stall, or a straggler that is inferred, with its ranks and hosts.",
+          absl::StrJoin({labels, Label("kind", kind), Label("rank", ranks.empty() ? "?" : FormatNumberList(ranks)),
+                         Label("host", absl::StrJoin(hosts, ",")),
+                         Label("inferred", event.kind() == pb::Event::STRAGGLER ? "true" : "false")},
+                        ","),
+          1);
 }
 
 bool HasEnded(const pb::ProcessStatus& process) {
@@ -98,6 +119,8 @@ void ExposeJob(const JobMetrics& metrics, const std::string& labels, Exposition&
   out.Add("job_recording", "1 while the job is being recorded.", labels, job.recording());
   out.Add("job_stalled_seconds", "How long the job has been stalled; 0 if it is not.", labels,
           InSeconds(job.stalled_ns()));
+  ExposeCulprits(job.condition().stall(), "stall", labels, out);
+  ExposeCulprits(job.condition().straggler(), "straggler", labels, out);
   out.Add("job_automatic_captures_total", "Automatic captures of the job.", labels, metrics.automatic_captures);
   if (step_ns != 0) {
     out.Add("job_step_seconds", "The longest step time of its processes on this host.", labels, InSeconds(step_ns));
@@ -121,6 +144,18 @@ void ExposeDaemon(const NodeMetrics& metrics, const std::filesystem::path& state
   for (const bool kept : {true, false}) {
     out.Add("automatic_reports_total", "Automatic captures that this daemon coordinated, by what became of the report.",
             kept ? "result=\"kept\"" : "result=\"failed\"", kept ? metrics.reports_kept : metrics.reports_failed);
+  }
+  const HistoryMetrics& history = metrics.history;
+  out.Add("history_writable", "0 while the history cannot be written.", "", history.writable);
+  out.Add("history_losses_total", "Updates that the history dropped, and damaged databases.", "", history.losses);
+  for (const bool succeeded : {true, false}) {
+    out.Add("event_commands_total", "Events for the command of --on-event, by what became of it.",
+            Label("result", succeeded ? "succeeded" : "failed"),
+            succeeded ? history.commands_succeeded : history.commands_failed);
+  }
+  for (const auto& [key, count] : history.hardware_events) {
+    out.Add("hardware_events_total", "Events of this host's GPUs and network ports.",
+            absl::StrCat(Label("kind", key.first), ",", Label("gpu", key.second)), count);
   }
   std::error_code error;
   if (const std::filesystem::space_info space = std::filesystem::space(state_dir, error); !error) {

@@ -15,7 +15,16 @@ struct JobMetrics {
   std::optional<int64_t> usual_step_ns;
 };
 
+struct HistoryMetrics {
+  bool writable = true;
+  uint64_t losses = 0;
+  uint64_t commands_succeeded = 0;
+  uint64_t commands_failed = 0;
+  std::map<std::pair<std::string, std::string>, uint64_t> hardware_events;  // By kind and GPU.
+};
+
 struct NodeMetrics {
+  HistoryMetrics history;
   std::vector<JobMetrics> jobs;  // The live ones, oldest first.
   uint64_t unsaved_recordings = 0;
   uint64_t reports_kept = 0;

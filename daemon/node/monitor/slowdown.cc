@@ -28,6 +28,11 @@ std::optional<int64_t> SlowdownDetector::Usual() const {
   return Median(std::vector<int64_t>(samples_.begin(), samples_.begin() + count));
 }
 
+std::optional<int64_t> SlowdownDetector::Recent() const {
+  if (samples_.size() < kRecentSamples) return std::nullopt;
+  return Median(std::vector<int64_t>(samples_.end() - kRecentSamples, samples_.end()));
+}
+
 std::optional<Slowdown> SlowdownDetector::Check(double threshold) const {
   if (samples_.size() < kFewestUsualSamples + kRecentSamples) return std::nullopt;
   const auto split = samples_.end() - kRecentSamples;

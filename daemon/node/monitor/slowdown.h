@@ -34,6 +34,9 @@ class SlowdownDetector {
   // The usual step time. It is unknown until there are enough samples to notice a slowdown that begins now.
   std::optional<int64_t> Usual() const;
 
+  // The median of the recent samples, once there are enough.
+  std::optional<int64_t> Recent() const;
+
   // A slowdown is when all recent samples but one exceed both the usual median by this share and its upper quartile.
   std::optional<Slowdown> Check(double threshold) const;
 

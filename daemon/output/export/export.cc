@@ -205,7 +205,7 @@ absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOption
   NDT_ASSIGN_OR_RETURN(const Scope requested, RequestedScope(timeline, options));
   std::optional<Scope> scope = requested;
   std::string limit = FormatBytes(max_bytes);
-  if (!options.max_bytes && KeepRanks(timeline, *scope, options.view, kDefaultMaxRanks)) {
+  if (!options.max_bytes && options.ranks != "all" && KeepRanks(timeline, *scope, options.view, kDefaultMaxRanks)) {
     absl::StrAppend(&limit, " and ", Plural(kDefaultMaxRanks, "rank"));
   }
   if (KernelsCannotFit(timeline, *scope, max_bytes / format.least_kernel_bytes)) {

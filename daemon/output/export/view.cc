@@ -21,6 +21,20 @@ std::string PaddedCoordinate(const Mesh& mesh, GlobalRank rank, Axis axis) {
   return absl::StrFormat("%s=%s ", AxisName(axis), ZeroPadded(mesh.Coordinate(rank, axis), mesh.size(axis)));
 }
 
+// What the ranks of one group along `view` have in common.
+std::string OtherCoordinates(const Mesh& mesh, GlobalRank rank, Axis view) {
+  if (view == kEp) {
+    // Expert groups are laid over the other axes, so one is named after its first rank.
+    const int first = rank - mesh.Coordinate(rank, kEp) * mesh.axes[kEp].stride;
+    return absl::StrCat(PaddedCoordinate(mesh, rank, kPp), "group ", ZeroPadded(first, mesh.world_size), " ");
+  }
+  std::string others;
+  for (const Axis axis : {kPp, kDp, kCp, kTp}) {
+    if (axis != view) others += PaddedCoordinate(mesh, rank, axis);
+  }
+  return others;
+}
+
 }  // namespace
 
 std::vector<AxisGroup> ArrangeRanks(const Timeline& timeline, std::span<const size_t> indices, Axis view) {
@@ -28,10 +42,7 @@ std::vector<AxisGroup> ArrangeRanks(const Timeline& timeline, std::span<const si
   std::map<std::string, std::vector<AxisGroup::Entry>> by_group;
   for (const size_t index : indices) {
     const Rank& rank = timeline.ranks[index];
-    std::string others;
-    for (const Axis axis : {kPp, kDp, kCp, kTp}) {
-      if (axis != view) others += PaddedCoordinate(mesh, rank.rank, axis);
-    }
+    std::string others = OtherCoordinates(mesh, rank.rank, view);
     std::string own = PaddedCoordinate(mesh, rank.rank, view) + "rank " + ZeroPadded(rank.rank, mesh.world_size);
     // Groups and tracks of one name would be merged.
     const auto claimed_by = [&](size_t i) { return i < timeline.ranks.size() && timeline.ranks[i].rank == rank.rank; };

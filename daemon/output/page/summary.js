@@ -101,7 +101,7 @@ function stepsSection() {
   const cause = (outlier) => (outlier.rank === null ? "" : `: ${outlier.cause} grew most, on rank ${outlier.rank}`);
   // A long warm-up would flatten the other steps, so it is cut off.
   const longest = (steps) => Math.max(1, ...steps.map((step) => step.duration_ns));
-  const leftOut = (step) => step.warm_up || step.overlaps_interlude;
+  const leftOut = (step) => step.warm_up || step.overlaps_interlude || step.chosen === false;
   const steady = list.filter((step) => !leftOut(step));
   const top = Math.min(longest(list), 1.5 * longest(steady.length > 0 ? steady : list));
 

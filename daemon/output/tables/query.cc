@@ -93,6 +93,17 @@ absl::Status PrintAligned(QueryResult& result) {
   return rows.Flush();
 }
 
+absl::Status PrintCsv(QueryResult& result) {
+  const auto print = [](const ResultRow& row) {
+    const auto field = [](std::string* line, const ResultValue& value) { *line += value.AsCsv(); };
+    return WriteOut(absl::StrJoin(row, ",", field) + "\n");
+  };
+  ResultRow headings;
+  for (const std::string& name : result.Names()) headings.push_back({ResultValue::kText, name});
+  NDT_RETURN_IF_ERROR(print(headings));
+  return ForEachRow(result, print);
+}
+
 // Leaves the document open, so that one cut short by an error cannot pass for whole.
 absl::Status PrintJsonRows(QueryResult& result) {
   std::vector<std::string> keys;
@@ -147,7 +158,7 @@ absl::Status PrintQuery(const TablesRequest& request) {
     }
   }
   const bool json = !request.json.empty();
-  NDT_RETURN_IF_ERROR(database.Query(query, json ? PrintJsonRows : PrintAligned));
+  NDT_RETURN_IF_ERROR(database.Query(query, json ? PrintJsonRows : request.csv.empty() ? PrintAligned : PrintCsv));
   if (source.kernels_were_read && of_export) exported.NoteLackingKernels(source);
   if (source.kernels_were_read) source.NoteLackingKernels("`ndtrace-cli fetch --ranks R -o CAPTURE` adds them.");
   return PrintNotes(source.Notes(), json);

@@ -21,6 +21,7 @@ struct TablesRequest {
 
   std::string query;
   std::string ranks;
+  std::string csv;
 
   std::string output;
   std::string host;
@@ -29,10 +30,11 @@ struct TablesRequest {
 
 // The program's arguments, in order.
 inline constexpr std::array kTablesArguments = {
-    &TablesRequest::version, &TablesRequest::command,       &TablesRequest::capture,    &TablesRequest::mesh,
-    &TablesRequest::attempt, &TablesRequest::ignore_ranges, &TablesRequest::raw_clocks, &TablesRequest::json,
-    &TablesRequest::query,   &TablesRequest::ranks,         &TablesRequest::output,     &TablesRequest::host,
-    &TablesRequest::fetched};
+    &TablesRequest::version,    &TablesRequest::command, &TablesRequest::capture,
+    &TablesRequest::mesh,       &TablesRequest::attempt, &TablesRequest::ignore_ranges,
+    &TablesRequest::raw_clocks, &TablesRequest::json,    &TablesRequest::query,
+    &TablesRequest::ranks,      &TablesRequest::output,  &TablesRequest::host,
+    &TablesRequest::fetched,    &TablesRequest::csv};
 
 inline constexpr char kFetchedPrefix[] = "ndtrace-fetched-";
 

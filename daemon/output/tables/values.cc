@@ -1,13 +1,18 @@
 #include "daemon/output/tables/values.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <memory>
 
 #include "absl/numeric/int128.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -87,6 +92,18 @@ absl::StatusOr<ResultValue> StructValue(duckdb_logical_type type, duckdb_vector 
 
 std::string ResultValue::AsJson() const { return kind == kNull ? "null" : kind == kText ? JsonString(text) : text; }
 std::string ResultValue::AsText() const { return kind == kNull ? "NULL" : kind == kText ? Printable(text) : text; }
+
+std::string ResultValue::AsCsv() const {
+  if (kind == kNull || kind == kNumber) return kind == kNull ? "" : text;
+  std::string field = AsText();
+  // Some spreadsheets pass over leading spaces, and take the full-width signs for the plain ones.
+  const absl::string_view start = absl::StripLeadingAsciiWhitespace(field);
+  const auto begins = [&](const char* sign) { return absl::StartsWith(start, sign); };
+  if (std::ranges::any_of(std::array{"=", "+", "-", "@", "＝", "＋", "－", "＠"}, begins)) field.insert(0, "'");
+  // A semicolon separates fields in some locales.
+  if (!field.empty() && field.find_first_of(",;\"") == std::string::npos) return field;
+  return absl::StrCat("\"", absl::StrReplaceAll(field, {{"\"", "\"\""}}), "\"");
+}
 
 absl::StatusOr<ResultValue> ValueAt(duckdb_vector vector, idx_t row) {
   if (!duckdb_validity_row_is_valid(duckdb_vector_get_validity(vector), row)) return ResultValue();

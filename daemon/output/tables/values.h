@@ -18,6 +18,8 @@ struct ResultValue {
   std::string AsJson() const;
   // Printable.
   std::string AsText() const;
+  // Printable too. NULL is an empty field, and empty text is "". Text that begins like a formula gets a ' before it.
+  std::string AsCsv() const;
 };
 
 // Fails for the few types that no column of the tables leads to.

@@ -23,6 +23,7 @@ struct TimelineOptions {
   bool ignore_ranges = false;
   std::optional<uint32_t> attempt;  // By default the last.
   bool correct_clocks = true;
+  std::vector<int> steps;                  // Those to analyse, ascending. Empty: all but warm-up.
   size_t stretch_spans = size_t{1} << 16;  // How many of a rank's spans are searched for steps at a time.
 };
 

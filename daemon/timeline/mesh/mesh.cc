@@ -110,7 +110,7 @@ absl::StatusOr<std::vector<GlobalRank>> SelectRanks(std::string_view text, const
   // A number after a coordinate continues its list, as in "pp=0,3". Plain ranks are filed under kNoAxis.
   std::array<std::vector<std::string>, kAxisCount + 1> lists;
   Axis axis = kNoAxis;
-  for (const std::string& term : Terms(text)) {
+  for (const std::string& term : text == "all" ? std::vector<std::string>() : Terms(text)) {
     const size_t equals = term.find('=');
     if (equals != std::string::npos) {
       NDT_ASSIGN_OR_RETURN(axis, AxisOfTerm(term));

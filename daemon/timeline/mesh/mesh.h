@@ -50,7 +50,7 @@ struct Mesh {
 // Reads "pp=2,dp=4,tp=8", slowest-varying first.
 absl::StatusOr<Mesh> ParseMesh(std::string_view text);
 
-// Reads ranks and coordinates, such as "0-7,12", "dp=0" or "pp=0-1,tp=0". A rank must meet every condition.
+// Reads ranks and coordinates, such as "0-7,12", "dp=0", "pp=0-1,tp=0" or "all". A rank must meet every condition.
 absl::StatusOr<std::vector<GlobalRank>> SelectRanks(std::string_view text, const Mesh& mesh);
 
 }  // namespace ndtrace

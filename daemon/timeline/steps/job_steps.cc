@@ -152,6 +152,21 @@ void AppendInterludes(const RankInterlude& found, int after_step, JobTime step_e
 
 }  // namespace
 
+absl::StatusOr<JobSteps> ChooseSteps(JobSteps all, std::span<const int> numbers) {
+  if (all.steps.empty()) return absl::OutOfRangeError("no whole step was found in this capture; leave out --steps");
+  if (numbers.back() >= all.steps.size()) {
+    return absl::OutOfRangeError(
+        absl::StrCat("there is no step ", numbers.back(), "; choose among 0-", all.steps.size() - 1));
+  }
+  for (int number = 0; number < all.steps.size(); ++number) {
+    JobStep& step = all.steps[number];
+    step.chosen = std::ranges::binary_search(numbers, number);
+    step.warm_up &= !step.chosen;
+    step.overlaps_interlude &= !step.chosen;
+  }
+  return all;
+}
+
 WithWarnings<JobSteps> AlignSteps(const RecordedJob& job, std::vector<StepBounds> bounds,
                                   std::span<const SharedStepCounts> shared_steps) {
   JobSteps aligned{.step_shifts = FindShifts(shared_steps, bounds)};

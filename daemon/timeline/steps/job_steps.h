@@ -20,9 +20,10 @@ struct JobStep {
   bool warm_up = false;
   // Some ranks began it while others were still in the interlude before it, and then waited for those.
   bool overlaps_interlude = false;
+  bool chosen = true;  // See ChooseSteps.
 
   // Whether it counts in the step time, the breakdown and the findings.
-  bool steady() const { return !warm_up && !overlaps_interlude; }
+  bool steady() const { return chosen && !warm_up && !overlaps_interlude; }
 };
 
 // Time between two steps that belongs to neither.
@@ -46,6 +47,9 @@ struct JobSteps {
     return step >= 0 && step < steps.size() ? step : -1;
   }
 };
+
+// Makes these steps, which are ascending and at least one, the only steady ones. All steps keep their numbers.
+absl::StatusOr<JobSteps> ChooseSteps(JobSteps all, std::span<const int> numbers);
 
 // Both lists go by rank.
 WithWarnings<JobSteps> AlignSteps(const RecordedJob& job, std::vector<StepBounds> bounds,

@@ -1,0 +1,1 @@
+ndtrace_library(ndtrace_history ndtrace_monitor ndtrace_output ext::sqlite)

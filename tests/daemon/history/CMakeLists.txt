@@ -1,0 +1,1 @@
+ndtrace_test(daemon/history ndtrace_cluster ndtrace_sim)
