@@ -152,7 +152,6 @@ absl::StatusOr<pb::SnapshotReply> Coordinator::Snapshot(const pb::JobSelector& j
 
 absl::StatusOr<std::optional<Hang>> Coordinator::CheckForHang(const pb::JobSelector& job) {
   NDT_ASSIGN_OR_RETURN(const JobHosts found, FindJob(fan_out_, job));
-  // An older daemon gives its verdict without announcing the stall.
   const pb::JobSummary& summary = found.hosts.front()->reply.found().status().job();
   const bool known = summary.stalled_ns() != 0 && summary.condition().has_stall();
   NDT_ASSIGN_OR_RETURN(const pb::JobSnapshot snapshot, GatherSnapshots(found));

@@ -19,6 +19,7 @@ constexpr int64_t kPeriodsInAJobsAge = 4;
 // Two comparisons confirm each other only if this many steps lie between them.
 constexpr uint64_t kStepsBetweenComparisons = 8;
 constexpr int64_t kPeriodsACheckStands = 4;
+constexpr int64_t kAnnouncementWaitNs = 10 * kSecond;
 
 bool AreAlike(const pb::StragglerCheck& a, const pb::StragglerCheck& b) {
   return a.result() == b.result() &&
@@ -47,11 +48,30 @@ void JobEvents::Poll() {
   };
   announce_due();
   std::erase_if(comparisons_, [](const auto& each) { return each.first.expired(); });
+  std::erase_if(announce_stall_at_, [](const auto& each) { return each.first.expired(); });
   for (const auto& job : node_.jobs.List()) {
+    AnnounceIfStalledUnsaid(job);
     if (node_.jobs.shutting_down() || !IsDue(*job, comparisons_[job])) continue;
     LookForStraggler(*job, comparisons_[job]);
     announce_due();
   }
+}
+
+void JobEvents::AnnounceIfStalledUnsaid(const std::shared_ptr<Job>& job) {
+  {
+    const LockedJob locked(*job);
+    if (!locked->stall.stalled || !locked->alive() || locked->condition.has_stall() || node_.jobs.shutting_down()) {
+      announce_stall_at_.erase(job);
+      return;
+    }
+    const HostTime now = node_.jobs.now();
+    if (now < announce_stall_at_.try_emplace(job, now + kAnnouncementWaitNs + locked->BackoffNs()).first->second)
+      return;
+    announce_stall_at_.erase(job);
+  }
+  const pb::JobSelector selector = SelectorOf(job->id());
+  const absl::StatusOr<std::optional<Hang>> hang = make_coordinator_({.uid = selector.uid()}).CheckForHang(selector);
+  if (hang.ok() && *hang) AnnounceAndLog(selector, StallEvent(**hang));
 }
 
 bool JobEvents::IsDue(Job& job, Comparisons& comparisons) const {

@@ -30,6 +30,8 @@ class JobEvents {
     pb::StragglerCheck latest;
   };
 
+  // An older daemon, or one that dies meanwhile, gives its verdict on a stall without announcing it.
+  void AnnounceIfStalledUnsaid(const std::shared_ptr<Job>& job);
   bool IsDue(Job& job, Comparisons& comparisons) const;
   void LookForStraggler(Job& job, Comparisons& comparisons);
   void AnnounceAndLog(const pb::JobSelector& job, const pb::Event& event);
@@ -37,6 +39,7 @@ class JobEvents {
   Node& node_;
   const CoordinatorFactory& make_coordinator_;
   std::map<std::weak_ptr<Job>, Comparisons, std::owner_less<>> comparisons_;
+  std::map<std::weak_ptr<Job>, HostTime, std::owner_less<>> announce_stall_at_;
 };
 
 }  // namespace ndtrace

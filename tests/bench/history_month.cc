@@ -49,11 +49,7 @@ pb::JobRecord SimulatedJob(int number, int64_t end_ns, std::mt19937_64& random) 
   return job;
 }
 
-}  // namespace
-}  // namespace ndtrace
-
-int main(int argc, char** argv) {
-  using namespace ndtrace;
+int Main(int argc, char** argv) {
   if (argc != 2) return std::fputs("usage: history-month STATE_DIR\n", stderr), 2;
   const HistoryStore store(std::filesystem::path(argv[1]) / kHistoryFile, {.max_bytes = kDefaultHistoryMib << 20}, {});
   std::mt19937_64 random(1);
@@ -68,3 +64,8 @@ int main(int argc, char** argv) {
   }
   return 0;
 }
+
+}  // namespace
+}  // namespace ndtrace
+
+int main(int argc, char** argv) { return ndtrace::Main(argc, argv); }

@@ -116,6 +116,33 @@ TEST_F(HistoryTest, AStallIsAnnouncedOnceAndEndsWithWholeSteps) {
   EXPECT_THAT(EventKinds(), ElementsAre(pb::Event::STALL, pb::Event::RECOVERY));
 }
 
+TEST_F(HistoryTest, AStallThatAnotherDaemonFoundButNeverAnnouncedIsAnnounced) {
+  for (const int rank : {0, 1}) {
+    pb::Batch batch;
+    pb::Communicator& communicator = *batch.mutable_records()->mutable_meta()->add_communicators();
+    communicator.set_id(1);
+    communicator.set_hash(1);
+    communicator.set_rank(rank);
+    communicator.set_size(2);
+    std::vector<Operation> operations;
+    for (uint64_t sequence = 0; sequence < 3 - rank; ++sequence) {
+      operations.push_back({.communicator = 1, .function = pb::FUNCTION_ALL_REDUCE, .sequence = sequence, .bytes = 4});
+    }
+    EncodeRows(operations, *batch.mutable_records()->mutable_ledger()->mutable_operations());
+    ASSERT_OK(Join("train", rank).Send(*node_, batch));
+  }
+  Pass(5 * kSecond);
+  pb::PeerVerdict verdict;
+  verdict.set_stalled(true);
+  ASSERT_OK(node_->stalls.ApplyVerdict(kAlice, verdict));
+  events_->Poll();
+  EXPECT_THAT(EventKinds(), ElementsAre());
+  Pass(20 * kSecond);
+  events_->Poll();
+  ASSERT_THAT(EventKinds(), ElementsAre(pb::Event::STALL));
+  EXPECT_EQ(Ask().jobs(0).events(0).culprits(0).rank(), 1);
+}
+
 TEST_F(HistoryTest, EndsAreToldApartAndUsersSeeOnlyTheirOwn) {
   for (const char* name : {"finished", "killed", "crashed", "unknown"}) {
     for (const int rank : {0, 1}) Join(name, rank);
