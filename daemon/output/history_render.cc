@@ -173,7 +173,7 @@ std::string Story(const pb::JobRecord& job) {
     text.erase(text.find_last_not_of(' ') + 1);
   };
   const std::string chart = StepChart(job);
-  absl::StrAppend(&text, "\n  Step time ", chart.empty() ? "is unknown: no NCCL operations repeated." : chart);
+  absl::StrAppend(&text, "\n  Step time ", chart.empty() ? "is unknown: too few steps were seen." : chart);
   line(job.condition().start_wall_ns(), "started",
        job.began_earlier() ? "It was running already when first seen." : "");
   for (const pb::Event& event : job.events())
