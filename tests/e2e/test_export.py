@@ -139,7 +139,7 @@ def test_a_failure_leaves_everything_as_it_was(product):
         (["-o", old, "--ranks", "5"], 1, "5"),
         (["-o", old, "--ranks", "sideways"], 1, "sideways"),
         (["-o", old, "--steps", "3-1"], 2, "3-1"),
-        (["-o", old, "--view", "up"], 2, "pp, dp or tp"),
+        (["-o", old, "--view", "up"], 2, "pp, dp, cp, tp or ep"),
         (["-o", old, "--format", "xml"], 2, "perfetto"),
         *((["-o", old, "--max-size", size], 2, "500M") for size in ("0", "big", "nan", "1e30", "M")),
         (["-o", folder], 1, "not a regular file"),
