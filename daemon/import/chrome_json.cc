@@ -16,6 +16,7 @@
 namespace ndtrace {
 namespace {
 
+constexpr size_t kFirstReadBytes = size_t{4} << 10;
 constexpr size_t kReadBytes = size_t{256} << 10;
 constexpr size_t kMaxValueBytes = size_t{64} << 20;
 
@@ -137,7 +138,8 @@ class ChromeJsonReader {
   absl::Status ReadMore() {
     const size_t kept = rest_.size();
     if (kept > 0 && rest_.data() != buffer_.data()) std::memmove(buffer_.data(), rest_.data(), kept);
-    if (buffer_.size() < kept + kReadBytes) buffer_.resize(kept + 2 * kReadBytes);
+    const size_t wanted = std::clamp<size_t>(total_, kFirstReadBytes, kReadBytes);
+    if (buffer_.size() < kept + wanted) buffer_.resize(kept + 2 * wanted);
     rest_ = {buffer_.data(), kept};
     NDT_ASSIGN_OR_RETURN(const size_t count, source_(buffer_.data() + kept, buffer_.size() - kept));
     rest_ = {buffer_.data(), kept + count};

@@ -8,7 +8,6 @@ find_library(LIBFUZZER clang_rt.fuzzer_no_main-${CMAKE_SYSTEM_PROCESSOR} PATHS $
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(ndtrace-fuzz ${sources})
-target_compile_options(ndtrace-fuzz PRIVATE -O0)
 target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_node ndtrace_page ndtrace_export ndtrace_import ndtrace_sim ${LIBFUZZER})
 set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
@@ -17,4 +16,8 @@ if(NDTRACE_SANITIZER STREQUAL "address")
                   jobs recording ingest monitor)
     target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   endforeach()
+  # The mutators are not under test.
+  set_source_files_properties(mutate.cc wire.cc PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all" SKIP_UNITY_BUILD_INCLUSION ON)
+else()
+  target_compile_options(ndtrace-fuzz PRIVATE -O0)
 endif()

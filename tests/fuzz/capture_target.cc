@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "base/clock.h"
+#include "daemon/digest/digest_file.h"
 #include "tests/fuzz/captures.h"
 
 namespace ndtrace::fuzz {
@@ -45,7 +46,7 @@ class CaptureWriter {
 
  private:
   void Open(const fs::path& path) {
-    fs::remove(path_ = path);
+    unlink((path_ = path).c_str());
     writer_ = BlockWriter::Create(path).value();
   }
 
@@ -75,16 +76,48 @@ class CaptureWriter {
   std::optional<TimeRange> stated_;
 };
 
-void RunCapture(std::string_view input, const fs::path& folder) {
+void DecodeProcesses(const fs::path& folder) {
+  const absl::StatusOr<Capture> capture = OpenCapture(folder);
+  NoteOutcome(capture.status());
+  if (!capture.ok()) return;
+  for (const Part& part : capture->parts) {
+    for (const ProcessFiles& files : part.processes) {
+      const absl::StatusOr<std::vector<LazyDigest>> digests = OpenDigests(files);
+      NoteOutcome(digests.status());
+      for (size_t i = 0; digests.ok() && i < digests->size(); ++i) NoteOutcome((*digests)[i].ReadRows().status());
+    }
+  }
+}
+
+// One file with its part's manifest.
+void KeepOneFile(std::string& input, Random& random) {
+  Fields fields = ParseFields(input).value_or(Fields());
+  const auto opens = [](const Field& field) {
+    return field.number == kSegmentOf || field.number == kDigestOf || field.number == pb::BLOCK_MANIFEST;
+  };
+  const size_t files = std::ranges::count_if(fields, opens);
+  if (files <= 2) return;
+  const size_t chosen = 2 + random() % (files - 1);
+  Fields kept;
+  for (size_t file = 0; Field & field : fields) {
+    file += opens(field);
+    if (field.number == pb::BLOCK_MANIFEST && file <= chosen) kept.clear();
+    if (file == chosen || (file < chosen && field.number == pb::BLOCK_MANIFEST)) kept.push_back(std::move(field));
+  }
+  input = JoinFields(kept);
+}
+
+void RunCapture(std::string_view input, Depth depth, const fs::path& folder) {
   CaptureWriter writer(folder);
   Extra extra = Extra::kNothing;
   for (const Field& field : ParseFields(input).value_or(Fields())) {
     writer.Take(field);
     if (field.number == kExtra) extra = static_cast<Extra>(field.value % static_cast<int>(Extra::kCount));
   }
+  if (depth == kDecode) return DecodeProcesses(folder);
   const absl::StatusOr<Timeline> timeline = Timeline::Open(folder, {});
   NoteOutcome(timeline.status());
-  if (timeline.ok()) CheckOutputs(*timeline, extra, folder);
+  if (timeline.ok() && depth == kReport) CheckOutputs(*timeline, extra, folder);
 }
 
 // What a cluster's daemons write, and the simulator does not.
@@ -131,6 +164,6 @@ std::vector<std::string> CaptureSeeds(const fs::path& folder) {
 
 }  // namespace
 
-const Target kCaptureTarget = {"capture", RunCapture, CaptureSeeds, MutateMessage};
+const Target kCaptureTarget = {"capture", RunCapture, CaptureSeeds, MutateMessage, KeepOneFile};
 
 }  // namespace ndtrace::fuzz

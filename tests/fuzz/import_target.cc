@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/substitute.h"
 #include "daemon/digest/digest_file.h"
@@ -11,7 +12,35 @@
 namespace ndtrace::fuzz {
 namespace {
 
-void RunImport(std::string_view input, const fs::path& folder) {
+// As far as the import gets without writing.
+void DecodeTrace(std::string_view text) {
+  std::string_view unread = text;
+  const auto read = [&](char* buffer, size_t size) {
+    const size_t count = unread.copy(buffer, size);
+    unread.remove_prefix(count);
+    return count;
+  };
+  absl::StatusOr<Trace> trace =
+      ReadTrace({"worker0_7.1.pt.trace.json", text.substr(0, 4096), read}, RegisteredImporters());
+  NoteOutcome(trace.status());
+}
+
+// One file, with a run of up to a dozen of its events.
+void KeepSomeEvents(std::string& input, Random& random) {
+  const std::vector<absl::string_view> files = absl::StrSplit(input, '\f');
+  const std::vector<absl::string_view> lines = absl::StrSplit(files[random() % files.size()], '\n');
+  const size_t first = random() % lines.size(), end = first + 1 + random() % 12;
+  std::string kept;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if ((i >= first && i < end) || !absl::StartsWith(lines[i], R"({"ph")"))
+      absl::StrAppend(&kept, lines[i], i + 1 < lines.size() ? "\n" : "");
+  }
+  input = kept;
+}
+
+void RunImport(std::string_view input, Depth depth, const fs::path& folder) {
+  if (depth == kDecode) return DecodeTrace(input);
+  fs::create_directory(folder);
   std::vector<fs::path> files;
   for (const absl::string_view text : absl::StrSplit(absl::string_view(input.data(), input.size()), '\f')) {
     files.push_back(folder / absl::StrCat("worker", files.size(), "_7.1.pt.trace.json"));
@@ -30,7 +59,7 @@ void RunImport(std::string_view input, const fs::path& folder) {
   for (const ImportSummary::Rank& rank : summary->ranks) missing += rank.kernels;
   for (const Rank& rank : timeline->ranks) missing -= rank.head().kernels();
   Require(missing == 0, "the report lacks kernels that were imported");
-  CheckOutputs(*timeline, Extra::kNothing, folder);
+  if (depth == kReport) CheckOutputs(*timeline, Extra::kNothing, folder);
 }
 
 // One event a line.
@@ -131,6 +160,6 @@ std::vector<std::string> ImportSeeds(const fs::path& /*folder*/) {
 
 }  // namespace
 
-const Target kImportTarget = {"import", RunImport, ImportSeeds, MutateJson};
+const Target kImportTarget = {"import", RunImport, ImportSeeds, MutateJson, KeepSomeEvents};
 
 }  // namespace ndtrace::fuzz

@@ -21,9 +21,12 @@ constexpr uint64_t kFirstRecording = 2;
 
 class Session {
  public:
-  explicit Session(const fs::path& folder)
-      : options_{.name = "node", .clock_id = "boot", .time_namespace_offset_ns = 0, .state_dir = folder} {
+  Session(Depth depth, const fs::path& folder)
+      : depth_(depth),
+        options_{.name = "node", .clock_id = "boot", .time_namespace_offset_ns = 0, .state_dir = folder} {
     options_.max_processes = options_.max_jobs = 3;
+    options_.write_threads = 0;
+    options_.is_suspended = [](pid_t /*pid*/) { return false; };
     options_.now = [this] { return now_; };
     options_.start_ticks = [](pid_t /*pid*/) { return 0; };
     options_.write_digests = WriteDigests;
@@ -34,9 +37,10 @@ class Session {
     if (field.number <= kStreams) Receive(field.number - 1, field.bytes);
     if (field.number == kCloseStream) Close(field.value % kStreams);
     if (field.number == kPassMs) Pass(field.value % 1'000'000 * kMillisecond);
+    if (depth_ == kDecode) return;
     if (field.number == kRestart) Restart();
     if (field.number == kStop) NoteOutcome(node_->recordings.Stop(kOwner, {}, now_).status());
-    if (field.number == kFetch) Fetch();
+    if (field.number == kFetch && depth_ == kReport) Fetch();
     if (pb::StartRequest request; field.number == kStart && request.ParseFromString(field.bytes)) {
       NoteOutcome(node_->recordings.Start(kOwner, request, {next_recording_++, now_}).status());
     }
@@ -46,7 +50,7 @@ class Session {
   void Restart() {
     streams_ = {};
     node_.emplace(options_);
-    node_->Restore();
+    if (depth_ != kDecode) node_->Restore();
     node_->jobs.BeginShutdown();  // Start and Stop then do their part, and wait for no answer.
   }
 
@@ -54,8 +58,17 @@ class Session {
     AgentStream& stream = streams_[index];
     stream.uid = kOwner.uid + (index == kStreams - 1);
     pb::Batch batch;
-    const absl::Status status = batch.ParseFromString(bytes) ? node_->ingest.Receive(stream, batch).status()
-                                                             : absl::InvalidArgumentError("no batch");
+    const bool parsed = batch.ParseFromString(bytes);
+    if (depth_ == kDecode) {
+      // No recording is opened, so this stands in for the spool's checks.
+      batch.clear_recording();
+      batch.mutable_status()->clear_recording();
+      NoteOutcome(Measure(batch.records().ledger()).status());
+      NoteOutcome(Measure(batch.records().launches()).status());
+      NoteOutcome(Measure(batch.records().device()).status());
+    }
+    const absl::Status status =
+        parsed ? node_->ingest.Receive(stream, batch).status() : absl::InvalidArgumentError("no batch");
     NoteOutcome(status);
     if (!status.ok()) Close(index);
   }
@@ -68,7 +81,7 @@ class Session {
   void Pass(int64_t duration_ns) {
     now_ = now_ + duration_ns;
     node_->Tick();
-    node_->disk.Sweep();
+    if (depth_ != kDecode) node_->SaveManifests(), node_->disk.Sweep();
     node_->captures.FindSlowedJobs();
     const pb::HostJobs jobs = ListJobs(node_->jobs, kOwner);
     for (const pb::JobSummary& job : jobs.jobs()) Require(job.uid() == kOwner.uid, "another user's job shows");
@@ -78,7 +91,7 @@ class Session {
       RequireOk(hang.status());
       NoteOutcome(RenderText(*hang));
     }
-    RenderMetrics(CollectMetrics(node_->jobs, node_->captures), options_.state_dir);
+    if (depth_ == kReport) RenderMetrics(CollectMetrics(node_->jobs, node_->captures), options_.state_dir);
   }
 
   // Whatever the daemon has chosen to store, it must be able to read.
@@ -94,6 +107,7 @@ class Session {
     CheckOutputs(*timeline, Extra::kNothing, folder);
   }
 
+  const Depth depth_;
   HostTime now_{1000 * kSecond};
   uint64_t next_recording_ = kFirstRecording;
   NodeOptions options_;
@@ -101,8 +115,19 @@ class Session {
   std::array<AgentStream, kStreams> streams_;
 };
 
-void RunIngest(std::string_view input, const fs::path& folder) {
-  Session session(folder);
+// One stream's hello and one more of its batches, or now and then the whole script.
+void KeepOneBatch(std::string& input, Random& random) {
+  Fields fields = ParseFields(input).value_or(Fields());
+  if (fields.size() <= 2 || random() % 8 == 0) return;
+  std::erase_if(fields, [](const Field& field) { return field.number > kStreams; });
+  if (fields.empty()) return;
+  const Field& batch = fields[random() % fields.size()];
+  input = JoinFields({*std::ranges::find(fields, batch.number, &Field::number), batch});
+}
+
+void RunIngest(std::string_view input, Depth depth, const fs::path& folder) {
+  if (depth != kDecode) fs::create_directory(folder);
+  Session session(depth, folder);
   for (const Field& field : ParseFields(input).value_or(Fields())) session.Take(field);
 }
 
@@ -180,6 +205,6 @@ std::vector<std::string> IngestSeeds(const fs::path& folder) {
 
 }  // namespace
 
-const Target kIngestTarget = {"ingest", RunIngest, IngestSeeds, MutateMessage};
+const Target kIngestTarget = {"ingest", RunIngest, IngestSeeds, MutateMessage, KeepOneBatch};
 
 }  // namespace ndtrace::fuzz

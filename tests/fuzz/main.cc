@@ -1,10 +1,14 @@
 // ndtrace-fuzz --target=NAME [--write-seeds=FOLDER] [libFuzzer's flags and inputs]. libFuzzer passes over flags that
 // begin with two dashes.
 
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
-#include <sstream>
 
 #include "tests/fuzz/target.h"
 
@@ -18,15 +22,32 @@ namespace {
 const Target* chosen = nullptr;
 char scratch[4096];
 
+// Of each hundred mutations, how many get each depth.
+constexpr std::array<int, kDepths> kDepthShares = {90, 6, 4};
+std::array<uint64_t, kDepths> runs;
+
 fs::path EmptyScratch() {
-  const fs::path folder = fs::path(scratch) / "input";
-  fs::remove_all(folder);
-  fs::create_directory(folder);
+  static const fs::path& folder = *new fs::path(fs::path(scratch) / "input");
+  if (access(folder.c_str(), F_OK) == 0) fs::remove_all(folder);
   return folder;
 }
 
+Depth TakeDepth(std::string_view& input) {
+  if (input.size() < 2 || input[0] != '\0' || input[1] < '0' || input[1] >= '0' + kDepths) return kReport;
+  const auto depth = static_cast<Depth>(input[1] - '0');
+  input.remove_prefix(2);
+  return depth;
+}
+
+Depth RandomDepth(Random& random) {
+  return static_cast<Depth>(std::discrete_distribution(kDepthShares.begin(), kDepthShares.end())(random));
+}
+
 int RunInput(const uint8_t* data, size_t size) {
-  chosen->run({reinterpret_cast<const char*>(data), size}, EmptyScratch());
+  std::string_view input(reinterpret_cast<const char*>(data), size);
+  const Depth depth = TakeDepth(input);
+  ++runs[depth];
+  chosen->run(input, depth, EmptyScratch());
   return 0;
 }
 
@@ -57,7 +78,11 @@ int Main(int argc, char** argv) {
   (fs::temp_directory_path() / "ndtrace-fuzz-XXXXXX").string().copy(scratch, sizeof scratch - 1);
   Require(mkdtemp(scratch) != nullptr, "cannot make a folder in TMPDIR");
   // After a finding it stays, with the files that the input stands for.
-  std::atexit([] { fs::remove_all(scratch); });
+  std::atexit([] {
+    fs::remove_all(scratch);
+    std::fprintf(stderr, "Runs by depth: %" PRIu64 " %" PRIu64 " %" PRIu64 "\n", runs[kDecode], runs[kStore],
+                 runs[kReport]);
+  });
   const std::string_view seeds = FlagValue(argv, "--write-seeds=");
   if (seeds.empty()) return LLVMFuzzerRunDriver(&argc, &argv, RunInput);
   WriteSeeds(seeds);
@@ -72,19 +97,25 @@ void Require(bool holds, std::string_view what) {
   std::abort();
 }
 
-void RequireOk(const absl::Status& status) { Require(status.ok(), status.ToString()); }
+void RequireOk(const absl::Status& status) {
+  if (!status.ok()) Require(false, status.ToString());
+}
 
 void NoteOutcome(std::string_view message) {
   // Paths and numbers differ from run to run.
-  std::istringstream words{std::string(message)};
-  std::string plain;
-  for (std::string word; words >> word;) {
-    if (word.find_first_of("/0123456789") == std::string::npos) plain += word;
+  size_t hash = 0;
+  for (size_t begin = 0, end = 0; begin < message.size(); begin = end + 1) {
+    end = std::min(message.find(' ', begin), message.size());
+    const std::string_view word = message.substr(begin, end - begin);
+    if (std::ranges::none_of(word, [](char c) { return c >= '/' && c <= '9'; }))
+      hash = 31 * hash + std::hash<std::string_view>()(word);
   }
-  outcomes[std::hash<std::string>()(plain) % sizeof outcomes] = 1;
+  outcomes[hash % sizeof outcomes] = 1;
 }
 
-void NoteOutcome(const absl::Status& status) { NoteOutcome(status.ToString()); }
+void NoteOutcome(const absl::Status& status) {
+  NoteOutcome(std::string_view(status.message().data(), status.message().size()));
+}
 
 }  // namespace ndtrace::fuzz
 
@@ -94,11 +125,17 @@ extern "C" {
 int get_nprocs() { return 1; }
 
 size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size, unsigned seed) {
-  ndtrace::fuzz::Random random(seed);
-  std::string input(reinterpret_cast<const char*>(data), size);
-  // A run costs far more than a change.
-  for (int changes = 1 + random() % 4; changes > 0; --changes) ndtrace::fuzz::chosen->mutate(input, random);
-  return input.empty() || input.size() > max_size ? size : input.copy(reinterpret_cast<char*>(data), max_size);
+  namespace fuzz = ndtrace::fuzz;
+  fuzz::Random random(seed);
+  std::string_view given(reinterpret_cast<const char*>(data), size);
+  fuzz::TakeDepth(given);
+  std::string input(given);
+  const fuzz::Depth depth = fuzz::RandomDepth(random);
+  if (depth == fuzz::kDecode) fuzz::chosen->keep_one_part(input, random);
+  // A deep run costs far more than a change.
+  for (int changes = 1 + random() % (2 + depth); changes > 0; --changes) fuzz::chosen->mutate(input, random);
+  input.insert(0, {'\0', static_cast<char>('0' + depth)});
+  return input.size() > max_size ? size : input.copy(reinterpret_cast<char*>(data), max_size);
 }
 
 }  // extern "C"

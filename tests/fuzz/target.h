@@ -12,12 +12,24 @@ namespace ndtrace::fuzz {
 
 namespace fs = std::filesystem;
 
-// Both functions get an empty folder of their own.
+// How far an input is taken. Each depth costs several times the one before, so most runs are shallow. An input states
+// its depth in its first two bytes, a NUL and a digit, and so always does the same. Without them it is taken all the
+// way.
+enum Depth : uint8_t {
+  kDecode,  // The code that first meets untrusted bytes, with few files or none.
+  kStore,   // Up to an open timeline, or for ingest the segments.
+  kReport,  // The analysis and its outputs.
+  kDepths,
+};
+
 struct Target {
   std::string_view name;
-  void (*run)(std::string_view input, const fs::path& folder);
+  // `folder` does not exist yet, and is removed afterwards.
+  void (*run)(std::string_view input, Depth depth, const fs::path& folder);
   std::vector<std::string> (*seeds)(const fs::path& folder);
   void (*mutate)(std::string& input, Random& random);
+  // Cuts an input down to a part that kDecode can take alone, so that no time goes into what was not changed.
+  void (*keep_one_part)(std::string& input, Random& random);
 };
 
 extern const Target kIngestTarget;
