@@ -267,7 +267,7 @@ absl::StatusOr<int> RunAndRecord(const RunOptions& options) {
     if (options.output.empty() && !daemon.stuck()) rmdir(output->c_str());
   };
   if (!runtime_dir.ok()) return RunUnrecorded(relay, options, runtime_dir.status());
-  if (const absl::Status started = daemon.Start(*runtime_dir, *output, options.length); !started.ok()) {
+  if (absl::Status started = daemon.Start(*runtime_dir, *output, options.length); !started.ok()) {
     if (absl::IsFailedPrecondition(started)) return started;
     return RunUnrecorded(relay, options, started);
   }

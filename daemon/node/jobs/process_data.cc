@@ -91,7 +91,7 @@ absl::StatusOr<ProcessData::Appended> ProcessData::Append(uint64_t instance, con
   // An agent may send a batch again if its connection broke.
   const bool repeated = CountRecords(records) != RecordCounts{} && batch.sequence() <= sequence_;
   const bool recorded = folder && !folder->discarded && !repeated;
-  const absl::Status merged = definitions_.Merge(records.meta());
+  absl::Status merged = definitions_.Merge(records.meta());
   if (!merged.ok() || !recorded) Drop(records);
   if (!merged.ok()) return merged;
   if (!records.meta().communicators().empty()) NoteCommunicators();

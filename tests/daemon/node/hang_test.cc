@@ -113,6 +113,7 @@ TEST(SimulatedHangs, NoVictimIsEverARootAndNearlyAllAreNamedInFull) {
     EXPECT_TRUE(std::ranges::includes(erring, roots)) << story;
     const bool named = !roots.empty() && std::ranges::includes(roots, culprits);
     if (!named) std::cout << "Not in full: " << story;
+    for (const int rank : culprits) EXPECT_EQ(std::ranges::count(hang.victims, rank), 0) << story;
     ++hangs;
     in_full += named;
     double_faults += erring.size() == 2;

@@ -142,7 +142,7 @@ TEST(ProcessData, CountsNoLessMemoryThanItTakes) {
     const size_t counted = data->Append(0, batch, nullptr, {}).value().ledger.memory_bytes;
     const int64_t with_data = heap_bytes();
     data.reset();
-    EXPECT_LE(with_data - heap_bytes(), static_cast<int64_t>(counted)) << &batch - batches.data();
+    EXPECT_LE(with_data - heap_bytes(), static_cast<int64_t>(counted));
   }
 }
 

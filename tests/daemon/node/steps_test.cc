@@ -65,8 +65,8 @@ TEST(StepCounterTest, CountsStepsInWhichSomeOperationsVary) {
       }
     }
     SCOPED_TRACE(seed);
-    EXPECT_NEAR(counter.progress().steps(), steps, steps / 10);
-    EXPECT_NEAR(counter.progress().step_ns, kSecond, kSecond / 10);
+    EXPECT_NEAR(counter.progress().steps(), steps, 0.1 * steps);
+    EXPECT_NEAR(counter.progress().step_ns, kSecond, 0.1 * kSecond);
   }
 }
 
