@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <iostream>
 #include <memory>
+#include <system_error>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -355,6 +356,10 @@ int main(int argc, char** argv) {
     return ndtrace::Main(argc, argv);
   } catch (const std::bad_alloc&) {
     std::fputs("ndtrace-cli: out of memory; see `ulimit -v`, or use a larger machine\n", stderr);
+    return ndtrace::kExitFailed;
+  } catch (const std::system_error& error) {
+    if (error.code() != std::errc::resource_unavailable_try_again) throw;
+    std::fputs("ndtrace-cli: out of memory or threads; see `ulimit -v` and `ulimit -u`\n", stderr);
     return ndtrace::kExitFailed;
   }
 }

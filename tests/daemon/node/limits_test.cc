@@ -155,11 +155,15 @@ TEST_F(LimitsTest, OnlyAJobsLatestSamplesAreKept) {
   request.set_every_ns(60 * kSecond);
   for (int sample = 0; sample < 6; ++sample, request.set_automatic("a sample is due")) {
     ASSERT_OK(Drive([&] { return node_->recordings.Start(kAlice, request, {RandomId(), Now() + kLeadNs}); }).status());
-    ASSERT_OK(StopAndFetch().status());
+    ASSERT_OK(Drive([&] { return node_->recordings.Stop(kAlice, {}, Now(), 0, /*sampling_goes_on=*/true); }).status());
     Wait(700 * kSecond);
   }
   // The first is the user's own.
   EXPECT_EQ(Recordings(), 3);
+
+  // A sample that was on its way does not undo the user's `stop`.
+  ASSERT_OK(StopAndFetch().status());
+  EXPECT_TRUE(absl::IsAlreadyExists(node_->recordings.Start(kAlice, request, {RandomId(), Now()}).status()));
 }
 
 TEST(DiskBudget, RemovesNoMoreThanItMustAndNeverWhatIsInUse) {
