@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstring>
 #include <memory>
+#include <new>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -64,6 +65,7 @@ absl::StatusOr<BlockWriter> BlockWriter::Create(const std::filesystem::path& pat
 
 absl::Status BlockWriter::Append(pb::BlockType type, const google::protobuf::MessageLite& message, TimeRange times) {
   thread_local const std::unique_ptr<ZSTD_CCtx, size_t (*)(ZSTD_CCtx*)> context(ZSTD_createCCtx(), ZSTD_freeCCtx);
+  if (!context) throw std::bad_alloc();
   const std::string plain = message.SerializeAsString();
   if (plain.size() > kMaxPlainBytes) return absl::InvalidArgumentError("a block is larger than 64 MiB");
   std::string data(sizeof(BlockHeader) + ZSTD_compressBound(plain.size()), '\0');
@@ -164,6 +166,7 @@ absl::Status BlockReader::Read(const Block& block, google::protobuf::MessageLite
 
 absl::StatusOr<std::string> BlockReader::ReadSerialized(const Block& block) const {
   thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(), ZSTD_freeDCtx);
+  if (!context) throw std::bad_alloc();
   const Fd fd = OpenToRead(path_);
   if (!fd.valid()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path_.string()));
   std::string stored(block.stored_bytes, '\0');
