@@ -78,7 +78,7 @@ absl::StatusOr<Hang> PrintHang(const pb::JobSnapshot& snapshot, const std::files
   if (std::ranges::any_of(snapshot.hosts(), &pb::HostSnapshot::saved)) {
     hang.warnings.push_back(absl::StrCat("This rests on evidence that was saved ", FormatDuration(std::max(age_ns, 0L)),
                                          " ago. Processes have ended or a daemon was restarted since."));
-  } else if (age_ns > kNotableAgeNs) {
+  } else if (age_ns > kNotableAgeNs && !hang.of_dumps) {
     hang.warnings.push_back(absl::StrCat("This is how the job stood ", FormatDuration(age_ns), " ago."));
   }
   std::cout << (json ? RenderJson(hang, folder.string()) : RenderText(hang));

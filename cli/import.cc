@@ -42,19 +42,20 @@ void PrintImportText(const ImportSummary& summary, const std::string& output) {
     ranks.push_back(rank.rank);
     kernels += rank.kernels;
   }
-  std::cout << "Imported " << Plural(ranks.size(), "rank") << " (" << FormatNumberList(ranks) << ") with "
-            << Plural(kernels, "kernel") << " from " << summary.source << " into " << Printable(output) << "\n";
+  std::cout << "Imported " << Plural(ranks.size(), "rank") << " (" << FormatNumberList(ranks) << ")"
+            << (summary.of_dumps ? "" : " with " + Plural(kernels, "kernel")) << " from " << summary.source << " into "
+            << Printable(output) << "\n";
   const auto& passed_over = summary.passed_over;
   for (size_t i = 0; i < std::min(passed_over.size(), kListedFiles); ++i) {
-    std::cout << "note: passed over " << Printable(passed_over[i].file.string()) << ", which " << passed_over[i].reason
-              << "\n";
+    std::cout << "note: passed over " << Printable(passed_over[i].file.string()) << ", which "
+              << Printable(passed_over[i].reason) << "\n";
   }
   if (passed_over.size() > kListedFiles) {
     std::cout << "note: passed over " << Plural(passed_over.size() - kListedFiles, "more file")
               << "; --json lists all\n";
   }
   for (const std::string& note : summary.notes) std::cout << "note: " << note << "\n";
-  std::cout << "Next: ndtrace-cli report " << Printable(output) << "\n";
+  std::cout << "Next: ndtrace-cli " << (summary.of_dumps ? "hang " : "report ") << Printable(output) << "\n";
 }
 
 }  // namespace

@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "cli/commands.h"
+#include "cli/inputs.h"
 
 namespace ndtrace {
 namespace {
@@ -57,6 +58,13 @@ absl::StatusOr<uint64_t> ParseRecordingId(const std::string& text) {
   return absl::InvalidArgumentError("give the hexadecimal id that `start --json` printed");
 }
 
+template <typename Options>
+std::vector<std::filesystem::path*> CapturesOf(Options& options) {
+  if constexpr (requires { options.capture; }) return {&options.capture};
+  if constexpr (std::is_same_v<Options, DiffOptions>) return {&options.before, &options.after};
+  return {};
+}
+
 // Adds a subcommand that calls `run` with the options that are returned here.
 template <typename Options, typename Run>
 std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const char* name, const char* help,
@@ -64,7 +72,7 @@ std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const
   const auto options = std::make_shared<Options>();
   CLI::App& sub = *app.add_subcommand(name, help);
   sub.callback([&command, options, run] {
-    command = [options, run]() -> absl::StatusOr<int> {
+    const Command bare = [options, run]() -> absl::StatusOr<int> {
       if constexpr (std::is_same_v<decltype(run(*options)), absl::Status>) {
         NDT_RETURN_IF_ERROR(run(*options));
         return 0;
@@ -72,6 +80,7 @@ std::pair<CLI::App&, Options&> AddCommand(CLI::App& app, Command& command, const
         return run(*options);
       }
     };
+    command = [options, bare] { return RunOnCaptures(CapturesOf(*options), bare); };
   });
   return {sub, *options};
 }
@@ -205,7 +214,8 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   AddJobOptions(hang, hang_options.control);
   hang.add_option("-o,--output", hang_options.output, "Also save the evidence in this folder");
   hang.add_flag("--check", hang_options.check, "Exit with 3 if there is a hang, and with 1 if that cannot be told");
-  hang.add_option("CAPTURE", hang_options.capture, "Read a folder of `hang -o`, `fetch` or `run`, and ask no daemon")
+  hang.add_option("CAPTURE", hang_options.capture,
+                  "Read a folder of `hang -o`, `fetch` or `run`, or Flight Recorder dumps, and ask no daemon")
       ->excludes("--job", "--attempt", "--uid", "--hosts");
 
   auto [stacks, stacks_options] = AddCommand<StacksOptions>(
@@ -234,7 +244,7 @@ absl::StatusOr<std::vector<int>> ParseSteps(const std::string& text) {
 }
 
 void AddTimelineOptions(CLI::App& sub, std::filesystem::path& capture, TimelineOptions& options) {
-  sub.add_option("capture", capture, "The capture's folder")->required();
+  sub.add_option("capture", capture, "The capture's folder, an archive of it, or whatever `import` reads")->required();
   AddParsed(sub, "--mesh", options.mesh, CheckedMesh, "The job's axes, slowest-varying first, such as pp=2,dp=4,tp=8");
   sub.add_option_function<uint32_t>(
       "--attempt", [&](uint32_t attempt) { options.attempt = attempt; },
@@ -302,8 +312,8 @@ void AddSqlCommand(CLI::App& app, Command& command) {
 
 void AddImportCommand(CLI::App& app, Command& command) {
   auto [sub, options] =
-      AddCommand<ImportOptions>(app, command, "import", "Make a capture of Kineto or ndtimeline traces", RunImport);
-  sub.add_option("FILE_OR_DIR", options.inputs, "The traces of one job, plain or gzipped")->required();
+      AddCommand<ImportOptions>(app, command, "import", "Make a capture of other tools' traces or dumps", RunImport);
+  sub.add_option("FILE_OR_DIR", options.inputs, "The files of one job: plain, gzipped or in an archive")->required();
   sub.add_option("-o,--output", options.output, "The capture's folder")->required();
   sub.add_flag("--json", options.json, "Print JSON");
 }

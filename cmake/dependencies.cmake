@@ -49,6 +49,7 @@ ndtrace_archives(zlib ARCHIVES z)
 ndtrace_archives(zstd ARCHIVES zstd)
 # Debian 13's OpenSSL is built with both kinds of compression.
 ndtrace_archives(crypto ARCHIVES crypto DEPS ext::zlib ext::zstd ${CMAKE_DL_LIBS})
+ndtrace_archives(archive ARCHIVES archive bz2 lzma DEPS ext::zlib ext::zstd Threads::Threads)
 ndtrace_archives(simdjson ARCHIVES simdjson)
 ndtrace_archives(sqlite ARCHIVES sqlite3 DEPS Threads::Threads ${CMAKE_DL_LIBS})
 ndtrace_archives(grpc_unsecure ARCHIVES grpc++_unsecure grpc_unsecure gpr upb address_sorting cares ${abseil}

@@ -31,7 +31,7 @@ mkdir -p "$target_deps"
 
 # The packages whose archives are linked in. cmake/dependencies.cmake names the archives.
 libraries=(libgrpc++-dev libgrpc-dev libprotobuf-dev libabsl-dev libre2-dev libc-ares-dev libssl-dev zlib1g-dev
-  libzstd-dev libsqlite3-dev)
+  libzstd-dev libsqlite3-dev libarchive-dev libbz2-dev liblzma-dev)
 in_a_container="docs/install.md says how to build in a container; the binaries then run here too."
 
 install_packages() {

@@ -1,5 +1,5 @@
-ndtrace_library(ndtrace_import ndtrace_store ext::simdjson ext::sqlite ext::zlib)
+ndtrace_library(ndtrace_import ndtrace_store ext::archive ext::simdjson ext::sqlite ext::zlib)
 
-# Each subfolder holds one format.
+# Each subfolder but files and json holds one format.
 file(GLOB formats CONFIGURE_DEPENDS */*.cc)
 target_sources(ndtrace_import PRIVATE ${formats})

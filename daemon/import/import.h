@@ -27,9 +27,16 @@ struct ImportSummary {
   };
 
   std::string source;
+  bool of_dumps = false;    // The output is for `hang`, and has no timeline.
   std::vector<Rank> ranks;  // By rank.
   std::vector<PassedOver> passed_over;
   std::vector<std::string> notes;  // The capture keeps these for its report.
+};
+
+// A file, folder or archive to import, and what messages call it. The two differ for what was unpacked.
+struct ImportSource {
+  std::filesystem::path path;
+  std::filesystem::path shown;
 };
 
 // Called from any thread, one call at a time.
@@ -39,7 +46,11 @@ using ImportProgress = std::function<void(size_t files_read, size_t files)>;
 // segments. This is where the caller writes digests. Called on several threads at once.
 using FinishRankFolder = std::function<absl::Status(const std::filesystem::path& folder)>;
 
-// Converts the traces of one job, given as files or folders, into a capture. On failure `output` is as it was.
+// Converts the traces of one job, given as files, folders or archives, into a capture. Dumps become the evidence of a
+// hang. On failure `output` is as it was.
+absl::StatusOr<ImportSummary> ImportTraces(std::span<const ImportSource> inputs, const std::filesystem::path& output,
+                                           const ImportProgress& progress, const FinishRankFolder& finish_rank,
+                                           std::span<const Importer> importers = RegisteredImporters());
 absl::StatusOr<ImportSummary> ImportTraces(std::span<const std::filesystem::path> inputs,
                                            const std::filesystem::path& output, const ImportProgress& progress,
                                            const FinishRankFolder& finish_rank,

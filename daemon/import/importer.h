@@ -15,7 +15,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "daemon/import/chrome_json.h"
+#include "daemon/import/json/chrome_json.h"
 #include "daemon/import/trace.h"
 #include "daemon/store/capabilities.h"
 
@@ -36,7 +36,8 @@ class ChromeEventReader {
 
   // Takes a complete ("X") event. Returns true if it is this format's, and later readers then do not see it.
   virtual absl::StatusOr<bool> AddEvent(const JsonObject& event) = 0;
-  virtual void NameThread(JsonText /*thread*/, std::string_view /*name*/) {}
+  // Takes a metadata ("M") event, such as a thread's name.
+  virtual void AddMetadata(const JsonObject& /*event*/, const JsonObject& /*args*/) {}
   // Takes a top-level member other than traceEvents.
   virtual void AddMember(const JsonObject& /*member*/) {}
   // Called only on the first reader in the registry that had an event of its own.
@@ -59,13 +60,16 @@ struct Importer {
   std::unique_ptr<ChromeEventReader> (*make_event_reader)() = nullptr;
   std::string_view event_writer;  // For messages: "Kineto".
 
-  bool needs_plain_file = false;  // `read` opens TraceInput::path itself, and seeks in it.
+  // It opens TraceInput::path itself, so a gzipped file or a pipe is first copied into a plain file.
+  bool needs_plain_file = false;
 };
 
 std::span<const Importer> RegisteredImporters();
 
 // Has the importer that recognises the file read it.
 absl::StatusOr<Trace> ReadTrace(const TraceInput& input, std::span<const Importer> importers);
-absl::StatusOr<Trace> ReadTraceFile(const std::filesystem::path& path, std::span<const Importer> importers);
+// A plain copy, if one is needed, is made under `scratch`.
+absl::StatusOr<Trace> ReadTraceFile(const std::filesystem::path& path, std::span<const Importer> importers,
+                                    const std::filesystem::path& scratch = std::filesystem::temp_directory_path());
 
 }  // namespace ndtrace

@@ -140,7 +140,7 @@ void GroupUngroupedCalls(std::span<RankCalls* const> ranks, std::vector<std::str
   } else {
     notes.emplace_back(
         "the traces name no process group for some or all operations, and do not show that those are on one group of "
-        "all ranks, so they are not matched across ranks; newer versions of PyTorch record the groups");
+        "all ranks, so they are not matched across ranks; newer versions of PyTorch and NCCL record the groups");
   }
 }
 

@@ -11,10 +11,8 @@ namespace ndtrace {
 
 std::span<const Importer> RegisteredImporters() {
   static const Importer kImporters[] = {
-      NDT_IMPORTER(KinetoImporter),
-      NDT_IMPORTER(NdtimelineImporter),
-      NDT_IMPORTER(NsysImporter),
-      NDT_IMPORTER(XplaneImporter),
+      NDT_IMPORTER(KinetoImporter), NDT_IMPORTER(NdtimelineImporter),     NDT_IMPORTER(NsysImporter),
+      NDT_IMPORTER(XplaneImporter), NDT_IMPORTER(FlightRecorderImporter),
   };
   return kImporters;
 }

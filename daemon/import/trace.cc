@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/limits.h"
+#include "daemon/import/json/json.h"
 
 namespace ndtrace {
 
@@ -43,6 +45,20 @@ uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view
   communicator.set_rank(std::ranges::find(members, GlobalRank{rank.process.rank()}) - members.begin());
   communicator.mutable_members()->Assign(members.begin(), members.end());
   return communicator.id();
+}
+
+std::optional<int64_t> RankInName(std::string_view file_name) {
+  const std::string lower = absl::AsciiStrToLower(std::string(file_name));
+  for (const std::string_view word : {"rank", "worker"}) {
+    for (size_t at = lower.find(word); at != std::string::npos; at = lower.find(word, at + 1)) {
+      std::string_view rest = lower;
+      rest.remove_prefix(at + word.size());
+      if (rest.find_first_of("_-= ") == 0) rest.remove_prefix(1);
+      if (const std::optional<int64_t> rank = JsonText{rest.substr(0, rest.find_first_not_of("0123456789"))}.Integer())
+        return rank;
+    }
+  }
+  return std::nullopt;
 }
 
 absl::Status CheckRank(int64_t rank) {

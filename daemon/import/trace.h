@@ -16,6 +16,7 @@
 #include "base/ranks.h"
 #include "daemon/store/process_reader.h"
 #include "proto/records.h"
+#include "proto/snapshot.pb.h"
 
 namespace ndtrace {
 
@@ -79,12 +80,20 @@ struct RankTrace : RankCalls {
   RowStream<Launch> launch_stream;
 };
 
+// A rank's unfinished operations at one moment, from a file that has no timeline.
+struct RankDump {
+  pb::ProcessSnapshot process;      // Without its rank.
+  std::vector<int> possible_ranks;  // Ascending. Empty if it lists no members of its process groups.
+  int64_t latest_ns = 0;            // When it last called an operation.
+};
+
 struct Importer;
 
 struct Trace {
   const Importer* importer = nullptr;  // Set by ReadTrace.
   std::string mesh;                    // As for --mesh. Empty unless the file states it.
   std::vector<RankTrace> ranks;
+  std::optional<RankDump> dump;  // In place of `ranks`.
   CountedNotes counted_notes;
   std::vector<std::string> notes;
 };
@@ -92,6 +101,9 @@ struct Trace {
 // Adds a communicator that holds the rank, and returns its id. The hash is equal wherever `key` and `members` are.
 uint32_t AddCommunicator(RankCalls& rank, std::string_view key, std::string_view name,
                          const std::vector<GlobalRank>& members);
+
+// As in "rank3_trace.json", "trace_rank-3.json", "worker3.pt.trace.json" or "rank 3: python".
+std::optional<int64_t> RankInName(std::string_view file_name);
 
 // Fails unless `rank` is one that a job can have.
 absl::Status CheckRank(int64_t rank);

@@ -141,6 +141,7 @@ std::string RenderJson(const Hang& hang, const std::string& capture) {
                        {"victims", hang.victims},    {"failed_hosts", failed}};
   document["time"] = ClockTimeJson<HangJson>(hang.taken_wall_ns);
   document["last_operation"] = ClockTimeJson<HangJson>(hang.last_operation_wall_ns);
+  if (hang.of_dumps) document["quiet_ns"] = nullptr;
   document["other_threads"] = ThreadsJson(hang.other_threads);
   document["hardware_events"] = EventsJson(hang);
   document["quality"] = {{"lost_records", hang.lost_operations},

@@ -41,6 +41,8 @@ INTERLUDES = {
     "finetune-ragged": ["evaluation", "checkpoint"] * 2,
 }
 RENAMED = ("multimem", "one-shot", "two-shot", "userbuffers", "dpsk", "lower-case")
+SAVED_ODDLY = ("08-merged", "09-named-by-host", "10-two-cycles", "11-unescaped-backslash", "11-unescaped-quote")
+SAVED_ODDLY += ("12-tar-gz/traces.tar.gz", "12-zip/traces.zip")
 # The first finding, and the mesh where the trace shows one.
 CASE_ANSWERS = {
     "01-begun-late": (("slow_gpu", [0], None), {"dp": 4}),
@@ -53,6 +55,7 @@ CASE_ANSWERS = {
     "05-wild-time-slow-gpu": (("slow_gpu", [5], None), MESH_3D),
     "06-mostly-idle": (None, {"dp": 4}),
     "07-embedding-imbalance": (("data_imbalance", [0], None), {"dp": 4}),
+    **{case: (("slow_gpu", [5], None), MESH_3D) for case in SAVED_ODDLY},
     "13-serving": (None, {"tp": 4}),
     "14-local-peers": (("slow_gpu", [5], None), MESH_3D),
 }
@@ -125,6 +128,8 @@ def test_an_awkward_trace_gets_its_verdict(product, case):
         assert "inconclusive" not in report["verdict"][0].lower()
     if case.startswith("06"):
         assert report["largest_cost"]["kind"] == "idle"
+    if case in SAVED_ODDLY:
+        assert (len(report["ranks"]), report["steps"]["count"]) == (8, 12 if case.startswith("10") else 6)
     if case.startswith("13"):
         assert report["steps"]["count"] == 3
 

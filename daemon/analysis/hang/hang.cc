@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "daemon/analysis/hang/diagnosis.h"
+#include "daemon/analysis/hang/dump_diagnosis.h"
 #include "daemon/analysis/hang/hardware_events.h"
 #include "daemon/analysis/hang/kernel_waits.h"
 #include "daemon/timeline/job/warnings.h"
@@ -90,12 +91,19 @@ absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const Communic
   const std::optional<pb::JobSnapshot> marked = WithKernelWaitsMarked(snapshot, names, hang.warnings);
   NDT_ASSIGN_OR_RETURN(const SnapshotRanks job, SnapshotRanks::FromSnapshot(marked ? *marked : snapshot));
   hang.ranks = job.size();
+  hang.of_dumps = std::ranges::any_of(job.processes, &pb::ProcessSnapshot::has_dump);
   hang.missing_ranks = job.missing_ranks;
   for (const pb::HostSnapshot& host : snapshot.hosts()) {
     if (!host.problem().empty()) hang.failed_hosts.emplace_back(host.host(), host.problem());
   }
   if (!hang.missing_ranks.empty())
-    hang.warnings.push_back("There is no ledger of " + NameRanks(hang.missing_ranks) + ".");
+    hang.warnings.push_back(
+        absl::StrCat("There is no ", hang.of_dumps ? "dump" : "ledger", " of ", NameRanks(hang.missing_ranks), "."));
+  if (hang.of_dumps) {
+    DiagnoseDumps(job, hang);
+    AddThreads(job, hang);
+    return hang;
+  }
 
   hang.quiet_ns = job.size() == 0 ? 0 : kMaxTime;
   int64_t step_ns = 0;

@@ -64,6 +64,7 @@ struct Hang {
   uint32_t attempt = 0;
   std::string state;  // "hung", "progressing", "paused", "inconclusive" or "ended".
   std::string summary;
+  bool of_dumps = false;  // It rests on Flight Recorder dumps, which do not say how long the job was silent.
   int64_t quiet_ns = 0;
   int64_t threshold_ns = 0;
   // In Unix time, or 0: when the snapshot was taken, and when the last operation arrived. AnalyseHang leaves them out.

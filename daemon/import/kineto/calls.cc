@@ -3,54 +3,14 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
 #include "base/limits.h"
+#include "daemon/import/torch_names.h"
 
 namespace ndtrace {
 namespace {
-
-std::string LettersAndDigits(std::string_view text) {
-  std::string kept;
-  for (const char c : text) {
-    if (absl::ascii_isalnum(c)) kept += absl::ascii_tolower(c);
-  }
-  return kept;
-}
-
-// From the name of a call or kernel in any of its spellings, such as "_allgather_base" or "AllGather_RING_LL".
-pb::Function FunctionNamed(std::string_view name) {
-  constexpr std::pair<std::string_view, pb::Function> kPrefixes[] = {
-      {"allreduce", pb::FUNCTION_ALL_REDUCE},
-      {"barrier", pb::FUNCTION_ALL_REDUCE},
-      {"allgather", pb::FUNCTION_ALL_GATHER},
-      {"reducescatter", pb::FUNCTION_REDUCE_SCATTER},
-      {"alltoall", pb::FUNCTION_ALL_TO_ALL},
-      {"broadcastunique", pb::FUNCTION_UNKNOWN},  // Part of setting a communicator up.
-      {"broadcast", pb::FUNCTION_BROADCAST},
-      {"reduce", pb::FUNCTION_REDUCE},
-      {"send", pb::FUNCTION_SEND},
-      {"recv", pb::FUNCTION_RECV}};
-  const std::string letters = LettersAndDigits(name);
-  for (const auto& [prefix, function] : kPrefixes) {
-    if (letters.starts_with(prefix)) return function;
-  }
-  return pb::FUNCTION_UNKNOWN;
-}
-
-// From PyTorch's name for a type or the C++ one; 0 if unknown.
-uint8_t ElementBytes(std::string_view type) {
-  constexpr std::pair<std::string_view, uint8_t> kParts[] = {
-      {"complexdouble", 16}, {"complexfloat", 8}, {"complexhalf", 4}, {"float8", 1}, {"float4", 1}, {"16", 2},
-      {"half", 2},           {"short", 2},        {"64", 8},          {"long", 8},   {"double", 8}, {"int8", 1},
-      {"char", 1},           {"byte", 1},         {"bool", 1},        {"float", 4},  {"int", 4}};
-  const std::string letters = LettersAndDigits(type);
-  for (const auto& [part, bytes] : kParts) {
-    if (letters.find(part) != std::string::npos) return bytes;
-  }
-  return 0;
-}
 
 void SetSize(Operation& operation, int64_t elements, std::string_view type) {
   constexpr int64_t kMaxElements = int64_t{1} << 48;
@@ -133,6 +93,9 @@ std::optional<KinetoCalls::Call> KinetoCalls::ParseCall(const JsonObject& args) 
   if (const std::string_view key = args["Process Group Name"].text; !key.empty()) {
     Group& group = GroupNamed(key);
     call.group = &group - groups_.data();
+    // Of these functions, "Rank" is the caller's own.
+    if (NeedsEveryRank(operation.function) || operation.function == pb::FUNCTION_ALL_TO_ALL)
+      group.own_rank = args["Rank"].Integer().value_or(group.own_rank);
     if (group.description.empty()) group.description = args["Process Group Description"].text;
     if (group.size == 0) group.size = call.group_size;
     if (group.members.empty()) group.members = RankList(args["Process Group Ranks"]);
@@ -142,6 +105,48 @@ std::optional<KinetoCalls::Call> KinetoCalls::ParseCall(const JsonObject& args) 
     }
   }
   return call;
+}
+
+void KinetoCalls::Absorb(KinetoCalls other) {
+  std::vector<int> indexes;
+  for (Group& theirs : other.groups_) {
+    Group& ours = GroupNamed(theirs.key);
+    indexes.push_back(&ours - groups_.data());
+    if (ours.description.empty()) ours.description = std::move(theirs.description);
+    if (ours.size == 0) ours.size = theirs.size;
+    if (ours.members.empty()) ours.members = std::move(theirs.members);
+    ours.own_rank = std::max(ours.own_rank, theirs.own_rank);
+  }
+  const auto renumber = [&](Call& call) { call.group = call.group < 0 ? -1 : indexes[call.group]; };
+  std::ranges::for_each(other.described_, renumber);
+  for (Kernel& kernel : other.kernels_) {
+    if (kernel.call) renumber(*kernel.call);
+  }
+  MoveToEnd(other.described_, described_);
+  MoveToEnd(other.annotated_, annotated_);
+  MoveToEnd(other.batches_, batches_);
+  MoveToEnd(other.barriers_, barriers_);
+  MoveToEnd(other.kernels_, kernels_);
+}
+
+std::optional<int> KinetoCalls::RankByGroups() const {
+  std::optional<std::set<GlobalRank>> possible;
+  for (const Group& group : groups_) {
+    const bool is_world = group.members.empty() && group.description == "default_pg";
+    const std::vector<GlobalRank> members = is_world ? StridedRanks(0, 1, group.size) : group.members;
+    if (members.empty()) continue;
+    const bool stated = group.own_rank >= 0 && group.own_rank < std::ssize(members);
+    const std::set<GlobalRank> own =
+        stated ? std::set{members[group.own_rank]} : std::set(members.begin(), members.end());
+    if (!possible) possible = own;
+    std::erase_if(*possible, [&](GlobalRank rank) { return !own.contains(rank); });
+  }
+  return possible && possible->size() == 1 ? std::optional<int>(*possible->begin()) : std::nullopt;
+}
+
+int64_t KinetoCalls::WorldSize() const {
+  const auto world = std::ranges::find(groups_, "default_pg", &Group::description);
+  return world != groups_.end() ? world->size : 0;
 }
 
 void KinetoCalls::AddParamComms(const HostEvent& event, const JsonObject& args) {

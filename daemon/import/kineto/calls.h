@@ -14,10 +14,17 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "daemon/import/json.h"
+#include "daemon/import/json/json.h"
 #include "daemon/import/trace.h"
 
 namespace ndtrace {
+
+template <typename T>
+void MoveToEnd(std::vector<T>& from, std::vector<T>& to) {
+  if (to.empty()) return to.swap(from);
+  to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
+  from = {};
+}
 
 struct HostEvent {
   int64_t begin_ns = 0;
@@ -33,6 +40,13 @@ class KinetoCalls {
   void AddAnnotation(const HostEvent& event, std::string_view function, const JsonObject& args);
   void AddBarrier(const HostEvent& event) { barriers_.push_back(event); }
   void AddKernel(const Activity& kernel, std::string_view name, const JsonObject& args);
+  // Takes in those of another process of the same rank. Kineto gives each GPU a pid of its own.
+  void Absorb(KinetoCalls other);
+
+  // The one rank that is in all the process groups, at the places that its collectives state.
+  std::optional<int> RankByGroups() const;
+  // The size of the default process group, or 0.
+  int64_t WorldSize() const;
 
   // Fills the calls and communicators of a rank whose launches are sorted by correlation. The calls of `untimed`
   // kernels keep their places in the numbering.
@@ -44,6 +58,7 @@ class KinetoCalls {
     std::string description;
     int64_t size = 0;
     std::vector<GlobalRank> members;
+    int64_t own_rank = -1;
   };
   struct Call : CommunicationCall {
     HostEvent event;

@@ -100,6 +100,20 @@ std::optional<WorkerGrid> FindGrid(const std::map<int, PhaseWorker>& workers) {
   return std::nullopt;
 }
 
+// Megatron reduces the gradients of its layer norms over the tensor ranks. With only one, the span is just a few
+// timers.
+bool ShowsTensorParallelism(const std::map<int, PhaseWorker>& workers, const NameTable& names) {
+  constexpr int64_t kShortestReductionNs = 250 * kMicrosecond;
+  std::vector<int64_t> reductions_ns;
+  for (const auto& [rank, worker] : workers) {
+    for (const PhaseSpan& span : worker.spans) {
+      if (worker.tp > 0 || span.lane == kTpLane) return true;
+      if (names.names()[span.name] == "layernorm-grads-all-reduce") reductions_ns.push_back(span.duration_ns);
+    }
+  }
+  return !reductions_ns.empty() && Median(reductions_ns) >= kShortestReductionNs;
+}
+
 enum class WorkerGroup { kPipeline, kData, kTensor, kEmbedding, kWorld };
 
 struct Transfer {
@@ -243,7 +257,7 @@ class WorkerConverter {
 class NdtimelineReader final : public ChromeEventReader {
  public:
   absl::StatusOr<bool> AddEvent(const JsonObject& event) override;
-  void NameThread(JsonText thread, std::string_view label) override;
+  void AddMetadata(const JsonObject& event, const JsonObject& args) override;
   absl::StatusOr<Trace> Finish(std::string_view file_name) override;
 
  private:
@@ -277,8 +291,9 @@ absl::StatusOr<bool> NdtimelineReader::AddEvent(const JsonObject& event) {
   return true;
 }
 
-void NdtimelineReader::NameThread(JsonText thread, std::string_view label) {
-  const int64_t id = thread.Integer().value_or(-1);
+void NdtimelineReader::AddMetadata(const JsonObject& event, const JsonObject& args) {
+  const int64_t id = event["tid"].Integer().value_or(-1);
+  const std::string_view label = args["name"].text;
   if (id < 0 || id / kLaneCount >= kMaxRanks || !label.starts_with("PP rank ")) return;
   const auto number_after = [&](std::string_view words) {
     const size_t at = label.find(words);
@@ -319,6 +334,12 @@ absl::StatusOr<Trace> NdtimelineReader::Finish(std::string_view /*file_name*/) {
     const std::string pp = absl::StrCat("pp=", grid->pp, ",");
     const std::string dp = absl::StrCat("dp=", grid->dp, ",");
     trace_.mesh = absl::StrCat(grid->stages_outermost ? pp + dp : dp + pp, "tp=", grid->tp);
+    if (grid->tp > 1 && !ShowsTensorParallelism(workers_, names_)) {
+      trace_.mesh += "?";
+      trace_.notes.push_back(absl::StrCat("the file has one rank in ", grid->tp,
+                                          ", and does not show that the others are "
+                                          "tensor ranks; they may split the sequence. Give --mesh to say"));
+    }
     if (workers_.size() * (workers_.size() + grid->pp + grid->dp + grid->tp) > kMaxListedMembers) {
       trace_.notes.emplace_back("the file has too many workers to pair their transfers; import fewer replicas");
       grid.reset();

@@ -36,17 +36,6 @@ uint32_t ThreadOf(int64_t global_id) { return global_id & 0xffffff; }
 uint64_t ProcessOf(int64_t global_id) { return static_cast<uint64_t>(global_id) >> 24; }
 int PidOf(uint64_t process) { return process & 0xffffff; }
 
-// As in "rank3.sqlite" or "report_rank-3.sqlite".
-std::optional<int64_t> RankInFileName(std::string_view file_name) {
-  const std::string lower = absl::AsciiStrToLower(std::string(file_name));
-  for (size_t at = lower.find("rank"); at != std::string::npos; at = lower.find("rank", at + 1)) {
-    std::string_view rest = std::string_view(lower).substr(at + 4);
-    if (rest.starts_with('_') || rest.starts_with('-') || rest.starts_with('=')) rest.remove_prefix(1);
-    if (const auto rank = JsonText{rest.substr(0, rest.find_first_not_of("0123456789"))}.Integer()) return rank;
-  }
-  return std::nullopt;
-}
-
 // PyTorch's emit_nvtx makes a range of each operator and annotation, and appends its numbers: "aten::mm, seq = 7, op_id
 // = 9". Returns an annotation's name without them, and nothing of an operator's.
 std::string_view AnnotationName(std::string_view name) {
@@ -435,7 +424,7 @@ void NsysReader::FinishProcess(uint64_t id, Process& process) {
 absl::Status NsysReader::SetRank(std::string_view file_name) {
   if (trace_.ranks.size() > 1) return absl::OkStatus();
   pb::Process& process = trace_.ranks[0].process;
-  std::optional<int64_t> rank = variables_.contains("RANK") ? std::nullopt : RankInFileName(file_name);
+  std::optional<int64_t> rank = variables_.contains("RANK") ? std::nullopt : RankInName(file_name);
   if (rank) ++trace_.counted_notes["rank(s) were taken from the file's name"];
   for (const auto& [rank_name, size_name] : {std::pair("RANK", "WORLD_SIZE"),
                                              {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},

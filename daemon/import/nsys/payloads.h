@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "absl/container/flat_hash_map.h"
-#include "daemon/import/json.h"
+#include "daemon/import/json/json.h"
 #include "daemon/import/nsys/database.h"
 
 namespace ndtrace::nsys {

@@ -67,7 +67,11 @@ absl::StatusOr<WithWarnings<Mesh>> ChooseMesh(const RecordedJob& job, std::span<
   const std::string& text = by_user ? job.options.mesh : job.capture.parts.front().manifest.mesh();
   if (text.empty()) return WithWarnings<Mesh>{inferred};
   std::vector<std::string> warnings;
-  NDT_ASSIGN_OR_RETURN(Mesh mesh, ParseMesh(text));
+  // An imported trace ends its mesh in "?" if it shows how many ranks lie along the last axis, but not that they are
+  // tp.
+  const bool doubts_tp = !by_user && text.ends_with('?');
+  NDT_ASSIGN_OR_RETURN(Mesh mesh, ParseMesh(text.substr(0, text.size() - doubts_tp)));
+  mesh.axes[kTp].known = !doubts_tp;
   if (by_user) {
     if (const std::string why = FindContradiction(mesh, job, traffic, uses); !why.empty()) {
       return absl::InvalidArgumentError(absl::StrCat("the mesh ", text, " contradicts the job: ", why,

@@ -1,4 +1,4 @@
-#include "daemon/import/json.h"
+#include "daemon/import/json/json.h"
 
 #include <gmock/gmock.h>
 
@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/import/chrome_json.h"
+#include "daemon/import/json/chrome_json.h"
 
 namespace ndtrace {
 namespace {

@@ -1,4 +1,4 @@
-#include "daemon/import/chrome_json.h"
+#include "daemon/import/json/chrome_json.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -12,12 +12,14 @@
 #include "absl/strings/str_cat.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "daemon/import/json/json_repair.h"
 
 namespace ndtrace {
 namespace {
 
 constexpr size_t kFirstReadBytes = size_t{4} << 10;
 constexpr size_t kReadBytes = size_t{256} << 10;
+constexpr size_t kUsualEventBytes = size_t{64} << 10;
 constexpr size_t kMaxValueBytes = size_t{64} << 20;
 
 // Finds where a value ends, by its quotes and brackets alone.
@@ -184,6 +186,29 @@ class ChromeJsonReader {
     return absl::OkStatus();
   }
 
+  // Parses the event that `rest_` begins with into `object_`, and returns its length. After a stray quote the scanner
+  // takes text for structure and structure for text, so it is not followed far before a repair is tried.
+  absl::StatusOr<size_t> ParseEvent(int depth) {
+    ValueScanner scanner(kMaxJsonDepth - depth);
+    bool scanned = scanner.Scan(rest_.substr(0, kUsualEventBytes));
+    if (scanned && !scanner.too_deep() && object_.Parse(rest_.substr(0, scanner.length()))) return scanner.length();
+    while (rest_.size() < kUsualEventBytes && !ended_) {
+      if (absl::Status more = ReadMore(); !more.ok() && !ended_) return more;
+    }
+    const std::string_view near = rest_.substr(0, kUsualEventBytes);
+    scanned = scanned || scanner.Scan(near);
+    if (scanned && !scanner.too_deep() && object_.Parse(near.substr(0, scanner.length()))) return scanner.length();
+    const std::optional<RepairedJson> repaired = RepairObject(near, ended_ && near.size() == rest_.size());
+    ValueScanner check(kMaxJsonDepth - depth);
+    if (repaired && check.Scan(repaired->json) && !check.too_deep() && object_.Parse(repaired->json) &&
+        !object_["ph"].text.empty()) {
+      return repaired->length;
+    }
+    NDT_ASSIGN_OR_RETURN(const std::string_view text, PeekValue(depth));
+    if (!object_.Parse(text)) return Malformed("an event is not valid JSON");
+    return text.size();
+  }
+
   absl::Status ReadEvents(int depth) {
     return ReadItems(']', [&] {
       if (rest_[0] != '{') {
@@ -191,10 +216,9 @@ class ChromeJsonReader {
         return Malformed("an event is no object");
       }
       in_events_ = true;
-      NDT_ASSIGN_OR_RETURN(const std::string_view text, PeekValue(depth));
-      if (!object_.Parse(text)) return Malformed("an event is not valid JSON");
+      NDT_ASSIGN_OR_RETURN(const size_t length, ParseEvent(depth));
       is_trace_ = is_trace_ || !object_["ph"].text.empty();
-      rest_.remove_prefix(text.size());
+      rest_.remove_prefix(length);
       return sink_.event(object_);
     });
   }

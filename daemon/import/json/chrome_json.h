@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "absl/status/statusor.h"
-#include "daemon/import/json.h"
+#include "daemon/import/json/json.h"
 
 namespace ndtrace {
 

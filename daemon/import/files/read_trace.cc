@@ -1,11 +1,16 @@
 #include <zlib.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <fstream>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "base/system.h"
+#include "daemon/import/files/unread_formats.h"
 #include "daemon/import/importer.h"
 
 namespace ndtrace {
@@ -53,8 +58,8 @@ absl::StatusOr<Trace> ReadChromeTrace(const TraceInput& input, std::span<const I
         candidate.has_events |= is_own;
         if (is_own) break;
       }
-    } else if (type == "M" && event["name"].text == "thread_name" && args.Parse(event["args"].text)) {
-      for (Candidate& candidate : candidates) candidate.reader->NameThread(event["tid"], args["name"].text);
+    } else if (type == "M" && args.Parse(event["args"].text)) {
+      for (Candidate& candidate : candidates) candidate.reader->AddMetadata(event, args);
     }
     return absl::OkStatus();
   };
@@ -70,18 +75,45 @@ absl::StatusOr<Trace> ReadChromeTrace(const TraceInput& input, std::span<const I
   return absl::InvalidArgumentError(absl::StrCat("has neither ", absl::StrJoin(writers, " nor "), " events"));
 }
 
+// Null for Chrome's JSON, or whatever else no importer recognises.
+const Importer* ImporterOf(const TraceInput& input, std::span<const Importer> importers) {
+  const auto found = std::ranges::find_if(importers, [&](const Importer& each) {
+    return each.recognises != nullptr && each.recognises(input.path, input.head);
+  });
+  return found != importers.end() ? &*found : nullptr;
+}
+
+absl::StatusOr<Trace> ReadPlainCopy(const TraceInput& input, std::span<const Importer> importers,
+                                    const std::filesystem::path& scratch) {
+  const std::filesystem::path folder = scratch / absl::StrCat("plain-", RandomId());
+  NDT_RETURN_IF_ERROR(MakeFolders(folder));
+  const absl::Cleanup remove = [&] {
+    std::error_code ignored;
+    std::filesystem::remove_all(folder, ignored);
+  };
+  const std::filesystem::path path =
+      folder / (input.path.extension() == ".gz" ? input.path.stem() : input.path.filename());
+  std::ofstream copy(path, std::ios::binary);
+  std::string buffer(256 << 10, '\0');
+  for (size_t count = 1; count > 0; copy.write(buffer.data(), count)) {
+    NDT_ASSIGN_OR_RETURN(count, input.read(buffer.data(), buffer.size()));
+  }
+  if (!copy.flush()) return absl::UnavailableError(absl::StrCat("cannot be unpacked into ", scratch.string()));
+  return ReadTraceFile(path, importers, scratch);
+}
+
 }  // namespace
 
 absl::StatusOr<Trace> ReadTrace(const TraceInput& input, std::span<const Importer> importers) {
-  for (const Importer& importer : importers) {
-    if (importer.recognises != nullptr && importer.recognises(input.path, input.head)) {
-      return MarkImporter(importer.read(input), importer);
-    }
-  }
-  return ReadChromeTrace(input, importers);
+  const Importer* importer = ImporterOf(input, importers);
+  absl::StatusOr<Trace> trace =
+      importer ? MarkImporter(importer->read(input), *importer) : ReadChromeTrace(input, importers);
+  if (trace.ok()) return trace;
+  return RefuseKnownFormat(input.path, input.head).value_or(trace.status());
 }
 
-absl::StatusOr<Trace> ReadTraceFile(const std::filesystem::path& path, std::span<const Importer> importers) {
+absl::StatusOr<Trace> ReadTraceFile(const std::filesystem::path& path, std::span<const Importer> importers,
+                                    const std::filesystem::path& scratch) {
   constexpr unsigned kPackedBufferBytes = 64 << 10;
   std::error_code error;
   if (const uint64_t size = std::filesystem::file_size(path, error); !error && size > kMaxImportBytes) {
@@ -106,7 +138,11 @@ absl::StatusOr<Trace> ReadTraceFile(const std::filesystem::path& path, std::span
     if (total > kMaxImportBytes) return TraceTooLarge();
     return copied + count;
   };
-  return ReadTrace({path, unread, read}, importers);
+  const TraceInput input{path, unread, read};
+  const Importer* importer = ImporterOf(input, importers);
+  const bool is_plain = gzdirect(file.get()) != 0 && std::filesystem::is_regular_file(path, error);
+  if (importer != nullptr && importer->needs_plain_file && !is_plain) return ReadPlainCopy(input, importers, scratch);
+  return ReadTrace(input, importers);
 }
 
 }  // namespace ndtrace

@@ -1,4 +1,4 @@
-#include "daemon/import/json.h"
+#include "daemon/import/json/json.h"
 
 #include <simdjson.h>
 
