@@ -188,7 +188,8 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
         "Some operations of $ranks were not checked: one-sided operations and copy-engine collectives have no kernel "
         "to "
         "time."}},
-      {"no_stacks", {"Python stacks", "The slow host's code was not checked: there are no Python stacks of $ranks."}},
+      {"no_stacks",
+       {"Python stacks", "The slow host's code was not checked: there are no Python stacks of $ranks$detail."}},
       // Counters explain findings and reveal none, so an all-clear does not depend on them.
       {"unread_counters", {"", "These could not be read, so no cause rests on them: $detail."}},
       {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},

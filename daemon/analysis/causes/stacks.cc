@@ -124,7 +124,8 @@ void AddCausesFromStacks(const CauseInput& input, Detections& found) {
   }
   if (without_stacks.empty()) return;
   const std::string& problem = input.timeline.ranks[without_stacks[0]].process().stacks_problem();
-  found.not_checked.push_back({"no_stacks", {input.timeline, without_stacks}, problem});
+  found.not_checked.push_back(
+      {"no_stacks", {input.timeline, without_stacks}, problem.empty() ? "" : " (" + problem + ")"});
 }
 
 }  // namespace ndtrace

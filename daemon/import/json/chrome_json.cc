@@ -201,7 +201,7 @@ class ChromeJsonReader {
     const std::optional<RepairedJson> repaired = RepairObject(near, ended_ && near.size() == rest_.size());
     ValueScanner check(kMaxJsonDepth - depth);
     if (repaired && check.Scan(repaired->json) && !check.too_deep() && object_.Parse(repaired->json) &&
-        !object_["ph"].text.empty()) {
+        !object_["ph"].text.empty() && !object_["name"].text.empty()) {
       return repaired->length;
     }
     NDT_ASSIGN_OR_RETURN(const std::string_view text, PeekValue(depth));
