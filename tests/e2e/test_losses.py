@@ -40,8 +40,8 @@ def test_every_ring_overflows_when_the_agent_gets_no_core(product):
     (job,) = start_job(product, env={"LD_PRELOAD": FAKES / "libhost.so.1"})
     product.start(1)
     job.do(*script)
-    # Each all-reduce is an operation and a launch by NCCL, and each node is captured and then cloned.
-    losses = assert_adds_up(product.stop().report(), activity=200_000, launch=160_001, range=40_000, operation=160_000)
+    # Each all-reduce is an operation, its call and a launch by NCCL, and each node is captured and then cloned.
+    losses = assert_adds_up(product.stop().report(), activity=200_000, launch=160_001, range=40_000, operation=200_000)
     assert set(losses) == {f"{ring}_ring_full" for ring in ("ledger", "launch", "graph", "range")} | {
         "cupti_backlog_full"
     }
