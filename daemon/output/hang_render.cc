@@ -106,7 +106,7 @@ std::string RenderText(const Hang& hang) {
   }
   if (!further.empty()) line("Further roots, which --json describes: ", NameRanks(further), ".");
   if (!hang.victims.empty()) line("Held up by that: ", NameRanks(hang.victims), ".");
-  if (!hang.findings.empty()) line("Next: ", NextAction(hang.findings.front()));
+  if (!hang.findings.empty()) line("Next: ", NextAction(hang, hang.findings.front()));
   text += HangThreadsText(hang);
   if (!hang.failed_hosts.empty() || !hang.warnings.empty()) line("");
   std::map<std::string, std::vector<std::string>> by_problem;
@@ -127,7 +127,7 @@ std::string RenderJson(const Hang& hang, const std::string& capture) {
                         {"ranks", finding.ranks},
                         {"candidates", finding.candidates},
                         {"summary", Printable(finding.summary)},
-                        {"next", NextAction(finding)},
+                        {"next", NextAction(hang, finding)},
                         {"roots", roots}});
   }
   for (const auto& [host, problem] : hang.failed_hosts) {

@@ -89,7 +89,9 @@ std::string NextAction(const Finding& finding) {
   return ActionForCause(finding, general);
 }
 
-std::string NextAction(const HangFinding& finding) {
+std::string NextAction(const Hang& hang, const HangFinding& finding) {
+  if (hang.of_dumps && finding.cause == "never_entered")
+    return "Read that rank's output, and the code that comes after its last operation.";
   if (std::ranges::any_of(finding.roots, [](const HangRoot& root) { return root.xid.has_value(); })) return kAfterXid;
   constexpr char kDiverged[] =
       "Look for a branch in which ranks make different calls, such as on a loss, a batch's size or the rank.";

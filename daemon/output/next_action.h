@@ -10,6 +10,6 @@
 namespace ndtrace {
 
 std::string NextAction(const Finding& finding);
-std::string NextAction(const HangFinding& finding);
+std::string NextAction(const Hang& hang, const HangFinding& finding);
 
 }  // namespace ndtrace
