@@ -68,11 +68,12 @@ std::string_view FlagValue(char** argv, std::string_view flag) {
 }
 
 int Main(int argc, char** argv) {
-  for (const Target* target : {&kIngestTarget, &kCaptureTarget, &kImportTarget}) {
+  for (const Target* target : {&kIngestTarget, &kCaptureTarget, &kImportTarget, &kProfilesTarget}) {
     if (target->name == FlagValue(argv, "--target=")) chosen = target;
   }
   if (chosen == nullptr) {
-    std::fputs("usage: ndtrace-fuzz --target=ingest|capture|import [--write-seeds=FOLDER | INPUT...]\n", stderr);
+    std::fputs("usage: ndtrace-fuzz --target=ingest|capture|import|profiles [--write-seeds=FOLDER | INPUT...]\n",
+               stderr);
     return 2;
   }
   (fs::temp_directory_path() / "ndtrace-fuzz-XXXXXX").string().copy(scratch, sizeof scratch - 1);

@@ -35,6 +35,7 @@ struct Target {
 extern const Target kIngestTarget;
 extern const Target kCaptureTarget;
 extern const Target kImportTarget;
+extern const Target kProfilesTarget;
 
 // Makes a finding of the input unless `holds`.
 void Require(bool holds, std::string_view what);
