@@ -73,7 +73,7 @@ absl::StatusOr<Hang> PrintHang(const pb::JobSnapshot& snapshot, const std::files
       hang.last_operation_wall_ns = std::max(hang.last_operation_wall_ns, host.wall_ns() - process.quiet_ns());
     }
   }
-  hang.taken_wall_ns = taken_ns;
+  hang.taken_wall_ns = hang.of_dumps ? 0 : taken_ns;  // A dump does not say when it was written.
   const int64_t age_ns = absl::GetCurrentTimeNanos() - taken_ns;
   if (std::ranges::any_of(snapshot.hosts(), &pb::HostSnapshot::saved)) {
     hang.warnings.push_back(absl::StrCat("This rests on evidence that was saved ", FormatDuration(std::max(age_ns, 0L)),

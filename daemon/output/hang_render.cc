@@ -91,8 +91,8 @@ std::string RenderText(const Hang& hang) {
   line("Job '", hang.job, "', attempt ", hang.attempt, ", ", Plural(hang.ranks, "rank"), ": ", hang.state, ".");
   line(hang.summary);
   if (hang.last_operation_wall_ns != 0) {
-    line("The last operation was at ", FormatClockTime(hang.last_operation_wall_ns), "; this is as of ",
-         FormatClockTime(hang.taken_wall_ns), ".");
+    line("The last operation was at ", FormatClockTime(hang.last_operation_wall_ns),
+         hang.of_dumps ? "" : "; this is as of " + FormatClockTime(hang.taken_wall_ns), ".");
   }
   if (!hang.findings.empty()) line("");
   std::vector<GlobalRank> further;

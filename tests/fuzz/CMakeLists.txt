@@ -8,7 +8,8 @@ find_library(LIBFUZZER clang_rt.fuzzer_no_main-${CMAKE_SYSTEM_PROCESSOR} PATHS $
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(ndtrace-fuzz ${sources})
-target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_node ndtrace_page ndtrace_export ndtrace_import ndtrace_sim ${LIBFUZZER})
+target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_node ndtrace_page ndtrace_export ndtrace_import ndtrace_sim agent_stacks
+                                           ${LIBFUZZER})
 set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 if(NDTRACE_SANITIZER STREQUAL "address")

@@ -68,7 +68,8 @@ std::string_view FlagValue(char** argv, std::string_view flag) {
 }
 
 int Main(int argc, char** argv) {
-  for (const Target* target : {&kIngestTarget, &kCaptureTarget, &kImportTarget, &kProfilesTarget}) {
+  for (const Target* target :
+       {&kIngestTarget, &kCaptureTarget, &kImportTarget, &kProfilesTarget, &kDumpsTarget, &kStacksTarget}) {
     if (target->name == FlagValue(argv, "--target=")) chosen = target;
   }
   if (chosen == nullptr) {

@@ -16,12 +16,6 @@ bool OneIn(int count, Random& random) { return random() % count == 0; }
 
 auto& AnyOf(auto& items, Random& random) { return items[random() % items.size()]; }
 
-void MutateBytes(std::string& bytes) {
-  const size_t size = bytes.size();
-  bytes.resize(size + 32);
-  bytes.resize(LLVMFuzzerMutate(reinterpret_cast<uint8_t*>(bytes.data()), size, bytes.size()));
-}
-
 // Near `old`, small, or at an edge of its type or of a limit.
 uint64_t OtherNumber(uint64_t old, Random& random) {
   static constexpr std::array<uint64_t, 7> kEdges = {kMaxTime,  kMaxTime / 2,      kMaxDuration,     kMaxRanks,
@@ -108,6 +102,12 @@ void MutateMessage(std::string& message, Random& random) {
     }
   }
   message = JoinFields(fields);
+}
+
+void MutateBytes(std::string& bytes) {
+  const size_t size = bytes.size();
+  bytes.resize(size + 32);
+  bytes.resize(LLVMFuzzerMutate(reinterpret_cast<uint8_t*>(bytes.data()), size, bytes.size()));
 }
 
 void MutateJson(std::string& text, Random& random) {

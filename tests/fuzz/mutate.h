@@ -12,6 +12,9 @@ using Random = std::mt19937_64;
 // Changes one number, text, field or row, at any depth.
 void MutateMessage(std::string& message, Random& random);
 
+// One of libFuzzer's own changes.
+void MutateBytes(std::string& bytes);
+
 // Changes one number, string or line.
 void MutateJson(std::string& text, Random& random);
 

@@ -8,7 +8,7 @@ cd "$(dirname "$0")/../.."
 build=${NDTRACE_BUILD:-build}
 seconds=${1:?give the seconds for each fuzzer}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(ingest capture import profiles)
+((${#targets[@]})) || targets=(ingest capture import profiles dumps stacks)
 
 fuzz() {
   local target=$1 folder=$build/fuzz/$1

@@ -36,6 +36,8 @@ extern const Target kIngestTarget;
 extern const Target kCaptureTarget;
 extern const Target kImportTarget;
 extern const Target kProfilesTarget;
+extern const Target kDumpsTarget;
+extern const Target kStacksTarget;
 
 // Makes a finding of the input unless `holds`.
 void Require(bool holds, std::string_view what);
