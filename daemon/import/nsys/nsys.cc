@@ -424,20 +424,23 @@ void NsysReader::FinishProcess(uint64_t id, Process& process) {
 absl::Status NsysReader::SetRank(std::string_view file_name) {
   if (trace_.ranks.size() > 1) return absl::OkStatus();
   pb::Process& process = trace_.ranks[0].process;
-  std::optional<int64_t> rank = variables_.contains("RANK") ? std::nullopt : RankInName(file_name);
-  if (rank) ++trace_.counted_notes["rank(s) were taken from the file's name"];
+  const auto set_rank = [&](int64_t rank) {
+    process.set_rank(rank);
+    return CheckRank(rank);
+  };
+  if (const std::optional<int64_t> named = RankInName(file_name); named && !variables_.contains("RANK")) {
+    ++trace_.counted_notes["rank(s) were taken from the file's name"];
+    return set_rank(*named);
+  }
   for (const auto& [rank_name, size_name] : {std::pair("RANK", "WORLD_SIZE"),
                                              {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                                              {"PMI_RANK", "PMI_SIZE"},
                                              {"SLURM_PROCID", "SLURM_NTASKS"}}) {
-    if (rank || !variables_.contains(rank_name)) continue;
-    rank = variables_[rank_name];
-    if (const int64_t size = variables_[size_name]; size > *rank && size > 0 && size <= kMaxRanks)
-      process.set_world_size(size);
+    if (!variables_.contains(rank_name)) continue;
+    const int64_t rank = variables_[rank_name], size = variables_[size_name];
+    if (size > rank && size > 0 && size <= kMaxRanks) process.set_world_size(size);
+    return set_rank(rank);
   }
-  if (!rank) return absl::OkStatus();
-  NDT_RETURN_IF_ERROR(CheckRank(*rank));
-  process.set_rank(*rank);
   return absl::OkStatus();
 }
 

@@ -105,18 +105,18 @@ void PortReader::Add(const Port& port, Readings& readings) {
   if (new_errors >= kLeastLinkErrors) add_event("port_errors", Plural(new_errors, "error") + " on its link");
 
   // A port that is down states a rate that means nothing.
-  const std::optional<int64_t> rate_mbps = port.up ? port.rate_mbps : std::nullopt;
-  if (rate_mbps) {
-    const bool slow = *rate_mbps < history.best_rate_mbps;
+  const int64_t rate_mbps = port.up ? port.rate_mbps.value_or(0) : 0;
+  if (rate_mbps > 0) {
+    const bool slow = rate_mbps < history.best_rate_mbps;
     if (!std::exchange(history.slow, slow) && slow) {
       add_event("slow_port", absl::StrCat("its rate fell from ", history.best_rate_mbps / 1000.0, " to ",
-                                          *rate_mbps / 1000.0, " Gb/s"));
+                                          rate_mbps / 1000.0, " Gb/s"));
     }
-    history.best_rate_mbps = std::max(history.best_rate_mbps, *rate_mbps);
+    history.best_rate_mbps = std::max(history.best_rate_mbps, rate_mbps);
   }
   const CounterKey owner{.port = port.name};
   readings.Add(owner, counter::kPortUp, port.up);
-  readings.Add(owner, counter::kPortRate, rate_mbps);
+  if (rate_mbps > 0) readings.Add(owner, counter::kPortRate, rate_mbps);
   readings.Add(owner, counter::kPortDowns, port.downs);
   readings.Add(owner, counter::kPortErrors, errors);
   readings.Add(owner, counter::kPortSent, port.sent_bytes);
