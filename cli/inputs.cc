@@ -57,7 +57,7 @@ absl::StatusOr<std::filesystem::path> MakeCapture(const std::filesystem::path& i
     source.path = scratch / "unpacked";
     if (const absl::Status status = UnpackArchive(input, source.path); !status.ok())
       return absl::Status(status.code(), absl::StrCat(input.string(), " ", status.message()));
-    if (const std::filesystem::path inner = InnermostFolder(source.path); IsOwnFolder(inner)) return inner;
+    if (std::filesystem::path inner = InnermostFolder(source.path); IsOwnFolder(inner)) return inner;
   }
   const absl::Status status = ImportTraces(
                                   {&source, 1}, scratch / "capture", [](size_t, size_t) {}, WriteDigests)

@@ -103,7 +103,7 @@ constexpr uint32_t kFreeThreadedPlace = 16;
 constexpr uint64_t kLargestOffset = 1 << 20;
 
 absl::StatusOr<PythonLayout> ReadDebugOffsets(int minor, uintptr_t runtime, Memory& memory) {
-  const auto unusable = absl::UnimplementedError(absl::StrCat("this Python 3.", minor, " has no usable debug offsets"));
+  auto unusable = absl::UnimplementedError(absl::StrCat("this Python 3.", minor, " has no usable debug offsets"));
   const auto cookie = memory.Read<std::array<char, 8>>(runtime);
   if (!cookie || std::memcmp(cookie->data(), "xdebugpy", cookie->size()) != 0) return unusable;
   if (memory.Read<uint64_t>(runtime + kFreeThreadedPlace) != 0U)

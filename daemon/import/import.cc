@@ -230,15 +230,15 @@ absl::Status CheckRanks(std::vector<StagedRank>& ranks, std::vector<std::string>
   }
   std::ranges::stable_sort(ranks, {}, [](const StagedRank& rank) { return rank.calls.process.rank(); });
   const StagedRank* sized = nullptr;
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    const pb::Process& process = ranks[i].calls.process;
+  for (const StagedRank& rank : ranks) {
+    const pb::Process& process = rank.calls.process;
     if (!process.has_world_size()) continue;
     if (sized != nullptr && sized->calls.process.world_size() != process.world_size()) {
       return absl::FailedPreconditionError(
           absl::StrCat(sized->file.string(), " is of a job of ", sized->calls.process.world_size(), " ranks and ",
-                       ranks[i].file.string(), " of one of ", process.world_size(), "; import one job at a time"));
+                       rank.file.string(), " of one of ", process.world_size(), "; import one job at a time"));
     }
-    sized = &ranks[i];
+    sized = &rank;
   }
   return absl::OkStatus();
 }

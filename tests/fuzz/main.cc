@@ -82,6 +82,7 @@ int Main(int argc, char** argv) {
   // After a finding it stays, with the files that the input stands for.
   std::atexit([] {
     fs::remove_all(scratch);
+    if (runs == decltype(runs){}) return;
     std::fprintf(stderr, "Runs by depth: %" PRIu64 " %" PRIu64 " %" PRIu64 "\n", runs[kDecode], runs[kStore],
                  runs[kReport]);
   });

@@ -324,9 +324,12 @@ absl::StatusOr<std::map<std::optional<int64_t>, KinetoEvents>> KinetoReader::Gat
           "holds the traces of several processes, and does not name the rank of each; import the ranks' own files, or "
           "put `rank N` into every process_name");
     }
-    if (!merged) ranks[std::nullopt].Absorb(std::move(events));
-    if (merged && events.named_rank && named.contains(*events.named_rank))
-      ranks[events.named_rank].Absorb(std::move(events));
+    const std::optional<int64_t> rank = events.named_rank;
+    if (!merged) {
+      ranks[std::nullopt].Absorb(std::move(events));
+    } else if (rank && named.contains(*rank)) {
+      ranks[rank].Absorb(std::move(events));
+    }
   }
   // In a merged file, the top-level members are those of one of the ranks.
   if (!merged) ranks[std::nullopt].rank.host = common_.rank.host;
