@@ -32,4 +32,4 @@ unshare --root="$root" --wd=/src --mount --pid --fork --mount-proc \
 
 ln -sfn "$build/tests" "$root/src/build/tests"
 NDTRACE_BUILD="$root/src/build" /usr/bin/python3 -m pytest \
-  -n 2 --tb=short tests/e2e/install/test_binaries.py tests/e2e/test_{import,metrics,run,stored_captures}.py
+  -n 2 --tb=short tests/e2e/install/test_binaries.py tests/e2e/importing tests/e2e/test_{metrics,run,stored_captures}.py
