@@ -9,9 +9,9 @@
 namespace ndtrace {
 
 void PrintReport(const Timeline& timeline, const Report& report, const ReportOptions& options) {
-  const std::string text = options.json ? RenderJson(timeline, report, options.name_capture ? options.capture : "")
-                                        : RenderText(timeline, report);
-  std::fwrite(text.data(), 1, text.size(), options.out);
+  const auto write = [&](std::string_view text) { std::fwrite(text.data(), 1, text.size(), options.out); };
+  if (options.json) return WriteJson(timeline, report, options.name_capture ? options.capture : "", write);
+  write(RenderText(timeline, report));
 }
 
 absl::StatusOr<int> RunReport(const ReportOptions& options) {

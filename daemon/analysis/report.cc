@@ -10,6 +10,7 @@
 #include "base/statistics.h"
 #include "base/status.h"
 #include "daemon/analysis/causes/causes.h"
+#include "daemon/analysis/what_if/replicas.h"
 #include "daemon/analysis/what_if/task_builder.h"
 
 namespace ndtrace {
@@ -286,6 +287,22 @@ void SortFindings(std::vector<Finding>& findings) {
   if (blames != findings.end()) std::rotate(varying, blames, blames + 1);
 }
 
+absl::Status BuildTasksOfSomeReplicas(const Timeline& timeline, const Report& report, const ReplayWindow& window,
+                                      std::vector<RankTasks>& tasks) {
+  if (window.count == 0) return absl::OkStatus();
+  std::vector<std::span<const int>> suspects;
+  for (const Finding& finding : report.findings) suspects.emplace_back(finding.ranks.indices);
+  const std::vector<int> chosen = ChooseReplayedRanks(timeline, report.ranks, window, suspects);
+  NDT_RETURN_IF_ERROR(ParallelFor(chosen.size(), [&](size_t i) -> absl::Status {
+    TaskBuilder builder(timeline, window.first, window.count);
+    NDT_RETURN_IF_ERROR(timeline.ForEachStretch(chosen[i], [&](const RankTimeline& piece) { builder.Add(piece); }));
+    tasks[chosen[i]] = std::move(builder).Finish(/*with_periods=*/timeline.capabilities.continuous_time);
+    return absl::OkStatus();
+  }));
+  KeepWaitsForOtherReplicas(tasks);
+  return absl::OkStatus();
+}
+
 // Replays the steps, for the what-if and for each finding's saving.
 void AddWhatIf(const Timeline& timeline, const Replay& replay, const ReplayWindow& window, Report& report) {
   std::vector<KnownFault> faults;
@@ -318,16 +335,18 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detecto
   Report report;
   report.ranks.resize(timeline.ranks.size());
   const ReplayWindow window = ChooseWindow(timeline);
+  // Which ranks of a large job to replay is known only once the detectors have run.
+  const bool large = std::ssize(timeline.ranks) > timeline.options.most_ranks_in_full;
   std::vector<RankTasks> tasks(timeline.ranks.size());
   NDT_RETURN_IF_ERROR(ParallelFor(timeline.ranks.size(), [&](size_t index) -> absl::Status {
     RankProfiler profiler(timeline, index);
-    TaskBuilder task_builder(timeline, window.first, window.count);
-    NDT_RETURN_IF_ERROR(timeline.ForEachStretch(index, [&](const RankTimeline& piece) {
+    TaskBuilder task_builder(timeline, window.first, large ? 0 : window.count);
+    NDT_RETURN_IF_ERROR(timeline.ForEachSummarisedStretch(index, [&](const RankTimeline& piece) {
       profiler.Add(piece);
       task_builder.Add(piece);
     }));
     report.ranks[index] = std::move(profiler).Finish();
-    tasks[index] = std::move(task_builder).Finish();
+    if (!large) tasks[index] = std::move(task_builder).Finish();
     return absl::OkStatus();
   }));
   SumUpRanks(timeline, report);
@@ -338,6 +357,7 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detecto
   SumUpLinks(timeline, report);
   RunDetectors(timeline, detectors, report);
   ExplainFindings(timeline, report);
+  if (large) NDT_RETURN_IF_ERROR(BuildTasksOfSomeReplicas(timeline, report, window, tasks));
   AddWhatIf(timeline, Replay(std::move(tasks), window.count), window, report);
   SortFindings(report.findings);
   report.ranks_by_suspicion = RanksBySuspicion(timeline, report.findings);

@@ -45,6 +45,8 @@ struct Span {
   uint64_t to_host_bytes = 0;
   uint64_t to_device_bytes = 0;
   uint64_t blocks = 0;   // Thread blocks of its kernels: a measure of the work asked for.
+  int64_t wait_ns = 0;   // In a summary, for operations that were matched on their host.
+  uint32_t merged = 0;   // In a summary, how many more of the digest's spans this one stands for.
   uint32_t kernels = 0;  // 0 if it has only copies.
   uint32_t thread = 0;
   uint32_t stream = 0;  // Of its first kernel.
@@ -53,6 +55,7 @@ struct Span {
   uint8_t flags = 0;
 
   int64_t end_ns() const { return start_ns + duration_ns; }
+  uint64_t count() const { return uint64_t{1} + merged; }
   bool communicates() const { return kind == kCommunication; }
   bool has(Flag flag) const { return (flags & flag) != 0; }
 
@@ -79,6 +82,8 @@ struct Span {
     NDT_COLUMN(copy_ns);
     NDT_COLUMN(to_host_bytes);
     NDT_COLUMN(to_device_bytes);
+    NDT_COLUMN(merged);
+    NDT_COLUMN(wait_ns);
   }
 };
 
@@ -97,6 +102,7 @@ struct SpanOperation {
     kNotBarrier = 2,
     kInferredKernel = 4,  // Tied to its kernel by order or time, not by an id.
     kLocalSequence = 8,   // As OPERATION_LOCAL_SEQUENCE.
+    kMatchedOnHost = 16,  // In a summary. It has no number, and its span has its wait.
   };
 
   uint64_t sequence = 0;

@@ -38,7 +38,8 @@ bool SpanIsSound(const Span& span) {
   const auto most = [](auto... ns) { return std::max({static_cast<uint64_t>(ns)...}); };
   return most(span.start_ns, span.launch_ns) <= kMaxTime && span.kind <= Span::kCommunication &&
          most(span.duration_ns, span.busy_ns, span.hidden_ns, span.exposed_ns, span.exposed_tail_ns, span.idle_host_ns,
-              span.idle_stream_ns, span.launch_delay_ns, span.copy_ns) <= kMaxDuration;
+              span.idle_stream_ns, span.launch_delay_ns, span.copy_ns, span.wait_ns) <= kMaxDuration &&
+         span.merged < kMostMergedSpans;
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <limits>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -19,9 +20,13 @@ inline constexpr uint32_t kDigestMethod = 4;
 // Few enough for a block's rows to stay in a core's own cache.
 inline constexpr size_t kSpansPerBlock = 2'048;
 
+inline constexpr uint32_t kMostMergedSpans = 256;
+
 // No span comes before its operations, the ranges that began before its launch, or their names.
 absl::Status EncodeDigestBlocks(const Digest& digest, size_t spans_per_block,
                                 const std::function<absl::Status(const pb::DigestRows&)>& write);
+
+struct LazySummary;
 
 // A digest whose rows are read only when asked for.
 struct LazyDigest {
@@ -32,12 +37,22 @@ struct LazyDigest {
   std::function<absl::StatusOr<std::string>(size_t)> read_block;
   // Each gives one message of stacks. Thread-safe.
   std::vector<std::function<absl::StatusOr<pb::StackSamples>()>> stack_blocks;
+  std::shared_ptr<const LazySummary> summary;  // Null if it has none.
 
+  // The summary's rows if there is one, else its own. Both have all operations with ranks of other hosts.
+  const LazyDigest& shortest() const;
   // Fills all but the head and the stacks.
   absl::StatusOr<Digest> ReadRows() const;
   // Times are the process's own. A damaged block is left out.
   Stacks ReadStacks() const;
 };
+
+struct LazySummary {
+  pb::SummaryHead head;
+  LazyDigest rows;
+};
+
+inline const LazyDigest& LazyDigest::shortest() const { return summary != nullptr ? summary->rows : *this; }
 
 // Moves over a digest from its first span to its last. It holds a stretch of them, numbered from 0, with their
 // operations and at least the ranges that they were launched under.

@@ -67,7 +67,42 @@ class StoredBlocks {
   std::vector<LazyDigest> again_;
 };
 
+// `head` is the number of its first block. Null if that is damaged.
+std::shared_ptr<const LazySummary> OpenSummary(const std::shared_ptr<const BlockReader>& file, size_t head) {
+  const auto summary = std::make_shared<LazySummary>();
+  const std::vector<Block>& blocks = file->blocks();
+  if (!file->Read(blocks[head], summary->head).ok()) return nullptr;
+  LazyDigest& rows = summary->rows;
+  rows.head.set_method(kDigestMethod);
+  rows.head.set_spans(summary->head.rows());
+  rows.source = file->path().string();
+  while (head + 1 + rows.blocks < blocks.size() && blocks[head + 1 + rows.blocks].type == pb::BLOCK_SUMMARY_ROWS)
+    ++rows.blocks;
+  rows.read_block = [file, head](size_t index) { return file->ReadSerialized(file->blocks()[head + 1 + index]); };
+  return summary;
+}
+
 }  // namespace
+
+absl::Status ReplaceSummaries(const std::filesystem::path& path, const std::map<uint32_t, DigestSummary>& summaries) {
+  NDT_ASSIGN_OR_RETURN(const BlockReader old, BlockReader::Open(path));
+  return ReplaceBlockFile(path, [&](BlockWriter& writer) -> absl::Status {
+    for (const Block& block : old.blocks()) {
+      if (block.type == pb::BLOCK_SUMMARY_HEAD || block.type == pb::BLOCK_SUMMARY_ROWS) continue;
+      NDT_RETURN_IF_ERROR(writer.Copy(old, block));
+      if (block.type != pb::BLOCK_DIGEST_HEAD) continue;
+      pb::DigestHead head;
+      NDT_RETURN_IF_ERROR(old.Read(block, head));
+      const auto found = summaries.find(head.device());
+      if (found == summaries.end()) continue;
+      NDT_RETURN_IF_ERROR(writer.Append(pb::BLOCK_SUMMARY_HEAD, found->second.head));
+      NDT_RETURN_IF_ERROR(EncodeDigestBlocks(found->second.rows, kSpansPerBlock, [&](const pb::DigestRows& rows) {
+        return writer.Append(pb::BLOCK_SUMMARY_ROWS, rows);
+      }));
+    }
+    return absl::OkStatus();
+  });
+}
 
 absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const Digest> digests,
                              size_t spans_per_block) {
@@ -116,6 +151,8 @@ absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files
     } else if (block.type == pb::BLOCK_DIGEST_ROWS && blocks != nullptr) {
       blocks->Add(block);
       ++digests.back().blocks;
+    } else if (block.type == pb::BLOCK_SUMMARY_HEAD && blocks != nullptr) {
+      digests.back().summary = OpenSummary(file, &block - file->blocks().data());
     } else if (block.type == pb::BLOCK_DIGEST_STACKS && blocks != nullptr) {
       digests.back().stack_blocks.emplace_back([file, block]() -> absl::StatusOr<pb::StackSamples> {
         pb::StackSamples stacks;

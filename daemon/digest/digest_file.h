@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,13 @@ absl::Status WriteDigests(const std::filesystem::path& part);
 
 absl::Status WriteDigestFile(const std::filesystem::path& path, std::span<const Digest> digests,
                              size_t spans_per_block = kSpansPerBlock);
+
+struct DigestSummary {
+  pb::SummaryHead head;
+  Digest rows;
+};
+// Puts them into a digest file, by the ordinal of their GPU, in place of any that it has.
+absl::Status ReplaceSummaries(const std::filesystem::path& path, const std::map<uint32_t, DigestSummary>& summaries);
 
 // From the process's digest file or, if that is missing, stale or damaged, from its segments. Nothing is written.
 absl::StatusOr<std::vector<LazyDigest>> OpenDigests(const ProcessFiles& files);

@@ -113,7 +113,8 @@ absl::StatusOr<std::vector<std::vector<StagedRank>>> SplitIntoCycles(std::vector
   std::vector<int64_t> starts_ns;
   for (const StagedRank* each : fullest) starts_ns.push_back(each->written.times.earliest);
   std::vector<std::vector<StagedRank>> cycles(starts_ns.size());
-  for (const auto& [rank, own] : by_rank) {
+  for (const auto& entry : by_rank) {
+    const auto& own = entry.second;
     // Hosts' clocks may differ, so time decides only for a rank that lacks some cycle.
     size_t cycle = 0;
     for (size_t i = 0; i < own.size(); ++i, ++cycle) {

@@ -26,6 +26,7 @@
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
 #include "daemon/timeline/steps/rank_steps.h"
+#include "daemon/timeline/summary_writer.h"
 
 namespace ndtrace {
 namespace {
@@ -134,6 +135,7 @@ absl::StatusOr<std::string> DoTask(std::string_view task, const std::filesystem:
   }
   if (task != kDigestTask) return absl::InvalidArgumentError("there is no such task");
   NDT_RETURN_IF_ERROR(WriteDigests(part));
+  WriteSummaries(part).IgnoreError();  // Without them a report only takes longer.
   return "";
 }
 

@@ -2,7 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "base/parallel.h"
 #include "base/text.h"
 #include "daemon/output/next_action.h"
 #include "daemon/output/render.h"
@@ -139,6 +142,7 @@ Json WhatIfJson(const WhatIf& what_if) {
   return {{"reason", what_if.doubt ? Json(DoubtSentence(what_if)) : Json()},
           {"slowdown", trusted(what_if.slowdown)},
           {"replayed_steps", what_if.steps},
+          {"replayed_ranks", what_if.ranks},
           {"measured_ns", known(Ns(what_if.measured_ns))},
           {"replayed_ns", known(Ns(what_if.replayed_ns))},
           {"ideal_ns", trusted(Ns(what_if.ideal_ns))},
@@ -146,24 +150,6 @@ Json WhatIfJson(const WhatIf& what_if) {
           {"workers", parts(what_if.workers, "rank", std::identity())},
           {"stages", parts(what_if.stages, "stage", std::identity())},
           {"operations", parts(what_if.operations, "phase", PhaseName)}};
-}
-
-Json BandwidthJson(const Timeline& timeline, const Report& report) {
-  Json list = Json::array();
-  for (const Link& link : report.links) {
-    const Group& group = timeline.groups[link.key.group];
-    list.push_back({{"communicator", absl::StrFormat("%016x", group.hash)},
-                    {"axis", AxisName(timeline.group_roles[link.key.group].axis)},
-                    {"ranks", FormatNumberList(RanksOf(timeline, link))},
-                    {"function", kFunctions[link.key.function]},
-                    {"sender", RankOrNull(link.key.sender)},
-                    {"bytes", Ns(link.bytes)},
-                    {"samples", link.samples},
-                    {"algorithm_bytes_per_s", Ns(link.algorithm_bandwidth())},
-                    {"bus_bytes_per_s", Ns(link.bus_bandwidth())},
-                    {"best_bus_bytes_per_s", Ns(link.best_bus_bandwidth())}});
-  }
-  return list;
 }
 
 Json GpusJson(const Timeline& timeline, const Finding& finding) {
@@ -204,6 +190,40 @@ Json DiffFindingsJson(const std::vector<Finding>& findings) {
                     {"ranks", finding.ranks.global},
                     {"saving", finding.saving_known ? Json(finding.saving) : Json()}});
   return list;
+}
+
+// As an item `depth` levels down in a document that is indented by two.
+std::string Indented(const Json& value, size_t depth) {
+  return absl::StrReplaceAll(value.dump(2), {{"\n", "\n" + std::string(2 * depth, ' ')}});
+}
+
+// Writes a list in the top level of a document, without holding all of it.
+void WriteList(size_t size, absl::FunctionRef<Json(size_t)> item, TextSink write) {
+  constexpr size_t kItemsAtOnce = 1024;
+  for (size_t first = 0; first < size; first += kItemsAtOnce) {
+    std::vector<std::string> texts(std::min(kItemsAtOnce, size - first));
+    ParallelFor(texts.size(), [&](size_t i) {
+      texts[i] = (first + i == 0 ? "[\n    " : ",\n    ") + Indented(item(first + i), 2);
+      return absl::OkStatus();
+    }).IgnoreError();
+    for (const std::string& text : texts) write(text);
+  }
+  write(size == 0 ? "[]" : "\n  ]");
+}
+
+}  // namespace
+
+Json LinkJson(const Timeline& timeline, const Link& link) {
+  return {{"communicator", absl::StrFormat("%016x", timeline.groups[link.key.group].hash)},
+          {"axis", AxisName(timeline.group_roles[link.key.group].axis)},
+          {"ranks", FormatNumberList(RanksOf(timeline, link))},
+          {"function", kFunctions[link.key.function]},
+          {"sender", RankOrNull(link.key.sender)},
+          {"bytes", Ns(link.bytes)},
+          {"samples", link.samples},
+          {"algorithm_bytes_per_s", Ns(link.algorithm_bandwidth())},
+          {"bus_bytes_per_s", Ns(link.bus_bandwidth())},
+          {"best_bus_bytes_per_s", Ns(link.best_bus_bandwidth())}};
 }
 
 Json RankJson(const Timeline& timeline, const Report& report, size_t index) {
@@ -263,8 +283,6 @@ Json RankJson(const Timeline& timeline, const Report& report, size_t index) {
           {"losses", losses}};
 }
 
-}  // namespace
-
 Json RangeJson(const std::string& name, const RangeTotal& total) {
   return {{"name", Printable(name)},
           {"count", total.count},
@@ -312,7 +330,7 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
         {{"name", Printable(Demangle(kernel.name))}, {"count", kernel.count}, {"total_ns", kernel.total_ns}});
   }
   for (const auto& [name, total] : report.ranges) document["ranges"].push_back(RangeJson(name, total));
-  document["bandwidth"] = BandwidthJson(timeline, report);
+  document["bandwidth"] = Json::array();
   std::vector<std::string> inferred;
   std::ranges::transform(timeline.inferred_kernels, std::back_inserter(inferred), Demangle);
   document["quality"] = {{"lost_records", report.lost_records},
@@ -324,15 +342,32 @@ Json ReportJson(const Timeline& timeline, const Report& report, const std::strin
                          {"inferred_communication_kernels", Texts(inferred)},
                          {"warnings", Texts(WarningSentences(timeline, report))},
                          {"not_checked", Texts(NotCheckedSentences(report))}};
-  Json& ranks = document["ranks"] = Json::array();
-  for (size_t index = 0; index < timeline.ranks.size(); ++index) {
-    ranks.push_back(RankJson(timeline, report, index));
-  }
+  document["ranks"] = Json::array();
   return document;
 }
 
+void WriteJson(const Timeline& timeline, const Report& report, const std::string& capture, TextSink write) {
+  const Json document = ReportJson(timeline, report, capture);
+  const char* before = "{";
+  for (const auto& [key, value] : document.items()) {
+    write(absl::StrCat(std::exchange(before, ","), "\n  \"", key, "\": "));
+    if (key == "bandwidth") {
+      WriteList(
+          report.links.size(), [&](size_t i) { return LinkJson(timeline, report.links[i]); }, write);
+    } else if (key == "ranks") {
+      WriteList(
+          timeline.ranks.size(), [&](size_t i) { return RankJson(timeline, report, i); }, write);
+    } else {
+      write(Indented(value, 1));
+    }
+  }
+  write("\n}\n");
+}
+
 std::string RenderJson(const Timeline& timeline, const Report& report, const std::string& capture) {
-  return ReportJson(timeline, report, capture).dump(2) + "\n";
+  std::string text;
+  WriteJson(timeline, report, capture, [&](std::string_view piece) { text += piece; });
+  return text;
 }
 
 std::string RenderJson(const Diff& diff) {

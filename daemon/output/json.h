@@ -10,7 +10,10 @@ namespace ndtrace {
 
 using Json = nlohmann::ordered_json;
 
+// The lists that grow with the job, `bandwidth` and `ranks`, are left empty.
 Json ReportJson(const Timeline& timeline, const Report& report, const std::string& capture);
+Json LinkJson(const Timeline& timeline, const Link& link);
+Json RankJson(const Timeline& timeline, const Report& report, size_t index);
 Json RangeJson(const std::string& name, const RangeTotal& total);
 
 }  // namespace ndtrace

@@ -86,6 +86,12 @@ absl::Status BlockWriter::Append(pb::BlockType type, const google::protobuf::Mes
   return Write(data);
 }
 
+absl::Status BlockWriter::Copy(const BlockReader& from, const Block& block) {
+  std::string data(sizeof(BlockHeader) + block.stored_bytes, '\0');
+  if (ReadAt(OpenToRead(from.path()), data.data(), data.size(), block.offset - sizeof(BlockHeader))) return Write(data);
+  return absl::DataLossError(absl::StrCat("cannot read ", from.path().string()));
+}
+
 absl::Status BlockWriter::Write(const std::string& data) {
   for (size_t done = 0; done < data.size();) {
     const ssize_t written = pwrite(fd_.get(), data.data() + done, data.size() - done, bytes_ + done);

@@ -17,6 +17,9 @@ namespace ndtrace {
 
 inline constexpr uint32_t kFormatVersion = 1;
 
+struct Block;
+class BlockReader;
+
 class BlockWriter {
  public:
   // Fails if the file exists.
@@ -24,6 +27,8 @@ class BlockWriter {
 
   // Writes the block at once, so that it survives the writer's death. After a failure the file is as it was.
   absl::Status Append(pb::BlockType type, const google::protobuf::MessageLite& message, TimeRange times = {});
+  // Appends another file's block as it is stored, damaged or not.
+  absl::Status Copy(const BlockReader& from, const Block& block);
 
   uint64_t bytes() const { return bytes_; }
 

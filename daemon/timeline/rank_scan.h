@@ -13,9 +13,10 @@ struct RankScan {
   StepBounds bounds;
   SharedStepCounts shared_steps;
   RankTraffic traffic;
+  uint64_t matched_on_host = 0;  // Each such operation counts on its communicator's first rank.
 };
 
-// Also adds the rank's operations to `table`. Memory is bounded, if steps can be told by ranges or by the optimizer.
+// Also adds the rank's operations to `table`. Memory does not grow with the recording's length.
 absl::StatusOr<RankScan> ScanRank(const RecordedJob& job, const Rank& rank, const RankClock& clock, MatchTable& table);
 
 }  // namespace ndtrace

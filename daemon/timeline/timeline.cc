@@ -11,25 +11,9 @@
 #include "daemon/timeline/matching/unnamed_communication.h"
 #include "daemon/timeline/phases/labels.h"
 #include "daemon/timeline/rank_scan.h"
+#include "daemon/timeline/summary.h"
 
 namespace ndtrace {
-namespace {
-
-// `rows` begin with the rank's span `first_span`, and hold its own steps from `first_step` up to `end_step`.
-RankTimeline MatchAndLabel(const Timeline& timeline, const Rank& rank, Digest rows, size_t first_span, int first_step,
-                           int end_step) {
-  std::vector<RankStep> steps;
-  for (int own = first_step; own < end_step; ++own) {
-    const StepBounds::Step& step = timeline.step_bounds[rank.index].steps[own];
-    steps.push_back({timeline.JobStepOf(rank.index, own), step.start_ns, step.end_ns,
-                     static_cast<uint32_t>(step.first_span - first_span),
-                     static_cast<uint32_t>(step.end_span - first_span)});
-  }
-  std::vector<Match> matches = timeline.match_table->Find(timeline, rank, rows);
-  return LabelRank(timeline, timeline, rank, std::move(rows), std::move(matches), steps);
-}
-
-}  // namespace
 
 absl::StatusOr<Timeline> Timeline::Open(const std::filesystem::path& folder, const TimelineOptions& options) {
   NDT_ASSIGN_OR_RETURN(Capture capture, OpenCapture(folder));
@@ -43,11 +27,11 @@ absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions&
     return std::move(result.value);
   };
   NDT_ASSIGN_OR_RETURN(WithWarnings<RecordedJob> opened, OpenJob(std::move(capture), options));
-  RecordedJob job = value_of(std::move(opened));
+  RecordedJob job = WithUsableSummaries(value_of(std::move(opened)));
   std::vector<RankClock> clocks = value_of(AlignClocks(job));
   const std::vector<std::string> inferred = InferCommunicationKernels(job, clocks);
   NDT_ASSIGN_OR_RETURN(WithWarnings<RecordedJob> classified, ClassifyKernelsAlike(std::move(job), inferred));
-  job = value_of(std::move(classified));
+  job = WithUsableSummaries(value_of(std::move(classified)));
 
   auto table = std::make_unique<MatchTable>();
   std::vector<absl::StatusOr<RankScan>> scans(job.ranks.size());
@@ -58,19 +42,23 @@ absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions&
   std::vector<StepBounds> bounds;
   std::vector<SharedStepCounts> shared_steps;
   std::vector<RankTraffic> traffic;
+  uint64_t matched_on_hosts = 0;
   for (Rank& rank : job.ranks) {
     if (const absl::Status damage = scans[rank.index].status(); !damage.ok()) {
       rank.digest.blocks = 0;
       rank.digest.head.clear_spans();
+      rank.digest.summary.reset();
       warnings.push_back(absl::StrCat("Rank ", rank.rank, " has only its totals: ", damage.message(), "."));
     }
     RankScan scan = std::move(scans[rank.index]).value_or(RankScan());
     bounds.push_back(std::move(scan.bounds));
     shared_steps.push_back(std::move(scan.shared_steps));
     traffic.push_back(std::move(scan.traffic));
+    matched_on_hosts += scan.matched_on_host;
   }
 
   Matching matching = value_of(MatchTable::Finish(std::move(table), job, clocks));
+  matching.matched_operations += matched_on_hosts;
   JobSteps steps = value_of(AlignSteps(job, std::move(bounds), shared_steps));
   if (!options.steps.empty()) {
     NDT_ASSIGN_OR_RETURN(steps, ChooseSteps(std::move(steps), options.steps));
@@ -81,35 +69,73 @@ absl::StatusOr<Timeline> Timeline::Build(Capture capture, const TimelineOptions&
                   std::move(layout), std::move(clocks),   std::move(warnings)};
 }
 
+std::vector<RankStep> Timeline::StepsOfRank(size_t index) const {
+  std::vector<RankStep> own;
+  for (const StepBounds::Step& step : step_bounds[index].steps)
+    own.push_back({JobStepOf(index, own.size()), step.start_ns, step.end_ns, step.first_span, step.end_span});
+  return own;
+}
+
+StretchReader::StretchReader(const Timeline& timeline, size_t index, size_t least_spans)
+    : timeline_(timeline),
+      rank_(timeline.ranks[index]),
+      least_spans_(least_spans),
+      steps_(timeline.StepsOfRank(index)),
+      window_(rank_.digest, timeline.clocks[index].to_job) {}
+
+absl::StatusOr<RankTimeline> StretchReader::Next() {
+  begun_ = true;
+  const size_t first = window_.passed();
+  const bool past_steps = next_step_ == steps_.size();
+  // Each stretch goes through all range names, of which a job that numbers its steps has many.
+  const size_t fewest = std::max({least_spans_, 8 * window_.rows().range_names.size(), size_t{1}});
+  NDT_RETURN_IF_ERROR(window_.Fill(
+      std::max(fewest, past_steps ? timeline_.options.most_stretch_spans : steps_[next_step_].end_span - first)));
+  const size_t held = window_.rows().spans.size();
+  std::vector<RankStep> steps;
+  for (; next_step_ < steps_.size() && steps_[next_step_].end_span - first <= held; ++next_step_) {
+    steps.push_back(steps_[next_step_]);
+    steps.back().first_span -= first, steps.back().end_span -= first;
+  }
+  Digest rows = window_.Take(window_.at_end() || steps.empty() ? held : steps.back().end_span);
+  std::vector<Match> matches = timeline_.match_table->Find(timeline_, rank_, rows);
+  if (rank_.digest.summary != nullptr)
+    timeline_.host_matches->Complete(timeline_, timeline_.clocks, rank_, rows, matches);
+  RankTimeline stretch = LabelRank(timeline_, timeline_, rank_, std::move(rows), std::move(matches), steps);
+  stretch.first_span = first;
+  return stretch;
+}
+
 absl::StatusOr<RankTimeline> Timeline::Load(size_t index) const {
-  DigestWindow window(ranks[index].digest, clocks[index].to_job);
-  NDT_RETURN_IF_ERROR(window.Fill(DigestWindow::kAll));
-  return MatchAndLabel(*this, ranks[index], window.Take(window.rows().spans.size()), 0, 0,
-                       step_bounds[index].steps.size());
+  return StretchReader(*this, index, DigestWindow::kAll).Next();
 }
 
 absl::Status Timeline::ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const {
-  const std::vector<StepBounds::Step>& own = step_bounds[index].steps;
-  DigestWindow window(ranks[index].digest, clocks[index].to_job);
-  size_t step = 0;
-  do {
-    const size_t first = window.passed(), first_step = step;
-    // Each stretch goes through all range names, of which a job that numbers its steps has many.
-    const size_t fewest = 8 * window.rows().range_names.size();
-    NDT_RETURN_IF_ERROR(
-        window.Fill(step == own.size() ? DigestWindow::kAll : std::max(fewest, own[step].end_span - first)));
-    const size_t held = window.rows().spans.size();
-    while (step < own.size() && own[step].end_span - first <= held) ++step;
-    Digest rows = window.Take(window.at_end() ? held : own[step - 1].end_span - first);
-    visit(MatchAndLabel(*this, ranks[index], std::move(rows), first, first_step, step));
-  } while (!window.at_end());
+  for (StretchReader reader(*this, index); !reader.at_end();) {
+    NDT_ASSIGN_OR_RETURN(const RankTimeline stretch, reader.Next());
+    visit(stretch);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Timeline::ForEachSummarisedStretch(size_t index,
+                                                absl::FunctionRef<void(const RankTimeline&)> visit) const {
+  const Rank& rank = ranks[index];
+  if (rank.digest.summary == nullptr) return ForEachStretch(index, visit);
+  NDT_ASSIGN_OR_RETURN(SummaryRows summary, SummaryRows::Read(rank, clocks[index]));
+  std::vector<RankStep> own = StepsOfRank(index);
+  for (RankStep& step : own)
+    step.first_span = summary.RowOf(step.first_span), step.end_span = summary.RowOf(step.end_span);
+  std::vector<Match> matches = match_table->Find(*this, rank, summary.rows);
+  summary.AddHostMatches(*this, matches);
+  visit(LabelRank(*this, *this, rank, std::move(summary.rows), std::move(matches), own));
   return absl::OkStatus();
 }
 
 std::optional<Bandwidth> Timeline::BandwidthOf(const RankTimeline& rank, size_t span) const {
   const std::span<const SpanOperation> operations = rank.OperationsOf(span);
   const std::span<const Match> matches = rank.MatchesOf(span);
-  const int64_t transfer_ns = rank.digest.spans[span].duration_ns - rank.labels[span].wait_ns;
+  const double transfer_ns = rank.TransferNs(span);
   if (!rank.labels[span].matched || transfer_ns <= 0) return std::nullopt;
   Bandwidth bytes;
   double sent = 0, received = 0;
@@ -129,7 +155,7 @@ std::optional<Bandwidth> Timeline::BandwidthOf(const RankTimeline& rank, size_t 
     bytes.bus += own * (rooted ? 1 : (function == pb::FUNCTION_ALL_REDUCE ? 2 : 1) * (size - 1) / size);
   }
   // Links carry both directions at once.
-  const double one_way = std::max(sent, received), seconds = static_cast<double>(transfer_ns) / 1e9;
+  const double one_way = std::max(sent, received), seconds = transfer_ns / 1e9;
   return Bandwidth{(bytes.algorithm + one_way) / seconds, (bytes.bus + one_way) / seconds};
 }
 

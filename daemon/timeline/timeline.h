@@ -12,6 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "daemon/timeline/host_matches.h"
 #include "daemon/timeline/job/job.h"
 #include "daemon/timeline/mesh/layout.h"
 #include "daemon/timeline/phases/rank_timeline.h"
@@ -32,8 +33,12 @@ struct Timeline : RecordedJob, Matching, JobSteps, Layout {
 
   // Thread-safe.
   absl::StatusOr<RankTimeline> Load(size_t index) const;
-  // The same in bounded memory, as stretches of whole steps. A range may be in several, with the work that each has.
+  // The same in bounded memory; see StretchReader.
   absl::Status ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const;
+  // The same sums, passes and steps from fewer spans, where the rank has a summary.
+  absl::Status ForEachSummarisedStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const;
+  // All the rank's steps. Those that the job does not count have the number -1.
+  std::vector<RankStep> StepsOfRank(size_t index) const;
 
   // Nothing for a kernel that is not matched on all its ranks.
   std::optional<Bandwidth> BandwidthOf(const RankTimeline& rank, size_t span) const;
@@ -42,6 +47,27 @@ struct Timeline : RecordedJob, Matching, JobSteps, Layout {
 
   std::vector<RankClock> clocks;  // By rank.
   std::vector<std::string> warnings;
+  std::unique_ptr<HostMatches> host_matches = std::make_unique<HostMatches>();
+};
+
+// Reads a rank as stretches of whole steps. A range may be in several, with the work that each has.
+class StretchReader {
+ public:
+  // No stretch but the last has fewer than `least_spans`.
+  StretchReader(const Timeline& timeline, size_t index, size_t least_spans = 0);
+
+  // There is at least one.
+  absl::StatusOr<RankTimeline> Next();
+  bool at_end() const { return begun_ && window_.at_end(); }
+
+ private:
+  const Timeline& timeline_;
+  const Rank& rank_;
+  const size_t least_spans_;
+  const std::vector<RankStep> steps_;
+  DigestWindow window_;
+  size_t next_step_ = 0;
+  bool begun_ = false;
 };
 
 }  // namespace ndtrace

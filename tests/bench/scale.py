@@ -1,6 +1,6 @@
-"""Times `report` on the host digests of simulated jobs of 400 and 4,096 ranks, each with one slow GPU.
+"""Times `report` on the digests of large simulated jobs, each with one slow GPU.
 
-Usage: PYTHONPATH=tests /usr/bin/python3 tests/bench/scale.py [--runs N] [--folder DIR]
+Usage: PYTHONPATH=tests /usr/bin/python3 tests/bench/scale.py [--runs N] [--folder DIR] [--beside CLI] [RANKS...]
 """
 
 import argparse
@@ -12,7 +12,12 @@ from pathlib import Path
 from harness.cost import COLUMNS, cost_of, median_cost
 from harness.product import BUILD, CLI
 
-MESHES = {400: ["--pp=5", "--dp=10"], 4096: ["--pp=8", "--dp=64"]}
+# The largest job's digests take 23 GB. Of its replicas 16 are simulated, and the others are copies of those.
+MESHES = {
+    400: ["--pp=5", "--dp=10"],
+    4096: ["--pp=8", "--dp=64"],
+    100032: ["--pp=8", "--dp=1563", "--simulated_dp=16"],
+}
 JOB = "--tp=8 --sharding=zero1 --microbatches=16 --layers=7 --kernels_per_layer=14 --steps=10".split()
 SLOW_RANK = 123
 
@@ -25,32 +30,32 @@ def make_capture(folder, ranks):
     return capture
 
 
-def summarise(ranks, output, costs):
-    cost, walls = median_cost(costs), [each.wall_s for each in costs]
+def print_costs(name, output, costs):
+    walls = [each.wall_s for each in costs]
     report = json.loads(output.read_text())
-    assert report["findings"][0]["ranks"] == [SLOW_RANK], report["verdict"]
-    rank_steps = len(report["ranks"]) * report["steps"]["count"]
-    kernels = sum(rank["kernels"] for rank in report["ranks"]) / rank_steps
-    operations = sum(rank["records"]["operation"]["stored"] for rank in report["ranks"]) / rank_steps
-    print(f"{ranks:,} | {report['steps']['count']} | {kernels:,.0f} | {operations:,.0f} | {cost}", end=" | ")
-    print(f"{min(walls):.2f} to {max(walls):.2f}")
-    return cost
+    finding = report["findings"][0]
+    assert finding["ranks"] == [SLOW_RANK], report["verdict"]
+    print(f"{len(report['ranks']):,} | {name} | {median_cost(costs)} | {min(walls):.2f} to {max(walls):.2f}", end=" | ")
+    print(finding["saving"], flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ranks", nargs="*", type=int, default=[400, 4096], help=f"of {list(MESHES)}")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="keeps the captures, which take several minutes to make")
+    parser.add_argument("--beside", type=Path, help="another build's ndtrace-cli, which takes turns with this one")
     args = parser.parse_args()
-    print(f"ranks | steps | kernels a rank and step | operations | {COLUMNS} | range of wall, s")
+    programs = [CLI, *filter(None, [args.beside])]
+    print(f"ranks | program | {COLUMNS} | range of wall, s | saving")
     with tempfile.TemporaryDirectory() as scratch:
-        captures = {ranks: make_capture(args.folder or Path(scratch), ranks) for ranks in MESHES}
-        costs = {ranks: [] for ranks in MESHES}
-        # The sizes take turns, so that a change in the machine's speed meets both.
-        for ranks in list(MESHES) * args.runs:
-            costs[ranks].append(cost_of([CLI, "report", captures[ranks], "--json"], Path(scratch, str(ranks))))
-        small, large = (summarise(ranks, Path(scratch, str(ranks)), costs[ranks]) for ranks in MESHES)
-    print(f"ratio | | | | {' | '.join(f'{big / little:.1f}' for big, little in zip(large, small))}")
+        for ranks in args.ranks:
+            capture = make_capture(args.folder or Path(scratch), ranks)
+            outputs = [Path(scratch, f"report-{number}.json") for number in range(len(programs))]
+            turns = list(zip(programs, outputs))
+            rounds = [[cost_of([cli, "report", capture, "--json"], out) for cli, out in turns] for _ in range(args.runs)]
+            for (cli, output), costs in zip(turns, zip(*rounds)):
+                print_costs(cli, output, costs)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,13 @@
 
 #include "base/clock.h"
 #include "daemon/digest/digest_file.h"
+#include "daemon/timeline/summary_writer.h"
 #include "tests/fuzz/captures.h"
 
 namespace ndtrace::fuzz {
 namespace {
+
+constexpr int kMostRanksInFull = 3;
 
 // Lower numbers are block types. A manifest begins a part, and any other block is added to the open file.
 enum CaptureField : uint32_t {
@@ -18,6 +21,7 @@ enum CaptureField : uint32_t {
   kFlipAt,
   kEarliest,  // The time that later blocks state, in place of their own.
   kExtra,
+  kSummaryRows,  // The number of this type of block is taken.
 };
 
 template <typename Message>
@@ -41,6 +45,7 @@ class CaptureWriter {
     if (field.number == kEarliest) stated_ = {static_cast<int64_t>(field.value), static_cast<int64_t>(field.value)};
     if (!writer_) return;
     if (field.number < kSegmentOf) Append(static_cast<pb::BlockType>(field.number), field.bytes);
+    if (field.number == kSummaryRows) Append(pb::BLOCK_SUMMARY_ROWS, field.bytes);
     if (field.number == kCutAt || field.number == kFlipAt) Damage(field.number, field.value % writer_->bytes());
   }
 
@@ -115,7 +120,7 @@ void RunCapture(std::string_view input, Depth depth, const fs::path& folder) {
     if (field.number == kExtra) extra = static_cast<Extra>(field.value % static_cast<int>(Extra::kCount));
   }
   if (depth == kDecode) return DecodeProcesses(folder);
-  const absl::StatusOr<Timeline> timeline = Timeline::Open(folder, {});
+  const absl::StatusOr<Timeline> timeline = Timeline::Open(folder, {.most_ranks_in_full = kMostRanksInFull});
   NoteOutcome(timeline.status());
   if (timeline.ok() && depth == kReport) CheckOutputs(*timeline, extra, folder);
 }
@@ -143,6 +148,8 @@ std::vector<std::string> CaptureSeeds(const fs::path& folder) {
   std::vector<std::string> seeds;
   for (const fs::path& path : SimulateCaptures(folder)) {
     const Capture capture = OpenCapture(path).value();
+    for (const Part& part : capture.parts)
+      RequireOk(WriteSummaries(part.folder, {.most_ranks_in_full = kMostRanksInFull}));
     for (const bool segments : {false, true}) {
       Fields fields = {Field::Number(kExtra, seeds.size())};
       for (int place = 0; place < capture.parts.size(); ++place) {
@@ -152,7 +159,10 @@ std::vector<std::string> CaptureSeeds(const fs::path& folder) {
         for (const ProcessFiles& files : part.processes) {
           for (const fs::path& file : segments ? files.segments : std::vector{files.digest}) {
             fields.push_back(Field::Number(segments ? kSegmentOf : kDigestOf, files.instance));
-            std::ranges::move(BlocksOf(file), std::back_inserter(fields));
+            for (Field& block : BlocksOf(file)) {
+              if (block.number == pb::BLOCK_SUMMARY_ROWS) block.number = kSummaryRows;
+              fields.push_back(std::move(block));
+            }
           }
         }
       }

@@ -48,11 +48,12 @@ std::vector<fs::path> SimulateCaptures(const fs::path& folder) {
        .ranks_per_host = 1,
        .clock_drift_ppm = 9},
       {.layout = {.pp = 2, .tp = 2, .tied_embeddings = true}, .steps = 2},
+      {.layout = {.dp = 2, .tp = 2, .microbatches = 1}, .steps = 3, .ranks_per_host = 2},
       {.layout = {.dp = 2, .ep = 2, .sharding = sim::Sharding::kFsdp}, .steps = 2},
       {.layout = {.dp = 2, .named_optimizer = false}, .steps = 4, .missing_ranks = {0}, .plugin = false}};
   std::vector<fs::path> captures;
   for (sim::Config& config : configs) {
-    config.layout.layers = 1;
+    config.layout.layers = config.ranks_per_host == 2 ? 12 : 1;  // Enough to be worth a summary.
     config.layout.kernels_per_layer = 2;
     const absl::StatusOr<sim::Job> job = sim::Job::Run(config);
     RequireOk(job.status());

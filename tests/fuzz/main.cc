@@ -73,8 +73,9 @@ int Main(int argc, char** argv) {
     if (target->name == FlagValue(argv, "--target=")) chosen = target;
   }
   if (chosen == nullptr) {
-    std::fputs("usage: ndtrace-fuzz --target=ingest|capture|import|profiles [--write-seeds=FOLDER | INPUT...]\n",
-               stderr);
+    std::fputs(
+        "usage: ndtrace-fuzz --target=ingest|capture|import|profiles|dumps|stacks [--write-seeds=FOLDER | INPUT...]\n",
+        stderr);
     return 2;
   }
   (fs::temp_directory_path() / "ndtrace-fuzz-XXXXXX").string().copy(scratch, sizeof scratch - 1);

@@ -261,11 +261,16 @@ int Communicator::RankOf(int global_rank) const {
   return std::ranges::lower_bound(members, global_rank) - members.begin();
 }
 
-absl::StatusOr<Job> Job::Run(const Config& config) {
+absl::StatusOr<Job> Job::Plan(const Config& config) {
   NDT_RETURN_IF_ERROR(Validate(config));
   Job job(config);
   for (int stage = 0; stage < config.layout.pp; ++stage) job.programs_.push_back(BuildProgram(config, stage));
   job.MakeCommunicators();
+  return job;
+}
+
+absl::StatusOr<Job> Job::Run(const Config& config) {
+  NDT_ASSIGN_OR_RETURN(Job job, Plan(config));
   NDT_RETURN_IF_ERROR(Engine(job).Run());
   job.record_from_ns_ = config.record_from == 0 ? kJobStartNs : job.HostTimeAt(config.record_from);
   job.record_to_ns_ = job.HostTimeAt(config.record_to);

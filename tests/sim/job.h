@@ -53,6 +53,8 @@ struct Kernel {
 class Job {
  public:
   static absl::StatusOr<Job> Run(const Config& config);
+  // A job with its programs and communicators, and no times.
+  static absl::StatusOr<Job> Plan(const Config& config);
 
   const Config& config() const { return config_; }
   const Layout& layout() const { return config_.layout; }

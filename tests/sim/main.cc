@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "daemon/store/capture.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/recording.h"
 
 ABSL_FLAG(uint64_t, seed, 1, "Of the noise, the clocks, and a random layout or fault");
@@ -59,6 +60,8 @@ ABSL_FLAG(std::string, job, "", "Another name for the job");
 ABSL_FLAG(std::vector<std::string>, hosts, {}, "Other names for the first hosts");
 ABSL_FLAG(int64_t, clock_offset_ns, 0, "The most that a host's clock is off");
 ABSL_FLAG(double, clock_drift_ppm, 0, "The most that it drifts");
+ABSL_FLAG(int, simulated_dp, 0,
+          "Simulate only this many replicas, and write the others as copies. No truth is printed");
 ABSL_FLAG(bool, segments, false, "Write every record, and not only the digests");
 
 namespace ndtrace::sim {
@@ -157,6 +160,8 @@ absl::Status Simulate(const std::filesystem::path& folder) {
     return absl::AlreadyExistsError(absl::StrCat(folder.string(), " is not empty; name a new folder"));
   }
   NDT_ASSIGN_OR_RETURN(const Config config, ConfigFromFlags());
+  if (const int replicas = absl::GetFlag(FLAGS_simulated_dp); replicas > 0)
+    return WriteWithCopies(config, replicas, folder);
   NDT_ASSIGN_OR_RETURN(const Job job, Job::Run(config));
   NDT_RETURN_IF_ERROR(WriteCapture(job, folder, absl::GetFlag(FLAGS_segments) ? Detail::kSegments : Detail::kDigests));
   NDT_RETURN_IF_ERROR(Rename(folder));

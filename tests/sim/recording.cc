@@ -6,10 +6,12 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "base/parallel.h"
 #include "base/status.h"
 #include "daemon/digest/digest_file.h"
 #include "daemon/store/capture.h"
 #include "daemon/store/spool.h"
+#include "daemon/timeline/summary_writer.h"
 #include "tests/sim/random.h"
 
 namespace ndtrace::sim {
@@ -259,7 +261,8 @@ absl::Status WritePart(const Job& job, int first_rank, const std::filesystem::pa
   }
   if (manifest.processes().empty()) return absl::OkStatus();
   NDT_RETURN_IF_ERROR(WriteManifest(part, manifest));
-  return WriteDigests(part);
+  NDT_RETURN_IF_ERROR(WriteDigests(part));
+  return WriteSummaries(part);
 }
 
 }  // namespace
@@ -358,10 +361,9 @@ std::vector<HostOperation> OperationsOf(const Job& job, int rank) {
 Digest DigestOf(const Job& job, int rank) { return Reduce(Record(job, rank)); }
 
 absl::Status WriteCapture(const Job& job, const std::filesystem::path& folder, Detail detail) {
-  for (int rank = 0; rank < job.world_size(); rank += job.config().ranks_per_host) {
-    NDT_RETURN_IF_ERROR(WritePart(job, rank, folder, detail));
-  }
-  return absl::OkStatus();
+  const int per_host = job.config().ranks_per_host;
+  return ParallelFor(job.HostOf(job.world_size() - 1) + 1,
+                     [&](size_t host) { return WritePart(job, host * per_host, folder, detail); });
 }
 
 }  // namespace ndtrace::sim

@@ -37,7 +37,7 @@ void SampleLink(const Timeline& timeline, size_t index, const RankTimeline& rank
   }
   const std::optional<Bandwidth> bandwidth = timeline.BandwidthOf(rank, span);
   if (!bandwidth || bandwidth->algorithm <= 0) return;
-  const double seconds = static_cast<double>(rank.digest.spans[span].duration_ns - label.wait_ns) / 1e9;
+  const double seconds = rank.TransferNs(span) / 1e9;
   key.log2_bytes = std::bit_width(static_cast<uint64_t>(bandwidth->algorithm * seconds * 1.2));
   LinkSamples& samples = profile.links[key];
   if (samples.ns_per_byte.size() == kMaxLinkSamples) return;
@@ -246,7 +246,7 @@ void RankProfiler::AddSpan(const RankTimeline& rank, size_t index) {
   const int phase = static_cast<int>(label.phase);
   if (span.communicates()) {
     PhaseTotal& total = profile_.phases[phase];
-    total = {total.count + 1, total.total_ns + span.duration_ns, total.wait_ns + label.wait_ns,
+    total = {total.count + span.count(), total.total_ns + span.duration_ns, total.wait_ns + label.wait_ns,
              total.exposed_ns + span.exposed_ns};
   }
   if (label.step >= 0) {

@@ -27,9 +27,11 @@ void TaskBuilder::Add(const RankTimeline& rank) {
   }
 }
 
-RankTasks TaskBuilder::Finish() && {
+RankTasks TaskBuilder::Finish(bool with_periods) && {
   if (std::ssize(result_.kernels) < count_) return {};
   has_true_times() ? InferDependencies(records_, result_) : ChainAsRecorded(records_, result_);
+  for (size_t task = 0; with_periods && task < result_.tasks.size(); ++task)
+    result_.periods_ns.emplace_back(records_[task].start_ns, records_[task].end_ns);
   result_.tasks.shrink_to_fit();
   result_.events.shrink_to_fit();
   result_.operations.shrink_to_fit();

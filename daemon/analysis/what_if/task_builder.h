@@ -19,7 +19,7 @@ class TaskBuilder {
       : source_(timeline.capabilities), first_(first), count_(count) {}
 
   void Add(const RankTimeline& rank);
-  RankTasks Finish() &&;
+  RankTasks Finish(bool with_periods = false) &&;
 
  private:
   struct Interval {

@@ -81,6 +81,8 @@ struct RankTasks {
   std::vector<TaskEvent> events;     // Each comes after those that it depends on.
   std::vector<uint64_t> operations;  // Match::id of each matched operation.
   std::vector<double> kernels;       // By step.
+  // By task, when it started and ended. Only KeepWaitsForOtherReplicas needs these.
+  std::vector<std::pair<int64_t, int64_t>> periods_ns;
   JobTime start{};
   float host_start_ns = 0;  // From `start`. It is negative if the host was ahead of its GPU.
   double unmatched_ns = 0;  // Exposed communication whose wait for peers is unknown.

@@ -29,9 +29,10 @@ std::vector<int> LikeliestWorkers(const Replay& replay, const IdealTimes& ideal)
       const TaskTimes times = ideal(rank, task);
       excess_ns += task.times.host_ns + task.times.work_ns - times.host_ns - times.work_ns;
     }
-    excess[rank] = {-excess_ns, rank};
+    excess[rank] = {replay.ranks()[rank].tasks.empty() ? HUGE_VAL : -excess_ns, rank};
     return absl::OkStatus();
   }).IgnoreError();
+  std::erase_if(excess, [](const auto& rank) { return rank.first == HUGE_VAL; });
   std::ranges::sort(excess);
   excess.resize(std::min(excess.size(), std::max(kFewestWorkers, kWorkerBudget / replay.tasks())));
   std::vector<int> workers;
@@ -104,11 +105,11 @@ WhatIf CheckReplay(const Timeline& timeline, const Replay& replay, const ReplayW
                  .measured_ns = window.MeanStepNs(measured_ns),
                  .replayed_ns = window.MeanStepNs(replayed_ns),
                  .error = Share(window.MeanStepNs(errors_ns), window.MeanStepNs(measured_ns))};
-  double unmatched_ns = 0, ranks = 0;
+  double unmatched_ns = 0;
   for (const RankTasks& rank : replay.ranks())
-    unmatched_ns = std::max(unmatched_ns, rank.unmatched_ns), ranks += !rank.tasks.empty();
+    unmatched_ns = std::max(unmatched_ns, rank.unmatched_ns), what_if.ranks += !rank.tasks.empty();
   // One rank's wait is enough to hold the whole step at its measured length.
-  if (ranks > 1 && unmatched_ns > kThresholds.max_replay_error * window.count * what_if.measured_ns) {
+  if (what_if.ranks > 1 && unmatched_ns > kThresholds.max_replay_error * window.count * what_if.measured_ns) {
     what_if.doubt = WhatIf::Doubt::kUnmatchedCommunication;
   } else if (what_if.error > kThresholds.max_replay_error) {
     what_if.doubt = WhatIf::Doubt::kUnexplainedWaits;

@@ -28,6 +28,7 @@ struct WhatIf {
 
   std::optional<Doubt> doubt;  // With one, `ideal_ns`, `slowdown` and the causes mean nothing.
   int steps = 0;               // How many were replayed; with none, the rest means nothing.
+  int ranks = 0;               // Likewise. In a large job these are only some replicas.
   double measured_ns = 0;
   double replayed_ns = 0;
   // The median over the steps of how far a prediction is from the measurement, as a share of that. The prediction is

@@ -21,17 +21,16 @@ constexpr size_t kPageCalls = 8;  // The most operations that are listed for one
 // The JSON report, without what grows with the job and is not shown.
 Json BoundedReport(const Timeline& timeline, const Report& report) {
   Json document = ReportJson(timeline, report, "");
-  for (Json& rank : document["ranks"]) {
-    Json kept;
+  for (size_t index = 0; index < timeline.ranks.size(); ++index) {
+    Json rank = RankJson(timeline, report, index), kept;
     for (const char* key : {"rank", "host", "pod", "coords", "clock", "step", "complete", "losses"})
       kept[key] = rank[key];
-    rank = std::move(kept);
+    document["ranks"].push_back(std::move(kept));
   }
-  const Json links = std::exchange(document["bandwidth"], Json::array());
   for (const LinkClass& each : report.page_link_classes) {
-    Json slowest = links[each.links.front()];
+    Json slowest = LinkJson(timeline, report.links[each.links.front()]);
     slowest["links"] = each.links.size();
-    slowest["median_bus_bytes_per_s"] = links[each.median]["bus_bytes_per_s"];
+    slowest["median_bus_bytes_per_s"] = LinkJson(timeline, report.links[each.median])["bus_bytes_per_s"];
     document["bandwidth"].push_back(std::move(slowest));
   }
 

@@ -24,7 +24,11 @@ struct TimelineOptions {
   std::optional<uint32_t> attempt;  // By default the last.
   bool correct_clocks = true;
   std::vector<int> steps;                  // Those to analyse, ascending. Empty: all but warm-up.
-  size_t stretch_spans = size_t{1} << 16;  // How many of a rank's spans are searched for steps at a time.
+  size_t stretch_spans = size_t{1} << 16;  // How many of a rank's spans are searched for steps at a time,
+  // and how many at most, where its steps go by period or it has none.
+  size_t most_stretch_spans = size_t{1} << 19;
+  // Of a larger job, the hosts' summaries are read, and only some replicas are replayed.
+  int most_ranks_in_full = 512;
 };
 
 // What became of one kind of record: produced = stored + aged_out + the losses.

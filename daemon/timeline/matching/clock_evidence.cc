@@ -64,7 +64,7 @@ std::vector<Observation> SampleObservations(const RecordedJob& job, const Rank& 
   };
   absl::flat_hash_map<uint64_t, std::vector<Observation>> by_series;
   CollectiveKeyMaker keys(job, rank);
-  for (DigestWindow window(rank.digest, ClockMap(), DigestWindow::kOperations); !window.at_end();) {
+  for (DigestWindow window(rank.digest.shortest(), ClockMap(), DigestWindow::kOperations); !window.at_end();) {
     if (!window.Fill(1).ok()) return {};  // Timeline::Build warns of it.
     const Digest digest = window.Take(window.rows().spans.size());
     for (const SpanOperation& operation : digest.operations) {

@@ -179,7 +179,9 @@ std::vector<Match> MatchTable::Find(const RecordedJob& job, const Rank& rank, co
     match.id = key->id();
     match.last_to_start = collective->last;
     match.lead_ns = collective->last_start_ns - collective->second_start_ns;
-    if (NeedsEveryRank(operation.function) || collective->last_start_ns <= span.end_ns()) {
+    // A receive needs its send, even where the clocks' error has it end before that began.
+    if (NeedsEveryRank(operation.function) || operation.function == pb::FUNCTION_RECV ||
+        collective->last_start_ns <= span.end_ns()) {
       match.needs_last = true;
       match.waited_for = collective->last, match.all_started_ns = JobTime{collective->last_start_ns};
     } else if (const Collective* earlier = FindReceiveThatMadeRoom(*key, operation, span, look_up)) {

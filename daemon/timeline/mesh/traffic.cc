@@ -35,7 +35,7 @@ class StepTraffic {
     saw_backward_ |= backward;
     if (!span.communicates()) return AddCompute(span, declared, backward);
     traffic_.unexplained_transfers |= !backward && IsUnexplainedTransfer(rank_, span, operations);
-    ++traffic_.communication_kernels;
+    traffic_.communication_kernels += span.count();
     traffic_.unattributed_kernels += operations.empty();
     if (operations.empty()) return;
     const auto found = rank_.group_of.find(operations.front().communicator);
@@ -54,9 +54,11 @@ class StepTraffic {
     for (const SpanOperation& operation : operations) {
       if (!operation.large()) continue;
       if (Reduces(operation.function)) {
-        reductions_[group].push_back({busy_ns_, since_backward_ns_, early, 2 * span.hidden_ns > span.duration_ns});
+        std::vector<Reduction>& seen = reductions_[group];
+        seen.insert(seen.end(), span.count(),
+                    {busy_ns_, since_backward_ns_, early, 2 * span.hidden_ns > span.duration_ns});
       } else if (operation.function == pb::FUNCTION_ALL_GATHER) {
-        (early ? counts.forward_gathers : counts.backward_gathers) += weight_;
+        (early ? counts.forward_gathers : counts.backward_gathers) += weight_ * span.count();
       } else if (IsPointToPoint(operation.function)) {
         const bool sends = operation.function == pb::FUNCTION_SEND;
         const std::pair peer(group, job_.groups[group].member(operation.peer_rank()));

@@ -74,6 +74,7 @@ struct ProjectedRange {
 // One rank on job time: in full, or a stretch of it.
 struct RankTimeline {
   Digest digest;                  // Without its head.
+  size_t first_span = 0;          // The number in the whole digest of this one's first.
   std::vector<SpanLabel> labels;  // By span.
   std::vector<Match> matches;     // By operation.
   std::vector<Pass> passes;
@@ -85,6 +86,10 @@ struct RankTimeline {
   }
   std::span<const Match> MatchesOf(size_t span) const {
     return std::span(matches).subspan(labels[span].first_operation, labels[span].operation_count);
+  }
+  // Of a communication span's mean kernel.
+  double TransferNs(size_t span) const {
+    return Share(digest.spans[span].duration_ns - labels[span].wait_ns, digest.spans[span].count());
   }
   bool MatchedOnAllRanks(size_t span) const {
     return std::ranges::all_of(MatchesOf(span), [](const Match& match) { return match.state == Match::kWhole; });

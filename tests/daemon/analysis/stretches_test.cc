@@ -62,5 +62,23 @@ TEST(Stretches, GiveTheReportOfTheWhole) {
   }
 }
 
+TEST(Stretches, StepsThatGoByPeriodAreFoundWithoutHoldingAllSpans) {
+  for (const uint64_t seed : Seeds(1, 12)) {
+    sim::Config config{.layout = sim::RandomLayout(seed, 4), .seed = seed, .steps = 60};
+    config.layout.named_optimizer = false;
+    SCOPED_TRACE(::testing::Message() << "seed " << seed << ", " << config.layout.ToString());
+    ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
+    const Timeline& whole = simulated.timeline;
+    ASSERT_EQ(whole.step_source, "period");
+    RewriteDigests(whole, 16);
+    const TimelineOptions bounded = {.stretch_spans = 16, .most_stretch_spans = whole.ranks[0].head().spans() / 5};
+    ASSERT_OK_AND_ASSIGN(const Timeline cut, Timeline::Open(simulated.folder->path(), bounded));
+    EXPECT_EQ(cut.matched_operations, whole.matched_operations);
+    EXPECT_EQ(cut.mesh.ToString(), whole.mesh.ToString());
+    ASSERT_EQ(cut.steps.size(), whole.steps.size());
+    for (size_t step = 0; step < cut.steps.size(); ++step) ASSERT_EQ(cut.steps[step].end_ns, whole.steps[step].end_ns);
+  }
+}
+
 }  // namespace
 }  // namespace ndtrace
