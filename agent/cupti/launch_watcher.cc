@@ -30,8 +30,8 @@ LaunchKind KindOfCall(std::string_view function) {
   if (function.starts_with("LaunchKernel") || function.starts_with("LaunchCooperativeKernel"))
     return LaunchKind::kKernel;
   if (function.starts_with("GraphLaunch")) return LaunchKind::kGraph;
-  if (function.starts_with("Memcpy") || function.starts_with("Memset")) return LaunchKind::kMemory;
-  return LaunchKind::kNone;
+  if (function.starts_with("Memcpy")) return LaunchKind::kCopy;
+  return function.starts_with("Memset") ? LaunchKind::kMemset : LaunchKind::kNone;
 }
 
 absl::Status LaunchWatcher::Subscribe() {
@@ -48,7 +48,9 @@ absl::Status LaunchWatcher::Subscribe() {
   return status;
 }
 
-absl::Status LaunchWatcher::EnableCallbacks() {
+absl::Status LaunchWatcher::EnableCallbacks(bool with_memsets) {
+  // Their callbacks stay on either way, since a memset may run as a kernel, and the gate must see every launch.
+  with_memsets_ = with_memsets;
   // Each CUDA release adds variants of these functions, so they go by name.
   for (CUpti_CallbackId id = 1; id < kCallbackIds; ++id) {
     const char* name = nullptr;
@@ -98,17 +100,19 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
   const bool launched = *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
   if (kind == LaunchKind::kKernel && (!launched || open.captured || !expecting_))
     pending_.Delivered(call.correlationId);
-  if (epoch == 0 || !launched) return;
+  if (epoch == 0 || !launched || (kind == LaunchKind::kMemset && !with_memsets_.load(std::memory_order_relaxed)))
+    return;
+  const bool runs_kernels = kind == LaunchKind::kKernel || kind == LaunchKind::kGraph;
 
   JobThread& thread = ThisThread();
   const bool captured = seen_whole && open.captured;
   if (kind == LaunchKind::kKernel) thread.last_kernel = {epoch, call.correlationId, captured};
   if (kind == LaunchKind::kKernel && thread.launching_group != 0)
     journal.plan_launches.Push({MonotonicNs(), /*communicator=*/0, thread.launching_group, call.correlationId});
-  if (kind != LaunchKind::kMemory && !captured && stacks::call_sites.of_launches.load(std::memory_order_relaxed))
+  if (runs_kernels && !captured && stacks::call_sites.of_launches.load(std::memory_order_relaxed))
     stacks::RecordCallSite(pb::STACK_LAUNCH, call.correlationId);
   if (kind == LaunchKind::kGraph) saw_graph_launch_.store(true, std::memory_order_relaxed);
-  if (kind != LaunchKind::kMemory && seen_whole && !captured && open.expected && expecting_) {
+  if (runs_kernels && seen_whole && !captured && open.expected && expecting_) {
     last_expected_ns_.store(open.began_ns, std::memory_order_relaxed);
   }
   if (!captured) journal.launches.Push({seen_whole ? open.began_ns : MonotonicNs(), thread.id, call.correlationId});
@@ -126,7 +130,7 @@ void LaunchWatcher::OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& grap
   GraphNode node{.time_ns = MonotonicNs()};
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED) {
     // A launch that makes a node is being captured, and runs nothing now.
-    open.captured = open.kind == LaunchKind::kKernel || open.kind == LaunchKind::kMemory;
+    open.captured = open.kind != LaunchKind::kNone && open.kind != LaunchKind::kGraph;
     if (open.kind != LaunchKind::kKernel) return;
     node.correlation = open.correlation;
   } else if (id != CUPTI_CBID_RESOURCE_GRAPHNODE_CLONED ||

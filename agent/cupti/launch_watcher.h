@@ -11,7 +11,7 @@
 
 namespace ndtrace::cupti {
 
-enum class LaunchKind : uint8_t { kNone, kKernel, kGraph, kMemory };
+enum class LaunchKind : uint8_t { kNone, kKernel, kGraph, kCopy, kMemset };
 
 // For the driver's and the runtime's functions alike.
 LaunchKind KindOfCall(std::string_view function);
@@ -26,7 +26,7 @@ class LaunchWatcher {
 
   // Fails if another tool holds CUPTI's only subscriber slot.
   absl::Status Subscribe();
-  absl::Status EnableCallbacks();
+  absl::Status EnableCallbacks(bool with_memsets);
   void Unsubscribe();
   LaunchGate& gate() { return gate_; }
 
@@ -53,6 +53,7 @@ class LaunchWatcher {
   LaunchGate gate_;
   CUpti_SubscriberHandle subscriber_ = nullptr;
   std::atomic<LaunchKind> kinds_[kCallbackIds]{};
+  std::atomic<bool> with_memsets_{false};
   std::atomic<bool> expecting_{false};
   std::atomic<bool> saw_graph_launch_{false};
   std::atomic<bool> saw_refused_subscriber_{false};

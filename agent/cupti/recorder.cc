@@ -115,6 +115,7 @@ void Recorder::Prepare(const pb::Directive& directive) {
   }
   absl::Status outcome;
   if (tracer_ != nullptr) {
+    outbox_.EditProcess([&](pb::Process& process) { process.set_omits_memsets(directive.level() != pb::LEVEL_FULL); });
     outcome = tracer_->Prepare(directive.level());
     if (!outcome.ok()) tracer_->Finish();
   }

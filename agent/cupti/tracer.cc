@@ -76,7 +76,7 @@ absl::Status Tracer::Prepare(pb::Level level) {
   full_ = level == pb::LEVEL_FULL;
   subscribed_ = watcher_.Subscribe().ok();
   // Well ahead of Enable, so that launches which began unseen have returned by then.
-  if (subscribed_) NDT_RETURN_IF_ERROR(watcher_.EnableCallbacks());
+  if (subscribed_) NDT_RETURN_IF_ERROR(watcher_.EnableCallbacks(/*with_memsets=*/full_));
   return api_.Check(api_.ActivityRegisterCallbacks(OnBufferRequested, OnBufferCompleted),
                     "cuptiActivityRegisterCallbacks");
 }
@@ -96,10 +96,11 @@ absl::Status Tracer::Enable(uint32_t epoch, const std::function<bool()>& keep_wa
     if (CUpti_ActivityThreadIdType type{}; api_.GetThreadIdType(&type) == CUPTI_SUCCESS) thread_id_type_ = type;
     api_.SetThreadIdType(CUPTI_ACTIVITY_THREAD_ID_TYPE_SYSTEM);
   }
-  if (full_) kinds.push_back(CUPTI_ACTIVITY_KIND_SYNCHRONIZATION);
+  // A matrix product often comes with a memset, whose record costs the GPU as much as a kernel's and decides nothing.
+  if (full_) kinds.insert(kinds.end(), {CUPTI_ACTIVITY_KIND_SYNCHRONIZATION, CUPTI_ACTIVITY_KIND_MEMSET});
   // The plain KERNEL kind would make kernels run one at a time.
-  kinds.insert(kinds.end(), {CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_MEMSET,
-                             CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL});
+  kinds.insert(kinds.end(),
+               {CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL});
 
   absl::Status outcome;
   const auto enable = [&] {

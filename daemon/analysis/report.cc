@@ -253,6 +253,8 @@ void RunDetectors(const Timeline& timeline, std::span<const Detector> detectors,
     if (timeline.ranks[index].head().operations_without_kernel() > 0) without_kernel.push_back(index);
   }
   if (!without_kernel.empty()) report.not_checked.push_back({"operations_without_kernel", {timeline, without_kernel}});
+  if (std::ranges::any_of(timeline.ranks, [](const Rank& rank) { return rank.process().omits_memsets(); }))
+    report.not_checked.push_back({"no_memsets"});
   if (report.step_kinds.empty()) run({});
   for (const StepTimes& times : report.step_kinds) {
     if (times.total_ns() >= kThresholds.min_explained_share * report.steady.total_ns()) run(times);

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status.h"
+#include "proto/roster.h"
 
 namespace ndtrace {
 namespace {
@@ -59,18 +60,28 @@ uint64_t CountRanks(const Peers& hosts) {
   return std::max(members, world_size);
 }
 
+LocalPeer LocalPeerOf(const Responder& local, const Caller& caller) {
+  return {.name = local.options().name,
+          .now = local.options().now,
+          .answer = [&local, caller](const pb::PeerRequest& request) { return local.Answer(caller, request); }};
+}
+
 }  // namespace
+
+pb::PeerReply AnswerPeer(const Responder& local, const PeerOptions& options, std::unique_ptr<PeerLinks> links,
+                         const Caller& caller, const pb::PeerRequest& request) {
+  if (!request.has_relay()) return local.Answer(caller, request);
+  // Each host decides for itself whether it believes that the user is an administrator.
+  FanOut fan_out(options, LocalPeerOf(local, caller), std::move(links), IdentityOf({request.uid(), request.admin()}));
+  return fan_out.Relay(request.relay(), local.probes() != nullptr ? local.probes()->reference() : pb::ClockReference());
+}
 
 Coordinator::Coordinator(const Responder& local, const PeerOptions& options, std::unique_ptr<PeerLinks> links,
                          const Caller& caller)
     : local_(local),
       caller_(caller),
       lead_ns_(options.lead_ns.value_or(kLeadNs)),
-      fan_out_(options,
-               {.name = local.options().name,
-                .now = local.options().now,
-                .answer = [&local, caller](const pb::PeerRequest& request) { return local.Answer(caller, request); }},
-               std::move(links), IdentityOf(caller)) {}
+      fan_out_(options, LocalPeerOf(local, caller), std::move(links), IdentityOf(caller)) {}
 
 absl::StatusOr<pb::JobsReply> Coordinator::Jobs(const pb::JobsRequest& request) {
   std::vector<std::string> names(request.hosts().begin(), request.hosts().end());
@@ -211,18 +222,23 @@ absl::StatusOr<pb::StartReply> Coordinator::Start(const pb::StartRequest& reques
   *start.mutable_request()->mutable_job() = found.job;
   start.set_recording(RandomId());
   if (local_.probes() != nullptr) *start.mutable_clock() = local_.probes()->reference();
-  *start.mutable_roster() = RosterOf(found);
+  pb::Roster roster = RosterOf(found, fan_out_.options());
+  std::set<const Peer*> older;
+  for (const Peer* peer : found.hosts) {
+    if (!peer->reply.found().takes_roster_piece()) older.insert(peer);
+  }
   std::map<const Peer*, uint32_t> places;
   for (const Peer* peer : found.hosts) places.emplace(peer, places.size());
 
   const HostTime begin = fan_out_.AgreeOnTime(found.hosts, lead_ns_);
   for (const Peer* peer : found.hosts) {
-    start.mutable_roster()->mutable_entries(places[peer])->set_absence(absl::StrCat(peer->status.message()));
+    roster.mutable_entries(places[peer])->set_absence(absl::StrCat(peer->status.message()));
   }
   const auto fill = [&](const Peer& peer, pb::PeerRequest& each) {
     *each.mutable_start() = start;
     each.mutable_start()->set_begin_ns(begin + peer.offset_ns);
     each.mutable_start()->set_place(places[&peer]);
+    *each.mutable_start()->mutable_roster() = RosterFor(roster, places[&peer], /*whole=*/older.contains(&peer));
   };
   fan_out_.Ask(WithoutFailed(found.hosts), fill, kAgentsWorkNs);
   NDT_ASSIGN_OR_RETURN(pb::StartReply reply,

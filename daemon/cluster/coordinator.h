@@ -69,6 +69,10 @@ class Coordinator {
   JobHosts compared_;
 };
 
+// Answers another daemon's call, and passes it on if it asks for that. `caller` is what this host grants to its user.
+pb::PeerReply AnswerPeer(const Responder& local, const PeerOptions& options, std::unique_ptr<PeerLinks> links,
+                         const Caller& caller, const pb::PeerRequest& request);
+
 using CoordinatorFactory = std::function<Coordinator(const Caller&)>;
 
 }  // namespace ndtrace

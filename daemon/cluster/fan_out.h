@@ -78,24 +78,35 @@ class FanOut {
   Peers AddWithSelf(const std::vector<std::string>& names);
 
   // Asks them all at once, and waits for the configured timeout plus `work_ns`. A daemon that dies, stops or is cut off
-  // is given up on after about the timeout alone.
+  // is given up on after about the timeout alone. Many are asked through relays, which are the first of each few; the
+  // hosts of a relay that fails are then asked directly, and may so get a request twice.
   void Ask(const Peers& peers, const std::function<void(const Peer&, pb::PeerRequest&)>& fill, int64_t work_ns = 0);
 
   // Returns the coordinator's time `lead_ns` after a request sent now will have reached all of them. It compares their
   // monotonic clocks to do so. A peer that fails to answer is left with an error.
   HostTime AgreeOnTime(const Peers& peers, int64_t lead_ns);
 
+  // Makes the calls that a coordinator has asked this daemon to pass on, and adds the results to its own reply. The
+  // hosts are told to probe `own_clock` in place of the coordinator's.
+  pb::PeerReply Relay(const pb::PeerRelay& relay, const pb::ClockReference& own_clock);
+
   // As PeerLinks::Fetch, for peers that have answered. None may be local.
   void Fetch(const Peers& peers, const pb::FetchRequest& request, int64_t timeout_ns,
              const std::function<bool(size_t index, pb::FetchChunk&)>& take);
 
  private:
+  using RequestFor = std::function<pb::PeerRequest(const Peer&)>;
+
   bool IsSelf(const std::string& name) const;
+  void AskDirectly(const Peers& remote, const RequestFor& request_for, int64_t work_ns);
+  // Returns the peers that no relay has asked.
+  Peers AskThroughRelays(const Peers& remote, const RequestFor& request_for, int64_t work_ns);
 
   const PeerOptions& options_;
   const LocalPeer local_;
   const std::unique_ptr<PeerLinks> links_;
   const pb::PeerRequest identity_;
+  bool is_relay_ = false;
   std::deque<Peer> peers_;
   std::map<std::string, Peer*> by_endpoint_;
   std::map<uint64_t, Peer*> by_daemon_;

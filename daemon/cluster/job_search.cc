@@ -8,6 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "proto/roster.h"
 
 namespace ndtrace {
 namespace {
@@ -25,6 +26,34 @@ void PinJob(const pb::JobSummary& summary, pb::JobSelector& job) {
   job.set_uid(summary.uid());
 }
 
+// Puts the whole roster into the holder's reply, in place of its piece. It is gathered from the hosts that the pieces
+// name. With `alone` no host is asked, and most entries stay unknown.
+void CompleteRoster(FanOut& fan_out, Peer& holder, pb::PeerFind find, bool alone) {
+  const pb::HostFound own = FoundOn(&holder);
+  if (own.roster().size() == 0) return;
+  pb::Roster roster;
+  AddToRoster(own.roster(), roster);
+  find.set_with_roster(true);
+  find.set_recording(own.recording());
+  std::set<std::string> asked = {"", roster.entries(own.place() % roster.entries_size()).address()};
+  const auto unknown = [](const pb::Roster::Entry& entry) { return entry.address().empty(); };
+  while (!alone && std::ranges::any_of(roster.entries(), unknown)) {
+    std::vector<std::string> addresses;
+    for (const pb::Roster::Entry& entry : roster.entries()) {
+      if (entry.absence().empty() && asked.insert(entry.address()).second) addresses.push_back(entry.address());
+    }
+    if (addresses.empty()) break;
+    Peers peers = fan_out.AddWithSelf(addresses);
+    std::erase_if(peers, [&](const Peer* peer) { return peer->local || peer == &holder; });
+    AskToFind(fan_out, peers, find);
+    for (Peer* peer : WithoutFailed(peers)) {
+      if (FoundOn(peer).recording() == own.recording()) AddToRoster(FoundOn(peer).roster(), roster);
+      peer->reply.mutable_found()->clear_roster();
+    }
+  }
+  *holder.reply.mutable_found()->mutable_roster() = std::move(roster);
+}
+
 // Where the job may be, by what this host knows of it. Nothing if only the configuration can tell.
 absl::StatusOr<std::optional<std::vector<std::string>>> KnownHosts(Peer& self, pb::PeerFind::Purpose purpose) {
   if (!self.status.ok()) return std::nullopt;
@@ -34,7 +63,8 @@ absl::StatusOr<std::optional<std::vector<std::string>>> KnownHosts(Peer& self, p
   if (found.has_place() && (!inspecting || (found.running() && found.roster().entries_size() > 1))) {
     for (int place = 0; place < found.roster().entries_size(); ++place) {
       const pb::Roster::Entry& entry = found.roster().entries(place);
-      if (place != found.place() && (inspecting || entry.absence().empty())) names.push_back(entry.address());
+      if (place != found.place() && !entry.address().empty() && (inspecting || entry.absence().empty()))
+        names.push_back(entry.address());
     }
     return names;
   }
@@ -114,6 +144,8 @@ absl::StatusOr<JobHosts> SearchHosts(FanOut& fan_out, pb::PeerFind& find, bool& 
   find.set_with_roster(false);
   if (!self.status.ok() && !absl::IsNotFound(self.status)) return self.status;
   if (self.status.ok()) PinJob(JobOn(&self), *find.mutable_job());
+  const bool roster_is_stale = find.purpose() == pb::PeerFind::INSPECT && !FoundOn(&self).running();
+  CompleteRoster(fan_out, self, find, /*alone=*/!given.empty() || roster_is_stale);
 
   std::optional<std::vector<std::string>> names = given;
   if (given.empty()) {
@@ -156,7 +188,7 @@ void JoinRecordings(FanOut& fan_out, const std::map<const Peer*, int>& places, c
     pb::PeerJoin& join = *request.mutable_join();
     join.set_own_recording(FoundOn(&peer).recording());
     join.set_recording(find.recording());
-    *join.mutable_roster() = roster;
+    *join.mutable_roster() = RosterFor(roster, places.at(&peer), /*whole=*/!FoundOn(&peer).takes_roster_piece());
     join.set_place(places.at(&peer));
   });
   AskToFind(fan_out, WithoutFailed(peers), find);
@@ -176,9 +208,10 @@ Peers FollowRoster(FanOut& fan_out, const JobHosts& seen, const pb::Roster& rost
   std::vector<int> lacking;
   std::vector<std::string> addresses;
   for (int place = 0; place < roster.entries_size(); ++place) {
-    if (filled.contains(place) || !roster.entries(place).absence().empty()) continue;
+    const pb::Roster::Entry& entry = roster.entries(place);
+    if (filled.contains(place) || !entry.absence().empty() || entry.address().empty()) continue;
     lacking.push_back(place);
-    addresses.push_back(roster.entries(place).address());
+    addresses.push_back(entry.address());
   }
   Peers again;
   auto place = lacking.begin();
@@ -212,7 +245,7 @@ bool JobHosts::HasAllRanks() const {
   return world_size != 0 && ranks.size() >= world_size;
 }
 
-pb::Roster RosterOf(const JobHosts& found) {
+pb::Roster RosterOf(const JobHosts& found, const PeerOptions& options) {
   pb::Roster roster;
   for (const Peers& peers : {found.hosts, found.HasAllRanks() ? Peers() : found.failed}) {
     for (const Peer* peer : peers) {
@@ -222,6 +255,7 @@ pb::Roster RosterOf(const JobHosts& found) {
       entry.set_absence(absl::StrCat(peer->status.message()));
     }
   }
+  if (options.needs_relays(roster.entries_size())) roster.set_size(roster.entries_size());
   return roster;
 }
 
@@ -257,7 +291,7 @@ absl::StatusOr<JobHosts> FindRecording(FanOut& fan_out, const pb::JobSelector& j
     // The first host keeps its id, so that a snapshot taken there earlier is still of this recording.
     find.set_recording(id != 0 ? id : FoundOn(seen.hosts.front()).recording());
     if (id != 0 && !FoundOn(holder).running()) seen.hosts = {holder};
-    pb::Roster roster = RosterOf(seen);
+    pb::Roster roster = RosterOf(seen, fan_out.options());
     roster.set_joined(true);
     // The agents of a silent host are recording all the same.
     for (pb::Roster::Entry& entry : *roster.mutable_entries()) entry.clear_absence();
@@ -273,6 +307,7 @@ absl::StatusOr<JobHosts> FindRecording(FanOut& fan_out, const pb::JobSelector& j
       with_roster.set_with_roster(true);
       AskToFind(fan_out, {holder}, with_roster);
       if (!holder->status.ok()) return WithFailedHosts(absl::UnavailableError("try again"), {holder});
+      CompleteRoster(fan_out, *holder, find, /*alone=*/!job.hosts().empty());
     }
     peers = FollowRoster(fan_out, seen, pb::Roster(FoundOn(holder).roster()), find, !job.hosts().empty());
   }

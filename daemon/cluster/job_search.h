@@ -28,6 +28,6 @@ absl::StatusOr<JobHosts> FindRecording(FanOut& fan_out, const pb::JobSelector& j
                                        uint64_t id);
 
 // Lists the hosts in their order, followed by those that failed if any rank is missing.
-pb::Roster RosterOf(const JobHosts& found);
+pb::Roster RosterOf(const JobHosts& found, const PeerOptions& options);
 
 }  // namespace ndtrace

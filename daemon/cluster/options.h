@@ -12,6 +12,7 @@
 namespace ndtrace {
 
 inline constexpr uint16_t kDefaultPeerPort = 7437;
+inline constexpr size_t kMostRelayHosts = 256;
 // Every node's certificate bears this name, whatever its address.
 inline constexpr char kPeerCertificateName[] = "ndtrace-peer";
 
@@ -32,8 +33,11 @@ struct PeerOptions {
   bool plain_text = false;  // Allows hosts beyond loopback without certificates.
   bool admins = false;      // Another host's administrators are administrators here.
   int64_t timeout_ns = 3 * kSecond;
+  // A call to over twice this many hosts goes through relays, each of which serves this many, itself included.
+  size_t relay_hosts = 64;
   std::optional<int64_t> lead_ns;  // How far ahead a start or stop is set, if not by the default.
 
+  bool needs_relays(size_t hosts_called) const { return hosts_called > 2 * relay_hosts; }
   // The port of hosts that are named without one.
   uint16_t port() const { return listen ? listen->port : kDefaultPeerPort; }
 };

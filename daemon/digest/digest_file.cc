@@ -137,7 +137,8 @@ absl::StatusOr<std::vector<LazyDigest>> DigestInMemory(const ProcessFiles& files
 }
 
 absl::StatusOr<std::vector<LazyDigest>> OpenDigestFile(const ProcessFiles& files) {
-  NDT_ASSIGN_OR_RETURN(BlockReader opened, BlockReader::Open(files.digest));
+  // Of a large job's digests, which do not fit in the page cache, mostly the summaries are read.
+  NDT_ASSIGN_OR_RETURN(BlockReader opened, BlockReader::Open(files.digest, /*read_ahead=*/false));
   const auto file = std::make_shared<const BlockReader>(std::move(opened));
   std::vector<LazyDigest> digests;
   std::shared_ptr<StoredBlocks> blocks;

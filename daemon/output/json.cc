@@ -263,6 +263,7 @@ Json RankJson(const Timeline& timeline, const Report& report, size_t index) {
           {"kernels", head.kernels()},
           {"copies", head.copies()},
           {"memsets", head.memsets()},
+          {"memsets_recorded", !rank.process().omits_memsets()},
           {"unfinished", head.unfinished()},
           {"unattributed_kernels", head.unattributed()},
           {"span_ns", profile.span_ns},

@@ -192,6 +192,7 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
        {"Python stacks", "The slow host's code was not checked: there are no Python stacks of $ranks$detail."}},
       // Counters explain findings and reveal none, so an all-clear does not depend on them.
       {"unread_counters", {"", "These could not be read, so no cause rests on them: $detail."}},
+      {"no_memsets", {"", "Memsets were not recorded, so their time counts as idle. `--level full` records them."}},
       {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},
       {"no_timed_links", {"links", "Links were not checked: no large operation could be timed on all its ranks."}},
       {"one_communicator", {"links", "Links were not checked: there is only one communicator with large transfers."}},

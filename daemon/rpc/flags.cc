@@ -90,6 +90,9 @@ void AddPeerOptions(CLI::App& app, PeerOptions& peers) {
   app.add_flag("--peer-admins", peers.admins, "Let other hosts' administrators see and control every job here");
   AddDuration(app, "--peer-timeout", peers.timeout_ns, "How long a silent host is waited for (default 3s)",
               "give a time from 100ms to 30s", 100 * kMillisecond, 30 * kSecond);
+  app.add_option("--relay-hosts", peers.relay_hosts,
+                 "How many hosts each relay serves, in a command to over twice as many (default 64)")
+      ->check(CLI::Range(size_t{2}, kMostRelayHosts));
   AddDuration(app, "--lead", peers.lead_ns,
               "How far ahead `start` and `stop` set their time, so that all ranks act at once (default 300ms)",
               "give a time of at most 2s", 0, 2 * kSecond);

@@ -201,11 +201,14 @@ class PeerService final : public pb::Peer::Service {
   grpc::Status Ask(grpc::ServerContext* context, const pb::PeerRequest* request, pb::PeerReply* reply) override {
     return Serve(*context, *request, [&](const Caller& caller) {
       pb::PeerRequest own = *request;
-      if (own.start().has_clock() && own.start().clock().address().empty()) {
-        own.mutable_start()->mutable_clock()->set_address(CallerAddress(*context));
+      const bool relays = !own.relay().calls().empty();
+      pb::PeerRequest& call = relays ? *own.mutable_relay()->mutable_calls(0)->mutable_request() : own;
+      if (call.start().has_clock() && call.start().clock().address().empty()) {
+        call.mutable_start()->mutable_clock()->set_address(CallerAddress(*context));
       }
-      if (own.has_check() && own.check().address().empty()) own.mutable_check()->set_address(CallerAddress(*context));
-      *reply = local_.Answer(caller, own);
+      if (call.has_check() && call.check().address().empty())
+        call.mutable_check()->set_address(CallerAddress(*context));
+      *reply = AnswerPeer(local_, options_, MakeGrpcLinks(options_), caller, own);
       return absl::OkStatus();
     });
   }

@@ -46,7 +46,11 @@ bool ReadAt(const Fd& fd, void* data, size_t size, uint64_t offset) {
 }
 
 // Without O_NONBLOCK, a FIFO put in a capture's place would block for ever.
-Fd OpenToRead(const std::filesystem::path& path) { return Fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)); }
+Fd OpenToRead(const std::filesystem::path& path, bool read_ahead = true) {
+  Fd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (fd.valid() && !read_ahead) posix_fadvise(fd.get(), 0, 0, POSIX_FADV_RANDOM);
+  return fd;
+}
 
 }  // namespace
 
@@ -120,14 +124,15 @@ absl::Status ReplaceBlockFile(const std::filesystem::path& path,
   return status;
 }
 
-absl::StatusOr<BlockReader> BlockReader::Open(const std::filesystem::path& path) {
-  const Fd fd = OpenToRead(path);
+absl::StatusOr<BlockReader> BlockReader::Open(const std::filesystem::path& path, bool read_ahead) {
+  const Fd fd = OpenToRead(path, read_ahead);
   struct stat file {};
   if (!fd.valid() || fstat(fd.get(), &file) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path.string()));
   }
   BlockReader reader;
   reader.path_ = path;
+  reader.read_ahead_ = read_ahead;
   const auto end_at = [&](uint64_t offset, const char* what) {
     reader.damage_ = absl::StrCat(path.string(), " is ", what, " at byte ", offset, "; what precedes it was read");
     return std::move(reader);
@@ -173,7 +178,7 @@ absl::Status BlockReader::Read(const Block& block, google::protobuf::MessageLite
 absl::StatusOr<std::string> BlockReader::ReadSerialized(const Block& block) const {
   thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(), ZSTD_freeDCtx);
   if (!context) throw std::bad_alloc();
-  const Fd fd = OpenToRead(path_);
+  const Fd fd = OpenToRead(path_, read_ahead_);
   if (!fd.valid()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path_.string()));
   std::string stored(block.stored_bytes, '\0');
   std::string plain(block.plain_bytes, '\0');

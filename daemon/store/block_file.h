@@ -58,7 +58,8 @@ struct Block {
 class BlockReader {
  public:
   // Fails with Unimplemented for a newer format. A file that is cut or damaged opens up to that point.
-  static absl::StatusOr<BlockReader> Open(const std::filesystem::path& path);
+  // Without `read_ahead`, the disk is asked only for the blocks that are read.
+  static absl::StatusOr<BlockReader> Open(const std::filesystem::path& path, bool read_ahead = true);
 
   // Fails with DataLoss if the payload is damaged.
   absl::Status Read(const Block& block, google::protobuf::MessageLite& message) const;
@@ -75,6 +76,7 @@ class BlockReader {
   std::filesystem::path path_;
   std::vector<Block> blocks_;
   std::string damage_;
+  bool read_ahead_ = true;
 };
 
 }  // namespace ndtrace

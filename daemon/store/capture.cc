@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "daemon/store/block_file.h"
 #include "daemon/store/membership.h"
+#include "proto/roster.h"
 
 namespace ndtrace {
 namespace {
@@ -115,6 +116,7 @@ absl::StatusOr<Capture> OpenCapture(const fs::path& folder) {
   }
 
   Capture capture;
+  uint64_t roster_recording = 0;
   for (const fs::path& path : folders) {
     Part& part = capture.parts.emplace_back();
     part.folder = path;
@@ -123,7 +125,8 @@ absl::StatusOr<Capture> OpenCapture(const fs::path& folder) {
     if (absl::IsUnimplemented(manifest.status())) return manifest.status();
     if (manifest.ok()) {
       part.manifest = *std::move(manifest);
-      if (capture.roster.entries().empty()) capture.roster = part.manifest.roster();
+      if (capture.roster.entries().empty()) roster_recording = part.manifest.recording();
+      if (part.manifest.recording() == roster_recording) AddToRoster(part.manifest.roster(), capture.roster);
       if (part.manifest.has_roster()) pb::Roster().Swap(part.manifest.mutable_roster());
     } else {
       part.manifest.set_host(path.filename().string());

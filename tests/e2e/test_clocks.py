@@ -65,6 +65,15 @@ def test_eight_drifting_hosts(cluster, link):
     assert_truth_is_inside_the_bounds(drifting, drifting.nodes[5].stop())
 
 
+def test_hosts_that_probe_a_relay_are_placed_through_it(cluster):
+    drifting = DriftingCluster(cluster, 8, relay_hosts=3)
+    drifting.nodes[3].start(8)
+    drifting.work(2)
+    drifting.nodes[3].ndtraced.kill()
+    drifting.nodes[3].launch(peer_listen=f"0.0.0.0:{cluster.port}", relay_hosts=3)
+    assert_truth_is_inside_the_bounds(drifting, drifting.nodes[5].stop())
+
+
 def test_the_bound_covers_the_time_after_the_reference_died(cluster):
     drifting = DriftingCluster(cluster, 3)
     reference = drifting.nodes.pop()

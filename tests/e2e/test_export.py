@@ -17,7 +17,7 @@ def record_two_ranks(product):
     """The communicator's ranks are the reverse of the global ones."""
     product.daemon()
     job = start_job(product, ranks=2)
-    product.start(2)
+    product.start(2, "--level", "full")
     for rank, process in enumerate(job):
         transfer = f"{['Send', 'Recv'][rank]}:{256}:{rank}"
         process.do(f"comm 171 {1 - rank} 2", "eager 3; copy 2; memset 1", "kernel _ZN2ns4gemmIfEEvPT_ 1500 7")

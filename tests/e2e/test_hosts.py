@@ -30,6 +30,18 @@ def test_a_job_is_started_on_one_host_and_stopped_on_another(cluster):
         assert len(list(capture.path.rglob("*.seg"))) == 4
 
 
+def test_commands_go_through_relays_and_around_a_lost_one(cluster):
+    nodes = cluster.start(7, "--relay-hosts=2")
+    job = cluster.start_job()
+    assert len(nodes[0].start(7)["hosts"]) == 7
+    launch_kernels(job)
+    nodes[0].ndtraced.kill()
+    assert len(nodes[6].json("hang")["failed_hosts"]) == 1
+    report = nodes[6].stop().report()
+    assert kernels_of(report) == {rank: 10 + rank for rank in range(1, 7)}
+    assert report["quality"]["missing_hosts"] == ["node0"]
+
+
 def test_hosts_come_from_a_list_a_file_or_slurm_and_only_allowed_ones_are_asked(cluster):
     nodes = cluster.make(4)
     for node in nodes:

@@ -15,9 +15,11 @@ def test_every_launch_has_exactly_one_record(product, level):
     report = record(product, *script, flags=["--level", level]).report()
     assert_complete(report, ranks=1)
     (rank,) = report["ranks"]
-    assert (rank["kernels"], rank["copies"], rank["memsets"]) == (12000, 30, 20)
+    memsets = 20 if level == "full" else 0
+    assert (rank["kernels"], rank["copies"], rank["memsets"]) == (12000, 30, memsets)
+    assert rank["memsets_recorded"] == ("Memsets were not recorded" not in str(report["quality"])) == (level == "full")
     assert kernel_counts(rank) == {"eager_kernel": 5000, "graph_kernel": 7000}
-    assert rank["records"]["launch"]["stored"] == 5000 + 70 + 30 + 20
+    assert rank["records"]["launch"]["stored"] == 5000 + 70 + 30 + memsets
     assert (rank["records"]["api_call"]["stored"] > 0) == (level == "full")
 
 

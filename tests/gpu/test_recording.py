@@ -63,7 +63,7 @@ def test_every_launch_has_exactly_one_record(product, level):
     report = capture.report()
     assert_complete(report, ranks=1)
     (rank,) = report["ranks"]
-    assert (rank["kernels"], rank["copies"], rank["memsets"]) == (12000, 30, 20)
+    assert (rank["kernels"], rank["copies"], rank["memsets"]) == (12000, 30, 20 if level == "full" else 0)
     assert kernel_counts(rank) == {"eager_kernel": 5000, "graph_kernel": 7000}
     assert (rank["records"]["api_call"]["stored"] > 0) == (level == "full")
 

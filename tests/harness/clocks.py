@@ -36,7 +36,7 @@ def add_relay(cluster, link):
 class DriftingCluster:
     """Real daemons in network and time namespaces, seconds apart and drifting up to 50 ppm, with a fake rank each."""
 
-    def __init__(self, cluster, count, link=None):
+    def __init__(self, cluster, count, link=None, **settings):
         chance = random.Random(count)
         self.offsets_s = chance.sample(range(1, 60), count)
         self.ppm = [50, -50, *(chance.uniform(-50, 50) for _ in range(count - 2))]
@@ -47,7 +47,7 @@ class DriftingCluster:
         for node, offset_s, ppm in zip(self.nodes, self.offsets_s, self.ppm):
             drift = f"{ppm} {self.epoch_ns + offset_s * 10**9} {wall_ns}"
             node.env.update(LD_PRELOAD=FAKES / "libdrift.so", FAKE_DRIFT=drift)
-            node.launch(peer_listen=f"0.0.0.0:{cluster.port}")
+            node.launch(peer_listen=f"0.0.0.0:{cluster.port}", **settings)
         self.job = cluster.start_job()
         self.asked_ns = []
 

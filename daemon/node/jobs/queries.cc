@@ -48,6 +48,7 @@ pb::HostFound DescribeFound(const NodeOptions& options, const JobState& job, con
   for (const auto& [instance, process] : job.processes) {
     if (with_roster && !process.scheduler_hosts.empty()) result.set_scheduler_hosts(process.scheduler_hosts);
   }
+  result.set_takes_roster_piece(true);
   result.set_sampling_stopped(job.captures.sampling_stopped);
   if (recording == nullptr) return result;
   result.set_recording(recording->head.recording());

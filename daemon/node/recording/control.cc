@@ -112,7 +112,10 @@ absl::StatusOr<pb::HostStart> RecordingControl::Start(const Caller& caller, cons
   int64_t limit_ns = 0;
   {
     const LockedJob locked(*job);
-    NDT_ASSIGN_OR_RETURN(const Recording* recording, OpenWhenIdle(locked, request, plan));
+    // A call comes twice if the relay that passed it on was lost before it could answer.
+    const bool repeated = locked->is_recording() && locked->running()->id == plan.id;
+    NDT_ASSIGN_OR_RETURN(const Recording* recording,
+                         repeated ? locked->running() : OpenWhenIdle(locked, request, plan));
     folder = recording->folder;
     if (recording->head.stop_ns() != 0) limit_ns = recording->stop() - plan.begin;
   }

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "daemon/node/recording/files.h"
 #include "daemon/store/counters.h"
+#include "proto/roster.h"
 
 namespace ndtrace {
 namespace {
@@ -47,7 +48,7 @@ absl::Status ListFiles(const std::filesystem::path& folder, const pb::FetchReque
       if (head.bytes() > 0) result.files.push_back({head, segment});
     }
   }
-  if (ranks.empty() || any_wanted || part.manifest.roster().entries_size() > 1) return absl::OkStatus();
+  if (ranks.empty() || any_wanted || RosterSize(part.manifest.roster()) > 1) return absl::OkStatus();
   std::vector<int> present;
   for (const ProcessFiles& files : part.processes) present.push_back(part.Entry(files.instance).rank());
   return absl::NotFoundError(absl::StrCat("the recording has none of those ranks; it has ",

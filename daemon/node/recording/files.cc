@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "daemon/node/recording/lifecycle.h"
+#include "proto/roster.h"
 
 namespace ndtrace {
 namespace {
@@ -36,7 +37,8 @@ std::vector<Part> FindStoredParts(const NodeOptions& options) {
       continue;
     }
     for (Part& part : capture->parts) {
-      if (part.manifest.has_roster()) *part.manifest.mutable_roster() = capture->roster;
+      if (part.manifest.has_roster())
+        *part.manifest.mutable_roster() = RosterFor(capture->roster, part.manifest.place());
       if (part.manifest.recording() == 0) options.log("passing over " + part.folder.string() + ": it has no manifest");
       // Without its manifest, nobody knows whose it is.
       if (part.manifest.recording() != 0) parts.push_back(std::move(part));

@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "daemon/node/recording/files.h"
+#include "proto/roster.h"
 
 namespace ndtrace {
 namespace {
@@ -84,7 +85,7 @@ void ApplyStepCount(const NodeOptions& options, const StepCount& count, JobState
         OperationsSinceRequest(recorded->second, progress.repeated_at_mark) / window.Corrected(progress).period;
   }
   const bool enough = window.HasEnoughSteps(
-      count, progress, std::max<size_t>(recording.processes.size(), recording.head.roster().entries_size()));
+      count, progress, std::max<size_t>(recording.processes.size(), RosterSize(recording.head.roster())));
   if (std::exchange(window.counted, count.steps) < count.steps) ExtendDefaultLimit(options, recording);
   recording.SaveBy(options.now());
   if (!enough) return;
@@ -107,7 +108,7 @@ Recording& OpenRecording(const NodeOptions& options, JobState& job, const Record
   head.set_attempt(job.id.attempt);
   head.set_restart_count(job.restart_count);
   head.set_recording(plan.id);
-  if (!plan.roster.entries().empty()) *head.mutable_roster() = plan.roster;
+  if (RosterSize(plan.roster) > 0) *head.mutable_roster() = plan.roster;
   head.set_place(plan.place);
   if (options.single_recording) head.set_launch(options.launch);
   head.set_part(RandomId());

@@ -43,14 +43,13 @@ std::vector<CounterPoint> PointsBetween(const RankCounter& counter, JobTime from
 
 }  // namespace
 
-void WriteCounterTracks(const ExportContext& context, const Rank& rank, const RankTimeline& data,
-                        TrackWriter::TrackGroup& group) {
+void WriteCounterTracks(const ExportContext& context, const Rank& rank, TrackWriter::TrackGroup& group) {
   const Scope& scope = context.scope;
   if (!scope.host || rank.head().last_end_ns() == 0) return;
   const RankClock& to_job = context.timeline.ClockOf(rank);
   JobTime from = to_job(ProcessTime{rank.head().first_start_ns()}), to = to_job(ProcessTime{rank.head().last_end_ns()});
   if (!scope.steps.empty()) {
-    for (const RankStep& step : data.steps) {
+    for (const RankStep& step : context.timeline.StepsOfRank(rank.index)) {
       if (step.step == scope.steps.front()) from = step.start_ns;
       if (step.step == scope.steps.back()) to = step.end_ns;
     }

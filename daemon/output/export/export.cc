@@ -149,13 +149,12 @@ absl::StatusOr<double> WriteRanks(ExportContext& context, const ExportOptions& o
     if (options.view != kNoAxis) WriteJobSteps(context, overview);
     for (const AxisGroup::Entry& entry : axis_group.entries) {
       if (options.progress) options.progress(done, count);
-      NDT_ASSIGN_OR_RETURN(const RankTimeline data, context.timeline.Load(entry.index));
       const auto order = static_cast<uint32_t>(2 + axis_groups.size() + done);
       TrackWriter::TrackGroup group = {{order, entry.name, context.timeline.ranks[entry.index].rank}};
-      RankExporter exporter(context, entry.index, data, group);
-      if (options.view != kNoAxis) exporter.WriteOverview(overview, entry.short_name, options.view);
+      RankExporter exporter(context, entry.index, group);
+      if (options.view != kNoAxis) exporter.AddOverview(overview, entry.short_name, options.view);
       NDT_RETURN_IF_ERROR(exporter.WriteTracks());
-      WriteCounterTracks(context, context.timeline.ranks[entry.index], data, group);
+      WriteCounterTracks(context, context.timeline.ranks[entry.index], group);
       if (context.writer.full()) return (done + 0.5) / count;
       ++done;
     }

@@ -18,6 +18,8 @@ namespace ndtrace {
 namespace {
 
 constexpr size_t kWorkPerBatch = 32'768;
+// Calls that arrive out of order from one batch to the next get lanes of their own.
+constexpr size_t kApiCallsPerBatch = size_t{1} << 20;
 
 Slice::Argument IfKnown(std::string_view key, int number) {
   return number >= 0 ? Slice::Argument{key, int64_t{number}} : Slice::Argument{key};
@@ -71,39 +73,66 @@ std::string StepSliceName(const Timeline& timeline, int step) {
                       timeline.steps[step].warm_up ? " (warm-up)" : "");
 }
 
-RankExporter::RankExporter(ExportContext& context, size_t index, const RankTimeline& data,
-                           TrackWriter::TrackGroup& group)
+RankExporter::RankExporter(ExportContext& context, size_t index, TrackWriter::TrackGroup& group)
     : context_(context),
       writer_(context.writer),
       index_(index),
       rank_(context.timeline.ranks[index]),
       clock_(context.timeline.ClockOf(rank_)),
-      data_(data),
+      steps_(context.timeline.StepsOfRank(index)),
       group_(group),
-      launch_name_(writer_.InternName("launch")) {
-  for (const RankStep& step : data.steps) {
-    if (ShowsStep(step.step, step.start_ns)) windows_.emplace_back(step.start_ns, step.end_ns);
+      launch_name_(writer_.InternName("launch")),
+      stretches_(context.timeline, index, context.timeline.options.stretch_spans),
+      next_stretch_(std::async(std::launch::deferred, [this] { return stretches_.Next(); })) {
+  for (const RankStep& step : steps_) {
+    if (step.step >= 0 && ShowsStep(step.step, step.start_ns)) windows_.emplace_back(step.start_ns, step.end_ns);
   }
-  std::vector<bool> in_pass(data.digest.spans.size());
-  for (const Pass& pass : data.passes) {
+}
+
+// Returns the passes that are shown, by start.
+std::vector<Pass> RankExporter::ChooseSlicesOfStretch() {
+  const std::vector<Span>& spans = data_.digest.spans;
+  std::vector<Pass> passes;
+  std::vector<bool> in_pass(spans.size());
+  for (const Pass& pass : data_.passes) {
     std::fill(in_pass.begin() + pass.first_span, in_pass.begin() + pass.end_span, true);
-    if (ShowsStep(pass.step, pass.start_ns)) passes_.push_back(pass);
+    if (ShowsStep(pass.step, pass.start_ns)) passes.push_back(pass);
   }
-  for (uint32_t i = 0; i < data.digest.spans.size(); ++i) {
-    const Span& span = data.digest.spans[i];
-    const SpanLabel& label = data.labels[i];
+  for (uint32_t i = 0; i < spans.size(); ++i) {
+    const Span& span = spans[i];
+    const SpanLabel& label = data_.labels[i];
     if (!ShowsStep(label.step, span.start_ns)) continue;
     if (span.communicates()) {
       communication_.push_back(i);
     } else if (!in_pass[i] && span.kernels > 0 && !span.has(Span::kUnfinished)) {
       // Without this, a rank whose kernels are not shown would look idle here.
-      passes_.push_back({Phase::kCompute, Source::kObserved, label.step, -1, JobTime{span.start_ns},
-                         JobTime{span.end_ns()}, i, i + 1});
+      passes.push_back({Phase::kCompute, Source::kObserved, label.step, -1, JobTime{span.start_ns},
+                        JobTime{span.end_ns()}, i, i + 1});
     }
   }
-  SortForLanes(passes_, [](const Pass& pass) { return std::pair(pass.start_ns, pass.end_ns); });
-  SortForLanes(communication_,
-               [&](uint32_t i) { return std::pair(data.digest.spans[i].start_ns, data.digest.spans[i].end_ns()); });
+  SortForLanes(passes, [](const Pass& pass) { return std::pair(pass.start_ns, pass.end_ns); });
+  SortForLanes(communication_, [&](uint32_t i) { return std::pair(spans[i].start_ns, spans[i].end_ns()); });
+  return passes;
+}
+
+void RankExporter::BeginStretch() {
+  absl::StatusOr<RankTimeline> stretch = next_stretch_.get();
+  communication_.clear();
+  next_communication_ = 0;
+  status_.Update(stretch.status());
+  if (!stretch.ok()) return;
+  data_ = *std::move(stretch);
+  if (!stretches_.at_end()) next_stretch_ = std::async(std::launch::async, [this] { return stretches_.Next(); });
+  for (const Pass& pass : ChooseSlicesOfStretch()) {
+    if (overview_) WritePass(writer_, overview_->passes, pass, Slice::kOverview);
+    WritePass(writer_, TrackOf(kPasses), pass, Slice::kPhase);
+  }
+  for (const uint32_t span : communication_) {
+    if (overview_ && overview_->view != kPp && data_.labels[span].axis == overview_->view)
+      WriteCommunicationPhase(overview_->communication, span, Slice::kOverview);
+  }
+  WriteRanges();
+  if (shows_host_) WriteHostRanges();
 }
 
 bool RankExporter::ShowsStep(int step, int64_t start_ns) const {
@@ -141,26 +170,18 @@ TrackWriter::Track& RankExporter::TrackOf(TrackKind kind, uint32_t stream_or_thr
   return *(last_track = &tracks_.try_emplace(key, group_, kind, name, nest).first->second);
 }
 
-void RankExporter::WriteOverview(TrackWriter::TrackGroup& overview, const std::string& name, Axis view) {
-  TrackWriter::Track passes(overview, kPasses, name);
-  for (const Pass& pass : passes_) WritePass(writer_, passes, pass, Slice::kOverview);
-  if (view == kPp) return;
-  TrackWriter::Track communication(overview, kPasses, name + " communication");
-  for (const uint32_t span : communication_) {
-    if (data_.labels[span].axis == view) WriteCommunicationPhase(communication, span, Slice::kOverview);
-  }
+void RankExporter::AddOverview(TrackWriter::TrackGroup& overview, const std::string& name, Axis view) {
+  overview_.emplace(Overview{view, {overview, kPasses, name}, {overview, kPasses, name + " communication"}});
 }
 
 absl::Status RankExporter::WriteTracks() {
   const Scope& scope = context_.scope;
-  WriteSteps();
-  WritePasses();
-  WriteRanges();
   // A process with several GPUs has one set of host threads.
-  const bool host = scope.host && context_.processes.emplace(rank_.part, rank_.files.instance).second;
+  const bool host = shows_host_ = scope.host && context_.processes.emplace(rank_.part, rank_.files.instance).second;
+  WriteSteps();
+  BeginStretch();
   stacks_ = rank_.digest.ReadStacks();
   operation_sites_ = CallSiteIndex(stacks_, pb::STACK_OPERATION);
-  if (host) WriteHostRanges();
   if (host) WriteSamples();
   if (scope.kernels && !rank_.files.segments.empty() && !writer_.full()) {
     NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank_.files.segments));
@@ -168,19 +189,19 @@ absl::Status RankExporter::WriteTracks() {
     if (host && rank_.accounts[pb::RECORD_API_CALL].stored > 0 && !writer_.full()) WriteApiCalls(reader);
   }
   WriteCommunicationUntil(std::numeric_limits<int64_t>::max());
-  return absl::OkStatus();
+  return status_;
 }
 
 void RankExporter::WriteSteps() {
   const Timeline& timeline = context_.timeline;
-  for (const RankStep& step : data_.steps) {
+  for (const RankStep& step : steps_) {
     if (step.step < 0 || !ShowsStep(step.step, step.start_ns)) continue;
     const bool warm_up = timeline.steps[step.step].warm_up;
     const Slice::Argument arguments[] = {
         IfKnown("step", step.step), {"warm_up", warm_up}, {"source", timeline.step_source}};
     const uint32_t name = writer_.InternName(StepSliceName(timeline, step.step));
     writer_.AddSlice(TrackOf(kSteps), {step.start_ns, step.end_ns - step.start_ns, name, Slice::kStep, arguments});
-    const RankStep& next = (&step)[&step != &data_.steps.back()];
+    const RankStep& next = (&step)[&step != &steps_.back()];
     if (next.step != step.step + 1 || !ShowsStep(next.step, next.start_ns)) continue;
     for (const Interlude& each : timeline.interludes) {
       if (each.after_step != step.step) continue;
@@ -190,10 +211,6 @@ void RankExporter::WriteSteps() {
         writer_.AddSlice(TrackOf(kSteps), {from, to - from, writer_.InternName("interlude: " + kind), Slice::kStep});
     }
   }
-}
-
-void RankExporter::WritePasses() {
-  for (const Pass& pass : passes_) WritePass(writer_, TrackOf(kPasses), pass, Slice::kPhase);
 }
 
 void RankExporter::WriteRanges() {
@@ -209,6 +226,9 @@ void RankExporter::WriteRanges() {
 
 void RankExporter::WriteHostRanges() {
   std::vector<DigestRange> ranges = data_.digest.ranges;
+  // Those that go on from the stretch before are in this one too.
+  std::erase_if(ranges, [&](const Range& range) { return range.begin_ns <= host_ranges_until_ns_; });
+  if (!ranges.empty()) host_ranges_until_ns_ = ranges.back().begin_ns;
   SortForLanes(ranges, [](const Range& r) { return std::pair(r.begin_ns, r.begin_ns + r.duration_ns); });
   const Slice::Argument open[] = {{"unfinished", true}};
   for (const Range& range : ranges) {
@@ -257,17 +277,21 @@ void RankExporter::WriteSamples() {
 
 void RankExporter::WriteApiCalls(ProcessReader& reader) {
   std::vector<ApiCall> calls;
+  const auto write = [&] {
+    SortForLanes(calls, [](const ApiCall& call) { return std::pair(call.start, call.start + call.duration); });
+    for (const ApiCall& call : std::exchange(calls, {})) {
+      const uint32_t name = writer_.InternName(reader.definitions().name(call.name));
+      writer_.AddSlice(TrackOf(kApiCalls, call.thread), {call.start, call.duration, name, Slice::kApi});
+    }
+  };
   reader.ReadApiCalls([&](ApiCall call) {
     const int64_t end_ns = clock_.to_job(call.start + call.duration);
     call.start = clock_.to_job(call.start);
     call.duration = end_ns - call.start;
     if (Shows(call.start, end_ns)) calls.push_back(call);
+    if (calls.size() == kApiCallsPerBatch) write();
   });
-  SortForLanes(calls, [](const ApiCall& call) { return std::pair(call.start, call.start + call.duration); });
-  for (const ApiCall& call : calls) {
-    const uint32_t name = writer_.InternName(reader.definitions().name(call.name));
-    writer_.AddSlice(TrackOf(kApiCalls, call.thread), {call.start, call.duration, name, Slice::kApi});
-  }
+  write();
 }
 
 uint64_t RankExporter::WriteLaunch(const LaunchInfo& launch) {
@@ -333,11 +357,17 @@ void RankExporter::WriteActivities(ProcessReader& reader) {
 }
 
 void RankExporter::WriteCommunicationUntil(int64_t time_ns) {
-  for (; next_communication_ < communication_.size(); ++next_communication_) {
+  while (!writer_.full()) {
+    if (next_communication_ == communication_.size()) {
+      if (!next_stretch_.valid()) return;
+      BeginStretch();
+      continue;
+    }
     const uint32_t span = communication_[next_communication_];
-    if (data_.digest.spans[span].start_ns > time_ns || writer_.full()) return;
+    if (data_.digest.spans[span].start_ns > time_ns) return;
     WriteCommunicationKernel(span);
     WriteCommunicationPhase(TrackOf(kCommunication), span, Slice::kPhase);
+    ++next_communication_;
   }
 }
 
@@ -358,7 +388,7 @@ void RankExporter::WriteCommunicationKernel(uint32_t span) {
 
   std::vector<Slice::Argument> arguments = {{"label", PhaseName(label.phase)}, IfKnown("step", label.step)};
   if (label.axis != kNoAxis) arguments.push_back({"axis", AxisName(label.axis)});
-  if (const CallSiteIndex::Site* site = operation_sites_.Find(span))
+  if (const CallSiteIndex::Site* site = operation_sites_.Find(data_.first_span + span))
     arguments.push_back({"call_site", std::string_view(site->frame)});
   if (inferred) arguments.push_back({"operation_inferred", true});
   if (kernel.has(Span::kUnfinished)) arguments.push_back({"unfinished", true});

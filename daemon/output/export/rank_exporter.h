@@ -4,6 +4,8 @@
 
 #include <array>
 #include <cstdint>
+#include <future>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,10 +34,11 @@ std::string StepSliceName(const Timeline& timeline, int step);
 
 class RankExporter {
  public:
-  RankExporter(ExportContext& context, size_t index, const RankTimeline& data, TrackWriter::TrackGroup& group);
+  RankExporter(ExportContext& context, size_t index, TrackWriter::TrackGroup& group);
 
-  // Writes the passes to a group that shows several ranks. Along dp and tp, it adds that axis's communication.
-  void WriteOverview(TrackWriter::TrackGroup& overview, const std::string& name, Axis view);
+  // Has the passes also written to a group that shows several ranks, and along dp and tp that axis's communication.
+  void AddOverview(TrackWriter::TrackGroup& overview, const std::string& name, Axis view);
+  // It holds two stretches of the rank at a time.
   absl::Status WriteTracks();
 
  private:
@@ -50,12 +53,20 @@ class RankExporter {
     int64_t work_end_ns;
   };
 
+  struct Overview {
+    Axis view;
+    TrackWriter::Track passes, communication;
+  };
+
+  // Makes the next stretch the current one, and writes all of it but its communication.
+  void BeginStretch();
+  std::vector<Pass> ChooseSlicesOfStretch();
+
   TrackWriter::Track& TrackOf(TrackKind kind, uint32_t stream_or_thread = 0);
   bool Shows(int64_t start_ns, int64_t end_ns) const;
   bool ShowsStep(int step, int64_t start_ns) const;
 
   void WriteSteps();
-  void WritePasses();
   void WriteRanges();
   void WriteHostRanges();
   void WriteSamples();
@@ -76,18 +87,24 @@ class RankExporter {
   const size_t index_;
   const Rank& rank_;
   const RankClock& clock_;
-  const RankTimeline& data_;
+  const std::vector<RankStep> steps_;
   TrackWriter::TrackGroup& group_;
   const uint32_t launch_name_;
   std::vector<std::pair<int64_t, int64_t>> windows_;  // Of the chosen steps, in order.
-  std::vector<Pass> passes_;                          // Those shown, by start,
-  std::vector<uint32_t> communication_;               // and likewise the communication spans.
+  bool shows_host_ = false;
+  std::optional<Overview> overview_;
+  absl::Status status_;
+  RankTimeline data_;                    // The current stretch,
+  std::vector<uint32_t> communication_;  // and those of its communication spans that are shown, by start.
+  int64_t host_ranges_until_ns_ = -kMaxTime;
   size_t next_communication_ = 0;
   Stacks stacks_;
   CallSiteIndex operation_sites_;
   absl::node_hash_map<std::pair<int, uint32_t>, TrackWriter::Track> tracks_;
   std::array<std::pair<uint32_t, TrackWriter::Track*>, kApiCalls + 1> last_tracks_{};  // By kind.
   absl::flat_hash_set<std::pair<uint32_t, int64_t>> graph_launches_;
+  StretchReader stretches_;
+  std::future<absl::StatusOr<RankTimeline>> next_stretch_;  // Last, so that it is waited for first.
 };
 
 }  // namespace ndtrace

@@ -53,27 +53,49 @@ std::vector<HostClock> FindHostClocks(const RecordedJob& job) {
   return hosts;
 }
 
-std::optional<OffsetFit> ToReference(const HostClock& clock, const std::string& reference, Period period) {
-  if (reference.empty()) return std::nullopt;
-  if (clock.manifest->clock_id() == reference) return OffsetFit();
-  if (clock.manifest->probes().reference() != reference) return std::nullopt;
-  return FitProbes(clock.manifest->probes(), period);
-}
+// In a large job a host probes its relay, and that probes the coordinator.
+class ProbeChains {
+ public:
+  explicit ProbeChains(const std::vector<HostClock>& hosts) {
+    for (const HostClock& host : hosts) by_id_.emplace(host.manifest->clock_id(), host.manifest);
+    root_ = hosts.front().manifest->clock_id();
+    for (int hop = 0; hop < kMostHops && by_id_.contains(root_) && !by_id_.at(root_)->probes().exchanges().empty();
+         ++hop)
+      root_ = by_id_.at(root_)->probes().reference();
+  }
+
+  // To the clock at which the first host's chain ends.
+  std::optional<OffsetFit> ToRoot(const pb::Manifest& manifest, Period period, int hops = kMostHops) const {
+    if (root_.empty() || hops == 0) return std::nullopt;
+    if (manifest.clock_id() == root_) return OffsetFit();
+    const std::string& reference = manifest.probes().reference();
+    if (reference != root_ && (reference.empty() || !by_id_.contains(reference))) return std::nullopt;
+    std::optional<OffsetFit> fit = FitProbes(manifest.probes(), period);
+    if (!fit || reference == root_) return fit;
+    const std::optional<OffsetFit> rest = ToRoot(*by_id_.at(reference), period.On(fit->map), hops - 1);
+    return rest ? std::optional(fit->Then(*rest)) : std::nullopt;
+  }
+
+ private:
+  static constexpr int kMostHops = 2;
+
+  std::map<std::string, const pb::Manifest*> by_id_;
+  std::string root_;
+};
 
 // From each clock's host time to the first one's, where probes tell.
 std::vector<std::optional<OffsetFit>> FitAllProbes(const std::vector<HostClock>& hosts) {
   const HostClock& first = hosts.front();
-  const std::string& reference =
-      first.manifest->probes().exchanges().empty() ? first.manifest->clock_id() : first.manifest->probes().reference();
+  const ProbeChains chains(hosts);
   std::vector<std::optional<OffsetFit>> fits = {OffsetFit()};
-  std::optional<OffsetFit> from_first = ToReference(first, reference, first.Active());
+  std::optional<OffsetFit> from_first = chains.ToRoot(*first.manifest, first.Active());
   Period needed = first.Active();
   for (size_t i = 1; i < hosts.size(); ++i) {
-    std::optional<OffsetFit> fit = from_first ? ToReference(hosts[i], reference, hosts[i].Active()) : std::nullopt;
+    std::optional<OffsetFit> fit = from_first ? chains.ToRoot(*hosts[i].manifest, hosts[i].Active()) : std::nullopt;
     if (fit && from_first) needed = needed.With(hosts[i].Active().On(fit->map).On(from_first->map.Inverse()));
     fits.push_back(std::move(fit));
   }
-  from_first = ToReference(first, reference, needed);
+  from_first = chains.ToRoot(*first.manifest, needed);
   const OffsetFit to_first = from_first.value_or(OffsetFit()).Inverse();
   for (size_t i = 1; i < hosts.size(); ++i) {
     if (std::optional<OffsetFit>& fit = fits[i]) fit = fit->Then(to_first);
