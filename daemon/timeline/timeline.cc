@@ -156,6 +156,8 @@ std::optional<Bandwidth> Timeline::BandwidthOf(const RankTimeline& rank, size_t 
   }
   // Links carry both directions at once.
   const double one_way = std::max(sent, received), seconds = transfer_ns / 1e9;
+  // No GPU holds a petabyte or moves one in a second, so the sizes or the times are wrong.
+  if (bytes.algorithm + one_way > 1e15 * std::min(seconds, 1.0)) return std::nullopt;
   return Bandwidth{(bytes.algorithm + one_way) / seconds, (bytes.bus + one_way) / seconds};
 }
 

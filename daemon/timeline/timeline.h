@@ -40,7 +40,7 @@ struct Timeline : RecordedJob, Matching, JobSteps, Layout {
   // All the rank's steps. Those that the job does not count have the number -1.
   std::vector<RankStep> StepsOfRank(size_t index) const;
 
-  // Nothing for a kernel that is not matched on all its ranks.
+  // Nothing for a kernel that is not matched on all its ranks, or whose sizes are impossible.
   std::optional<Bandwidth> BandwidthOf(const RankTimeline& rank, size_t span) const;
 
   const RankClock& ClockOf(const Rank& rank) const { return clocks[rank.index]; }

@@ -13,9 +13,12 @@ target_link_libraries(ndtrace-fuzz PRIVATE ndtrace_node ndtrace_page ndtrace_exp
 set_target_properties(ndtrace-fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 
 if(NDTRACE_SANITIZER STREQUAL "address")
-  foreach(library base proto store clock digest timeline breakdown detectors what_if analysis page hang output export import
-                  jobs recording ingest monitor)
-    target_compile_options(ndtrace_${library} PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
+  set(libraries base proto store clock digest timeline timeline_job timeline_matching timeline_steps timeline_mesh
+                timeline_phases breakdown detectors what_if causes analysis page hang output export import jobs recording
+                ingest monitor)
+  list(TRANSFORM libraries PREPEND ndtrace_)
+  foreach(library IN LISTS libraries ITEMS agent_stacks)
+    target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=trace-cmp)
   endforeach()
   # The mutators are not under test.
   set_source_files_properties(mutate.cc wire.cc PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all" SKIP_UNITY_BUILD_INCLUSION ON)
