@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <memory>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -55,6 +57,16 @@ std::string Printable(std::string_view text) {
 // Printable text has no control characters, so these two are all that JSON needs escaped.
 std::string JsonString(std::string_view text) {
   return absl::StrCat("\"", absl::StrReplaceAll(std::string(text), {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
+}
+
+std::string ShellWord(std::string_view text) {
+  const auto is_plain = [](char c) {
+    return absl::ascii_isalnum(c) || std::string_view("_-./,:+@").find(c) != std::string::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  const absl::string_view bytes(text.data(), text.size());
+  if (Printable(text) == text) return absl::StrCat("'", absl::StrReplaceAll(bytes, {{"'", "'\\''"}}), "'");
+  return absl::StrCat("$'", absl::CEscape(bytes), "'");
 }
 
 std::string Demangle(const std::string& symbol) {

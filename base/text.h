@@ -16,6 +16,9 @@ std::string Printable(std::string_view text);
 // In quotes, as JSON. The text must be printable.
 std::string JsonString(std::string_view text);
 
+// As one printable word that bash and zsh read back as the same bytes.
+std::string ShellWord(std::string_view text);
+
 // The C++ name behind a mangled symbol; any other text comes back as it is.
 std::string Demangle(const std::string& symbol);
 

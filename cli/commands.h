@@ -112,6 +112,8 @@ struct ReportOptions {
   std::filesystem::path html;  // If not empty, the page is written there too.
   bool json = false;
   bool check = false;
+  bool full = false;
+  std::string given_capture;  // As the user named it, where `capture` is what was imported from that.
   bool name_capture = false;  // Adds the capture's path to the JSON.
   std::FILE* out = stdout;
   TimelineOptions timeline;
@@ -123,6 +125,7 @@ absl::StatusOr<int> RunReport(const ReportOptions& options);
 struct DiffOptions {
   std::filesystem::path before;
   std::filesystem::path after;
+  std::filesystem::path html;  // If not empty, the page is written there too.
   bool json = false;
   std::optional<double> fail_above;  // A share of the earlier step time.
 };

@@ -7,6 +7,8 @@
 #include "base/status.h"
 #include "base/system.h"
 #include "cli/commands.h"
+#include "daemon/output/export/trace_file.h"
+#include "daemon/output/page/html.h"
 #include "daemon/output/render.h"
 
 namespace ndtrace {
@@ -48,11 +50,18 @@ absl::StatusOr<double> ParsePercentage(const std::string& text) {
 }
 
 absl::StatusOr<int> RunDiff(const DiffOptions& options) {
+  TraceFile page;  // Opened first, so that a bad path fails before the long analysis.
+  if (!options.html.empty()) NDT_RETURN_IF_ERROR(page.Open(options.html));
   NDT_ASSIGN_OR_RETURN(const Timeline before, Timeline::Open(options.before, {}));
   NDT_ASSIGN_OR_RETURN(const Timeline after, Timeline::Open(options.after, {}));
   NDT_ASSIGN_OR_RETURN(const Report report_before, Analyse(before));
   NDT_ASSIGN_OR_RETURN(const Report report_after, Analyse(after));
   const Diff diff = Compare({before, report_before}, {after, report_after});
+  if (!options.html.empty()) {
+    NDT_ASSIGN_OR_RETURN(const std::string html, RenderHtml(diff, {before, report_before}, {after, report_after}));
+    page.Append(html);
+    NDT_RETURN_IF_ERROR(page.Commit());
+  }
   std::cout << (options.json ? RenderJson(diff) : RenderText(diff)) << std::flush;
   return options.fail_above ? CheckGrowth(diff, *options.fail_above) : 0;
 }

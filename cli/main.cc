@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "base/unix_socket.h"
 #include "cli/commands.h"
+#include "cli/examples.h"
 #include "cli/inputs.h"
 
 namespace ndtrace {
@@ -115,7 +116,8 @@ void AddJobOptions(CLI::App& sub, ControlOptions& options) {
 }
 
 void AddRecordingOptions(CLI::App& sub, pb::Level& level, RecordingLength& length) {
-  AddParsed(sub, "--level", level, ParseLevel, "kernels (the default), or full, which adds CUDA API calls");
+  AddParsed(sub, "--level", level, ParseLevel, "kernels (the default), or full, which adds memsets and CUDA API calls")
+      ->type_name("kernels|full");
   CLI::Option* duration = AddParsed(sub, "--duration", length.duration_ns, ParseDurationNs,
                                     "End the recording after this long, such as 30s");
   AddParsed(sub, "--steps", length.steps, ParseStepCount<1>, "End the recording after this many whole steps")
@@ -173,7 +175,7 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
   AddRecordingOptions(run, run_options.level, run_options.length);
   run.add_flag("--json", run_options.json, "Print the report, on stderr, as JSON");
   run_options.command = job_words;
-  run.footer("The command follows --, as in: ndtrace-cli run -o capture -- torchrun train.py");
+  run.footer("The command follows --.");
   run.parse_complete_callback([missing = job_words.empty()] {
     if (missing) throw CLI::ValidationError("run", "give the command to record after --");
   });
@@ -258,6 +260,9 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
   auto [report, report_options] =
       AddCommand<ReportOptions>(app, command, "report", "Say where a capture's time goes", RunReport);
   AddTimelineOptions(report, report_options.capture, report_options.timeline);
+  report.get_option("capture")->each(
+      [&given = report_options.given_capture](const std::string& text) { given = text; });
+  report.add_flag("--full", report_options.full, "Print all findings and tables, not just an overview of 40 lines");
   report.add_flag("--json", report_options.json, "Print JSON");
   report.add_option("--html", report_options.html, "Also write the report as one offline page")->type_name("FILE");
   AddParsed(report, "--steps", report_options.timeline.steps, ParseSteps,
@@ -269,6 +274,7 @@ void AddCaptureCommands(CLI::App& app, Command& command) {
   diff.add_option("BEFORE", diff_options.before, "The first capture's folder")->required();
   diff.add_option("AFTER", diff_options.after, "The second's")->required();
   diff.add_flag("--json", diff_options.json, "Print JSON");
+  diff.add_option("--html", diff_options.html, "Also write one offline page with both side by side")->type_name("FILE");
   AddParsed(diff, "--fail-above", diff_options.fail_above, ParsePercentage,
             "Exit with 3 if step time rose by more than this, such as 3%, and with 1 if that cannot be told");
 }
@@ -279,9 +285,10 @@ void AddExportCommand(CLI::App& app, Command& command) {
   ExportOptions& output = options.output;
   AddTimelineOptions(sub, options.capture, options.timeline);
   sub.add_option("-o,--output", output.path, "The file, or for Parquet the folder")->required();
-  AddParsed(sub, "--format", options.format, ParseExportFormat,
-            "perfetto, json or parquet (default: by the file's extension)");
-  AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along pp, dp, cp, tp or ep");
+  AddParsed(sub, "--format", options.format, ParseExportFormat, "By default, as the file's extension says")
+      ->type_name("perfetto|json|parquet");
+  AddParsed(sub, "--view", output.view, ParseView, "Order and group ranks along this axis")
+      ->type_name("pp|dp|cp|tp|ep");
   sub.add_option("--ranks", output.ranks, "Only these ranks, such as 0-7, dp=0 or pp=0-1,tp=0, or all");
   AddParsed(sub, "--steps", output.steps, ParseSteps, "Only these steps, counted from 0, such as 2-4");
   AddParsed(sub, "--max-size", output.max_bytes, ParseMaxSize,
@@ -318,6 +325,19 @@ void AddImportCommand(CLI::App& app, Command& command) {
   sub.add_flag("--json", options.json, "Print JSON");
 }
 
+void AddExamples(CLI::App& app) {
+  const auto add = [](CLI::App& to, std::string_view name) {
+    std::string footer = to.get_footer().empty() ? "Examples:" : to.get_footer() + "\n\nExamples:";
+    for (const Example& example : kExamples) {
+      if (example.help_of == name)
+        absl::StrAppend(&footer, "\n  # ", example.purpose, "\n  ndtrace-cli ", example.words);
+    }
+    to.footer(footer);
+  };
+  add(app, "");
+  for (CLI::App* sub : app.get_subcommands(nullptr)) add(*sub, sub->get_name());
+}
+
 int Fail(std::string_view message, int exit_code) {
   PrintMessage("ndtrace-cli", message);
   return exit_code;
@@ -341,6 +361,7 @@ int Main(int argc, char** argv) {
   AddExportCommand(app, command);
   AddSqlCommand(app, command);
   AddImportCommand(app, command);
+  AddExamples(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -1,5 +1,10 @@
 #include "daemon/analysis/report.h"
 
+#include <sys/ioctl.h>
+
+#include <algorithm>
+#include <cstdlib>
+
 #include "base/status.h"
 #include "cli/commands.h"
 #include "daemon/output/export/trace_file.h"
@@ -7,11 +12,28 @@
 #include "daemon/output/render.h"
 
 namespace ndtrace {
+namespace {
+
+TextOptions TextOptionsFor(const ReportOptions& options) {
+  // Longer lines are hard to read, and a narrower terminal has no room for the bars either way.
+  constexpr size_t kFewestColumns = 60, kMostColumns = 120;
+  TextOptions text{.full = options.full,
+                   .capture = options.given_capture.empty() ? options.capture.string() : options.given_capture};
+  winsize size{};
+  if (ioctl(fileno(options.out), TIOCGWINSZ, &size) != 0) return text;
+  if (size.ws_col != 0) text.columns = std::clamp<size_t>(size.ws_col, kFewestColumns, kMostColumns);
+  const char *no_colour = std::getenv("NO_COLOR"), *terminal = std::getenv("TERM");
+  text.colour =
+      (no_colour == nullptr || *no_colour == '\0') && (terminal == nullptr || terminal != std::string_view("dumb"));
+  return text;
+}
+
+}  // namespace
 
 void PrintReport(const Timeline& timeline, const Report& report, const ReportOptions& options) {
   const auto write = [&](std::string_view text) { std::fwrite(text.data(), 1, text.size(), options.out); };
   if (options.json) return WriteJson(timeline, report, options.name_capture ? options.capture : "", write);
-  write(RenderText(timeline, report));
+  write(RenderText(timeline, report, TextOptionsFor(options)));
 }
 
 absl::StatusOr<int> RunReport(const ReportOptions& options) {

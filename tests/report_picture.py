@@ -1,21 +1,15 @@
 #!/usr/bin/python3
 """Saves a picture of a page from `ndtrace-cli report --html`, and prints what opening it cost.
 
-docs/report.md has the commands that make docs/images/report.png.
+tests/samples.py makes docs/images/report.png with it.
 """
 
 import argparse
 from pathlib import Path
 
-from harness.browser import Browser
+from harness.chromium import Chromium
 
-# Chooses the longest wait in sight for the first finding's rank, as a click on it would.
-CHOOSE_A_WAIT = """{
-  const culprit = timeline.track?.index;
-  const slices = tracks.flatMap((track) => track.lanes).flatMap((lane) => lane.slices);
-  const waits = slices.filter((each) => each.start > timeline.start && each.wait > 0 && each.waitedFor === culprit);
-  if (waits.length > 0) timeline.select(waits.reduce((a, b) => (a.wait > b.wait ? a : b)));
-}"""
+FOLLOW_THE_FINDING = "document.querySelector('a.go')?.click(); scrollTo(0, 0)"
 SECTIONS = ["verdict", "quality", "heat", "steps", "breakdown", "timeline"]
 
 
@@ -30,13 +24,13 @@ def main():
     if not options.page.is_file():
         parser.error(f"{options.page} is not a file")
 
-    with Browser() as browser:
+    with Chromium() as browser:
         browser.open(options.page.resolve().as_uri(), options.width, scale=1.5)
         browser.call("Performance.enable")
         metrics = {each["name"]: each["value"] for each in browser.call("Performance.getMetrics")["metrics"]}
         print(f"{options.page.stat().st_size / 1e6:.1f} MB, opened in {metrics['ProcessTime']:.1f} s of CPU")
         browser.prefer(options.scheme)
-        browser.evaluate(CHOOSE_A_WAIT)
+        browser.evaluate(FOLLOW_THE_FINDING)
         browser.evaluate(f"for (const id of {options.hide}) document.getElementById(id).hidden = true")
         options.picture.write_bytes(browser.screenshot(whole=True))
 

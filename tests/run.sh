@@ -9,7 +9,7 @@ stage() { echo "== $1 (at $SECONDS s)"; }
 
 stage Install
 packages=(libgtest-dev libgmock-dev clang-format jq black flake8 mypy shellcheck eslint python3-pytest
-  python3-pytest-xdist openssl iproute2 chromium fonts-liberation node-typescript systemd groff-base
+  python3-pytest-xdist openssl iproute2 chromium firefox-esr fonts-liberation node-typescript systemd groff-base
   libclang-rt-dev zsh python3-yaml)
 command -v node >/dev/null || packages+=(nodejs)
 deploy/install-deps.sh "${packages[@]}"

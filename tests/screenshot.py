@@ -13,7 +13,7 @@ import threading
 from pathlib import Path
 
 from harness import perfetto
-from harness.browser import Browser
+from harness.chromium import Chromium
 
 # Runs in the page. The UI keeps its state and actions in the globals `globals` and `Actions`.
 SHOW_TRACE = """async (pattern) => {
@@ -68,7 +68,7 @@ def main():
         server.trace = options.trace.resolve()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}"
-        with Browser(address) as browser:
+        with Chromium(address) as browser:
             browser.open(f"http://{address}/", *options.size, prelude="localStorage.cookieAck = 'true'")
             browser.evaluate(READY)
             print(*browser.evaluate(f"({SHOW_TRACE})({json.dumps(options.expand)})"), sep="\n")

@@ -16,13 +16,13 @@ using Amounts = std::map<std::string, double>;
 
 Amounts CostsOf(const Report& report) {
   const Breakdown& time = report.time;
-  return {{"compute", time.compute},
-          {"exposed transfer", time.all_transfer()},
-          {"waiting for peers", time.all_wait()},
-          {"pipeline bubble", time.bubble},
-          {"exposed copies", time.copy},
-          {"idle, host late", time.idle_host},
-          {"idle, stream waited", time.idle_stream}};
+  return {{"compute_ns", time.compute},
+          {"transfer_ns", time.all_transfer()},
+          {"wait_ns", time.all_wait()},
+          {"bubble_ns", time.bubble},
+          {"copy_ns", time.copy},
+          {"idle_host_ns", time.idle_host},
+          {"idle_stream_ns", time.idle_stream}};
 }
 
 Amounts PhasesOf(const Report& report) {

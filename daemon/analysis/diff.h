@@ -46,7 +46,7 @@ struct Diff {
   bool overlap_changed = false;
   double overlap_before = 0;
   double overlap_after = 0;
-  std::vector<Change> costs, phases, kernels;  // Largest change first. Kernels' names are demangled.
+  std::vector<Change> costs, phases, kernels;  // Largest first. Costs go by their keys in JSON; kernels are demangled.
   std::vector<Setting> settings;
   std::vector<std::string> warnings_before, warnings_after;
 };

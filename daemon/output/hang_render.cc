@@ -67,6 +67,17 @@ HangJson RootJson(const HangRoot& root) {
   return json;
 }
 
+// The user's line in the first root's main thread, or nothing.
+std::string CodeOfFirstRoot(const Hang& hang) {
+  if (hang.findings.empty() || hang.findings.front().roots.empty()) return "";
+  const HangRoot& root = hang.findings.front().roots.front();
+  if (root.threads.empty() || root.threads[0].role != FoldedThread::kMain || root.threads[0].stack.empty()) return "";
+  const char* deed = !hang.of_dumps                                   ? " stands"
+                     : hang.findings.front().cause == "never_entered" ? " called its last operation"
+                                                                      : " called its first unfinished operation";
+  return absl::StrCat(MostTellingFrame(root.threads[0].stack).Describe(), ", where rank ", root.rank, deed, ".");
+}
+
 std::string HangThreadsText(const Hang& hang) {
   constexpr size_t kRootsShown = 3, kThreadsOfARootShown = 4, kOthersShown = 3;
   std::string text;
@@ -106,6 +117,7 @@ std::string RenderText(const Hang& hang) {
   }
   if (!further.empty()) line("Further roots, which --json describes: ", NameRanks(further), ".");
   if (!hang.victims.empty()) line("Held up by that: ", NameRanks(hang.victims), ".");
+  if (const std::string code = CodeOfFirstRoot(hang); !code.empty()) line("Code: ", code);
   if (!hang.findings.empty()) line("Next: ", NextAction(hang, hang.findings.front()));
   text += HangThreadsText(hang);
   if (!hang.failed_hosts.empty() || !hang.warnings.empty()) line("");

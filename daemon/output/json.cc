@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/parallel.h"
 #include "base/text.h"
+#include "daemon/output/costs.h"
 #include "daemon/output/next_action.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
@@ -81,7 +82,12 @@ Json BreakdownJson(const Report& report) {
                                          {"exposed_ns", Ns(report.phase_exposed_ns[phase])}};
   }
   const auto pass_json = [](const PassProfile& pass) -> Json {
-    return {{"gpu_ns", Ns(pass.gpu_ns)}, {"host_gap_ns", Ns(pass.host_gap_ns)}, {"span_ns", Ns(pass.span_ns)}};
+    // The last two are the first two under their older names.
+    return {{"compute_ns", Ns(pass.gpu_ns)},
+            {"idle_host_ns", Ns(pass.host_gap_ns)},
+            {"span_ns", Ns(pass.span_ns)},
+            {"gpu_ns", Ns(pass.gpu_ns)},
+            {"host_gap_ns", Ns(pass.host_gap_ns)}};
   };
   for (const StageReport& stage : report.stages) {
     Json microbatches = Json::array();
@@ -371,7 +377,13 @@ std::string RenderJson(const Timeline& timeline, const Report& report, const std
   return text;
 }
 
-std::string RenderJson(const Diff& diff) {
+Json DiffJson(const Diff& diff) {
+  Json costs = ChangesJson(diff.costs);
+  for (Json& cost : costs) {
+    const CostName& names = CostByKey(cost["name"].get<std::string>());
+    cost["key"] = names.key;
+    cost["name"] = names.name_in_diff;
+  }
   Json settings = Json::array();
   for (const Diff::Setting& each : diff.settings) {
     settings.push_back(
@@ -379,18 +391,18 @@ std::string RenderJson(const Diff& diff) {
   }
   Json kinds = Json::object();
   for (const Diff::Times& times : diff.kinds) kinds[std::string(StepKindName(times.kind))] = DiffTimesJson(times);
-  const Json document = {
-      {"summary", DiffSummary(diff)},
-      {"step", DiffTimesJson(diff.step)},
-      {"step_kinds", kinds},
-      {"findings", {{"new", DiffFindingsJson(diff.findings_new)}, {"gone", DiffFindingsJson(diff.findings_gone)}}},
-      {"overlap_ratio", {{"before", diff.overlap_before}, {"after", diff.overlap_after}}},
-      {"settings", settings},
-      {"costs", ChangesJson(diff.costs)},
-      {"phases", ChangesJson(diff.phases)},
-      {"kernels", ChangesJson(diff.kernels)},
-      {"warnings", Texts(WarningSentences(diff))}};
-  return document.dump(2) + "\n";
+  return {{"summary", DiffSummary(diff)},
+          {"step", DiffTimesJson(diff.step)},
+          {"step_kinds", kinds},
+          {"findings", {{"new", DiffFindingsJson(diff.findings_new)}, {"gone", DiffFindingsJson(diff.findings_gone)}}},
+          {"overlap_ratio", {{"before", diff.overlap_before}, {"after", diff.overlap_after}}},
+          {"settings", settings},
+          {"costs", costs},
+          {"phases", ChangesJson(diff.phases)},
+          {"kernels", ChangesJson(diff.kernels)},
+          {"warnings", Texts(WarningSentences(diff))}};
 }
+
+std::string RenderJson(const Diff& diff) { return DiffJson(diff).dump(2) + "\n"; }
 
 }  // namespace ndtrace

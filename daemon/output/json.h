@@ -4,6 +4,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "daemon/analysis/diff.h"
 #include "daemon/analysis/report.h"
 
 namespace ndtrace {
@@ -14,6 +15,7 @@ using Json = nlohmann::ordered_json;
 Json ReportJson(const Timeline& timeline, const Report& report, const std::string& capture);
 Json LinkJson(const Timeline& timeline, const Link& link);
 Json RankJson(const Timeline& timeline, const Report& report, size_t index);
+Json DiffJson(const Diff& diff);
 Json RangeJson(const std::string& name, const RangeTotal& total);
 
 }  // namespace ndtrace

@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
 #include "daemon/output/cause_evidence.h"
+#include "daemon/output/costs.h"
 #include "daemon/timeline/job/warnings.h"
 
 namespace ndtrace {
@@ -84,13 +85,14 @@ std::string When(const Timeline& timeline, const Finding& finding) {
 std::string WanderingClause(const Finding& finding) {
   const Measurement& first = finding.evidence.front();
   if (finding.kind == "slow_host")
-    return "hosts pause in turn: one or another launches work " + FormatDuration(first.value - *first.peers) + " late";
+    return "hosts pause in turn: each time, one rank launches its kernels " +
+           FormatDuration(first.value - *first.peers) + " late";
   if (finding.kind == "slow_gpu")
-    return "GPUs slow down in turn: one or another computes " + Excess(first.ratio()) + " slower";
+    return "GPUs slow down in turn: each time, one rank computes " + Excess(first.ratio()) + " slower";
   if (finding.kind != "data_imbalance") return "";
   return absl::StrCat(
       finding.cause == "expert_routing" ? "experts get unequal numbers of tokens" : "batches differ in cost",
-      ": one rank or another computes ", Excess(first.ratio()), " longer than its peers");
+      ": in each step, the busiest rank computes ", Excess(first.ratio()), " longer than its peers");
 }
 
 // The finding without its steps and its saving.
@@ -127,9 +129,9 @@ std::string FaultClause(const Timeline& timeline, const Finding& finding) {
                         excess, " longer than the usual stage, on ", Numbers(finding.ranks));
   }
   if (kind == "slow_host") {
-    return absl::StrCat(one ? "the host of " : "the hosts of ", ranks, one ? " launches work " : " launch work up to ",
-                        FormatDuration(first.value - *first.peers), finding.steps.empty() ? " a step" : "",
-                        " later than ", one ? "its" : "their", " peers");
+    return absl::StrCat(ranks, one ? " launches its kernels " : " launch their kernels up to ",
+                        FormatDuration(first.value - *first.peers), " later than ", one ? "its" : "their", " peers",
+                        finding.steps.empty() ? " in each step" : "");
   }
   if (kind == "slow_link") {
     return absl::StrCat("transfers ", one ? "to and from " : "among ", ranks, " take ",
@@ -150,10 +152,9 @@ std::string MeasurementLine(const Report& report, const Finding& finding, const 
       {"same_work_time", "$its kernels take $value, where its peers would take $peers for as many thread blocks$steps"},
       {"own_compute_time", "$its kernels take $value against $peers at its usual pace$steps"},
       {"stage_time", "its kernels take $value against $peers on $stage$steps"},
-      {"launch_wait", "$its GPU has nothing to run for $value against $peers on its peers$steps"},
+      {"launch_wait", "$its idle (host) time is $value, against $peers on its peers$steps"},
       {"new_shape_pauses",
-       "hosts also stand still for $value a step within passes of a size that is new to them, as when a library "
-       "compiles or tunes kernels for each shape"},
+       "hosts also pause for $value a step when a batch has a new shape, as when a library compiles or tunes kernels"},
       {"best_bandwidth", "$operation reaches $value at best, against $peers on comparable links"},
       {"exposed_reductions",
        "gradient reductions have their own stream, yet backward kernels that were already launched wait for them"},
@@ -191,7 +192,7 @@ std::pair<std::string, std::string> NotChecked(const Warning& gap) {
       {"no_stacks",
        {"Python stacks", "The slow host's code was not checked: there are no Python stacks of $ranks$detail."}},
       // Counters explain findings and reveal none, so an all-clear does not depend on them.
-      {"unread_counters", {"", "These could not be read, so no cause rests on them: $detail."}},
+      {"unread_counters", {"", "Some causes were not checked, for lack of $detail."}},
       {"no_memsets", {"", "Memsets were not recorded, so their time counts as idle. `--level full` records them."}},
       {"no_launches", {"hosts", "Hosts were not checked: the capture does not say when work was launched."}},
       {"no_timed_links", {"links", "Links were not checked: no large operation could be timed on all its ranks."}},
@@ -223,10 +224,8 @@ std::string LongStepsClause(const Timeline& timeline, const Report& report) {
   std::string clause =
       absl::StrCat("step ", steps.front(), " took ", FormatDuration(timeline.steps[steps.front()].duration_ns),
                    " against a median of ", FormatDuration(longest.median_ns));
-  const Wordings causes = {{"host", "waiting for the host"}, {"transfer", "transfers"}, {"copy", "copies"}};
   if (longest.rank != kNoRank)
-    absl::StrAppend(&clause, ", and what grew most is ", WordingOr(causes, longest.cause, Words(longest.cause)),
-                    " on rank ", longest.rank);
+    absl::StrAppend(&clause, ", mostly through ", GrownCost(longest), " on rank ", longest.rank);
   if (steps.size() == 1) return clause;
   return absl::StrCat(clause, "; ", StepNumbers({steps.begin() + 1, steps.end()}), steps.size() == 2 ? " is" : " are",
                       " long too");
@@ -262,37 +261,42 @@ std::string OutcomeSentence(const Timeline& timeline, const Report& report) {
 constexpr std::array kCostWords = {"compute",
                                    "exposed communication",
                                    "the pipeline's bubble",
-                                   "waiting for the host to launch work",
-                                   "idle time in which no launch is known to be late",
-                                   "copies with no kernel beside them"};
+                                   "idle (host), as the GPU waits for the host to launch kernels",
+                                   "idle (stream), as the GPU runs nothing although no launch is known to be late",
+                                   "copy, with no kernel beside it"};
+
+// The theory counts compute alone. Where the rest takes time too, or fills the bubble, the measured share is smaller.
+std::string BubbleClause(const Report& report) {
+  if (report.bubble_share <= report.theoretical_bubble)
+    return "that is no more than this schedule must have with so few microbatches";
+  return "the schedule itself accounts for " + FormatShare(report.theoretical_bubble) +
+         ", and uneven stages or slow transfers for the rest";
+}
 
 std::string LargestCostSentence(const Timeline& timeline, const Report& report) {
   const Verdict& verdict = report.verdict;
   const auto [kind, share] = verdict.largest_cost;
   std::string cost = absl::StrCat("The largest cost is ", kCostWords[kind], ": ", FormatShare(share),
-                                  timeline.steps.empty() ? " of the recording" : " of the step",
-                                  verdict.outliers_aside ? ", outlier steps aside" : "");
-  if (kind == Verdict::Cost::kPipelineBubble && report.theoretical_bubble > 0) {
-    cost += "; with even stages and these microbatches it would be " + FormatShare(report.theoretical_bubble);
+                                  timeline.steps.empty()   ? " of the recording"
+                                  : verdict.outliers_aside ? " of an ordinary step"
+                                                           : " of the step");
+  if (kind == Verdict::Cost::kPipelineBubble && report.theoretical_bubble > 0 && !verdict.outliers_aside) {
+    cost += "; " + BubbleClause(report);
   } else if (kind == Verdict::Cost::kExposedCommunication && !verdict.outliers_aside) {
-    absl::StrAppend(&cost, ", above all ", std::string(PhaseName(verdict.most_exposed_phase)), "; ",
-                    FormatShare(verdict.wait_share), " of that is waiting for peers");
+    absl::StrAppend(&cost, ", with the most in ", std::string(PhaseName(verdict.most_exposed_phase)), "; ",
+                    FormatShare(verdict.wait_share), " of it is waiting for peers");
   }
   return cost + ".";
 }
 
 std::string ReductionsSentence(const Report& report) {
   constexpr std::array kReasons = {
-      "are launched only at the end of the backward pass, as with buckets that are too large or with overlap turned "
-      "off",
-      "outlast the backward pass that is left to hide them",
-      "are launched before the backward pass ends, yet do not run beside its kernels"};
-  const ExposedReductions& reductions = report.reductions;
-  const ExposedReductions::Reason reason = reductions.main_reason();
+      "they are launched only at the end of the backward pass, as with buckets that are too large or with overlap "
+      "turned off",
+      "they outlast the backward pass",
+      "they do not run beside the backward pass, although they are launched during it"};
   return absl::StrCat("Exposed transfers of gradients take ", FormatShare(report.verdict.reductions_share),
-                      " of the step, in ", Plural(std::llround(reductions.count), "reduction"), "; ",
-                      FormatShare(reductions.ns[reason] / reductions.total_ns()), " of that is in those that ",
-                      kReasons[reason], ".");
+                      " of the step, mainly because ", kReasons[report.reductions.main_reason()], ".");
 }
 
 std::string FindingName(const Finding& finding) {
@@ -346,6 +350,36 @@ std::string FindingSummary(const Timeline& timeline, const Finding& finding) {
   const std::string where = finding.stack.empty() ? "" : ", in " + MostTellingFrame(finding.stack).Describe();
   return FaultClause(timeline, finding) + When(timeline, finding) + where +
          (finding.saving_known && finding.saving >= kThresholds.min_stated_saving ? saving : "");
+}
+
+std::string FindingTitle(const Finding& finding) {
+  if (!finding.saving_known) return FindingName(finding) + ": what it costs is unknown";
+  return FindingName(finding) + ": fixing it saves " +
+         (finding.saving >= kThresholds.min_stated_saving ? FormatShare(finding.saving)
+                                                          : "under " + FormatShare(kThresholds.min_stated_saving)) +
+         " of the mean step";
+}
+
+std::string FaultSentence(const Timeline& timeline, const Finding& finding) {
+  return FaultClause(timeline, finding) + When(timeline, finding);
+}
+
+std::string BubbleSentence(const Report& report) {
+  return "The bubble is " + FormatShare(report.bubble_share) + " of the step; " + BubbleClause(report) + ".";
+}
+
+std::string WhatIfSentence(const Timeline& timeline, const WhatIf& what_if) {
+  return absl::StrFormat(
+      "With even work and usual transfers a step would take %s, so the slowdown is %.2fx. This rests on a replay of "
+      "%s%s, "
+      "which is %s off the measurement.",
+      FormatDuration(std::llround(what_if.ideal_ns)), what_if.slowdown, Plural(what_if.steps, "step"),
+      what_if.ranks < std::ssize(timeline.ranks) ? " on " + Plural(what_if.ranks, "rank") : "",
+      FormatShare(what_if.error));
+}
+
+std::string GrownCost(const StepReport& outlier) {
+  return std::string(outlier.cause == "host" ? CostByKey("idle_host_ns").name : outlier.cause);
 }
 
 std::vector<std::string> EvidenceLines(const Timeline& timeline, const Report& report, const Finding& finding) {
@@ -418,8 +452,8 @@ std::string DiffSummary(const Diff& diff) {
     sentences.push_back(TimesSentence(std::string(StepKindName(times.kind)) + " step", times));
   if (sentences.empty()) sentences.push_back(TimesSentence(diff.unit == Diff::kStep ? "step" : "recording", diff.step));
   if (diff.step.outcome != Diff::Times::kWithinNoise)
-    sentences.push_back("The largest change is in " + diff.costs.front().name + ": " + FromTo(diff.costs.front()) +
-                        ".");
+    sentences.push_back("The largest change is in " + std::string(CostByKey(diff.costs.front().name).name) + ": " +
+                        FromTo(diff.costs.front()) + ".");
   if (diff.overlap_changed) {
     sentences.push_back(absl::StrCat("Overlap ", diff.overlap_after < diff.overlap_before ? "fell" : "rose", " from ",
                                      FormatShare(diff.overlap_before), " to ", FormatShare(diff.overlap_after), "."));

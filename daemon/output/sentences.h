@@ -15,9 +15,18 @@ namespace ndtrace {
 std::vector<std::string> VerdictSentences(const Timeline& timeline, const Report& report);
 
 std::string FindingSummary(const Timeline& timeline, const Finding& finding);
+// "slow_gpu on rank 5: fixing it saves 21% of the mean step", and the rest of the summary.
+std::string FindingTitle(const Finding& finding);
+std::string FaultSentence(const Timeline& timeline, const Finding& finding);
 std::vector<std::string> EvidenceLines(const Timeline& timeline, const Report& report, const Finding& finding);
 
 std::string CopiesSentence(const Report& report);
+// The report must have a theoretical bubble.
+std::string BubbleSentence(const Report& report);
+// The replay must have no doubt.
+std::string WhatIfSentence(const Timeline& timeline, const WhatIf& what_if);
+// The name of the cost that grew most in an outlier step.
+std::string GrownCost(const StepReport& outlier);
 // One for each kind of interlude, and one for the steps that are left out because of them.
 std::vector<std::string> InterludeSentences(const Report& report);
 

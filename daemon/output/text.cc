@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "daemon/output/next_action.h"
+#include "daemon/output/costs.h"
+#include "daemon/output/overview.h"
 #include "daemon/output/render.h"
 #include "daemon/output/sentences.h"
-#include "daemon/output/stacks_render.h"
 #include "daemon/output/table.h"
 
 namespace ndtrace {
@@ -24,22 +24,13 @@ std::string Bullet(std::string_view indent, const std::string& text) {
 }
 
 std::vector<std::string> WithCosts(std::vector<std::string> cells, const Breakdown& time) {
-  for (const double ns :
-       {time.compute, time.all_transfer(), time.all_wait(), time.bubble, time.copy, time.idle_host, time.idle_stream}) {
-    cells.push_back(Time(ns));
-  }
+  for (const CostName& cost : kCostNames) cells.push_back(Time(cost.of(time)));
   return cells;
 }
 
 TextTable CostTable(std::vector<std::string> headings) {
-  headings.insert(headings.end(), {"compute", "transfer", "wait", "bubble", "copy", "host late", "stream idle"});
+  for (const CostName& cost : kCostNames) headings.emplace_back(cost.name);
   return TextTable(std::move(headings));
-}
-
-std::string Section(const std::string& title, const std::vector<std::string>& lines) {
-  std::string text = lines.empty() ? "" : "\n" + title + "\n";
-  for (const std::string& line : lines) text += Bullet("  ", line);
-  return text;
 }
 
 std::string StepTimesText(const StepTimes& times) {
@@ -59,22 +50,11 @@ std::string StepsOverview(const Timeline& timeline, const Report& report) {
   for (const StepTimes& times : by_kind ? std::span(report.step_kinds) : std::span<const StepTimes>())
     text += Bullet("  ", Plural(times.steps.size(), std::string(StepKindName(times.kind)) + " step") + ": " +
                              StepTimesText(times));
-  for (const std::string& sentence : InterludeSentences(report)) text += Bullet("  ", sentence);
   return text;
 }
 
-std::string Opening(const Timeline& timeline, const Report& report) {
+std::string MeshAndSteps(const Timeline& timeline, const Report& report) {
   std::string text;
-  for (const std::string& sentence : VerdictSentences(timeline, report)) text += Bullet("", sentence);
-  if (!report.findings.empty()) text += "\nFindings\n";
-  for (const Finding& finding : report.findings) {
-    text += Bullet("  ", std::string(finding.kind) + ": " + FindingSummary(timeline, finding));
-    for (const std::string& line : EvidenceLines(timeline, report, finding)) text += Bullet("    - ", line);
-    text += StackText(finding.stack, "        ");
-    if (!finding.cause.empty()) text += Bullet("    Cause: ", std::string(finding.cause));
-    text += Bullet("    Next: ", NextAction(finding));
-  }
-  text += Section("Warnings", WarningSentences(timeline, report)) + Section("Not checked", NotCheckedSentences(report));
   absl::StrAppend(&text, "\nMesh ", timeline.mesh.ToString(), " (", timeline.mesh.source, "), ",
                   Plural(timeline.ranks.size(), "rank"), "\n");
   for (const std::string& line : timeline.mesh.evidence) text += Bullet("  ", line);
@@ -92,10 +72,7 @@ std::string Costs(const Timeline& timeline, const Report& report) {
     add(absl::StrCat("stage ", stage), report.stages[stage].time);
   }
   std::string text = table.Render("Where the time goes, on the mean GPU");
-  if (report.theoretical_bubble > 0) {
-    absl::StrAppend(&text, "  The bubble is ", FormatShare(report.bubble_share), " of the step; in theory ",
-                    FormatShare(report.theoretical_bubble), ".\n");
-  }
+  if (report.theoretical_bubble > 0) text += Bullet("  ", BubbleSentence(report));
   if (report.time.to_host_bytes + report.time.to_device_bytes >= kThresholds.min_offloaded_bytes)
     text += Bullet("  ", CopiesSentence(report));
   if (report.launch_delay_ns > 0) {
@@ -105,7 +82,7 @@ std::string Costs(const Timeline& timeline, const Report& report) {
 }
 
 std::string Communication(const Timeline& timeline, const Report& report) {
-  TextTable axes({"<axis", "hidden", "exposed transfer", "exposed wait"});
+  TextTable axes({"<axis", "hidden", "transfer", "wait"});
   for (int axis = 0; axis <= kAxisCount; ++axis) {
     const Breakdown& time = report.time;
     if (time.hidden[axis] + time.transfer[axis] + time.wait[axis] == 0) continue;
@@ -127,8 +104,8 @@ std::string Communication(const Timeline& timeline, const Report& report) {
                    absl::StrCat(each.links.size()), rate(report.links[each.median].bus_bandwidth()),
                    rate(report.links[each.links.front()].bus_bandwidth()), rate(each.best_bus_bandwidth)});
   }
-  return axes.Render("Communication by axis, bubble aside; compute covers " + FormatShare(report.overlap_ratio)) +
-         phases.Render("Communication by phase") + bandwidth.Render("Bus bandwidth, waits left out");
+  return axes.Render("Communication by axis, without the bubble; the overlap is " + FormatShare(report.overlap_ratio)) +
+         phases.Render("Communication by phase") + bandwidth.Render("Bus bandwidth, without waits");
 }
 
 std::string Steps(const Timeline& timeline, const Report& report) {
@@ -144,10 +121,9 @@ std::string Steps(const Timeline& timeline, const Report& report) {
     const std::string duration = Time(job_step.duration_ns);
     if (job_step.chosen && table.rows() < kTextRows) table.Add(WithCosts({number, duration}, own.time));
     if (!own.outlier || outliers.rows() == kTextRows) continue;
-    outliers.Add(
-        {number, duration, own.rank == kNoRank ? "" : absl::StrCat(std::string(own.cause), " on rank ", own.rank)});
+    outliers.Add({number, duration, own.rank == kNoRank ? "" : absl::StrCat(GrownCost(own), " on rank ", own.rank)});
   }
-  TextTable passes({"microbatch", "forward GPU", "host late", "backward GPU", "host late"});
+  TextTable passes({"microbatch", "forward compute", "idle (host)", "backward compute", "idle (host)"});
   for (const auto& both : report.stages.front().microbatches) {
     if (passes.rows() == kTextRows) break;
     passes.Add({absl::StrCat(passes.rows()), Time(both[0].gpu_ns), Time(both[0].host_gap_ns), Time(both[1].gpu_ns),
@@ -175,9 +151,7 @@ std::string WhatIfTable(const Timeline& timeline, const Report& report) {
     add(what_if.stages, [](int stage) { return absl::StrCat("stage ", stage); });
   }
   add(what_if.operations, [](Phase phase) { return std::string(PhaseName(phase)); });
-  return table.Render(absl::StrCat("With even work and usual transfers a step would take ", Time(what_if.ideal_ns),
-                                   ": the slowdown is ", Factor(what_if.slowdown), " (replay error ",
-                                   FormatShare(what_if.error), ")"));
+  return table.Render(WhatIfSentence(timeline, what_if));
 }
 
 std::string Ranks(const Timeline& timeline, const Report& report) {
@@ -234,8 +208,10 @@ std::string Changes(const std::string& title, const std::vector<Diff::Change>& c
 
 }  // namespace
 
-std::string RenderText(const Timeline& timeline, const Report& report) {
-  return Opening(timeline, report) + Costs(timeline, report) + Communication(timeline, report) +
+std::string RenderText(const Timeline& timeline, const Report& report, const TextOptions& options) {
+  std::string overview = RenderOverview(timeline, report, options);
+  if (!options.full) return overview;
+  return overview + MeshAndSteps(timeline, report) + Costs(timeline, report) + Communication(timeline, report) +
          Steps(timeline, report) + WhatIfTable(timeline, report) + Ranks(timeline, report) + Kernels(report);
 }
 
@@ -254,9 +230,11 @@ std::string RenderText(const Diff& diff) {
   TextTable settings({"<", "<before", "<after"});
   const auto shown = [](const std::string& value) { return value.empty() ? "(not set)" : value; };
   for (const Diff::Setting& each : diff.settings) settings.Add({each.name, shown(each.before), shown(each.after)});
-  absl::StrAppend(&text, "\nCompute covers ", FormatShare(diff.overlap_before), " of communication before, and ",
+  absl::StrAppend(&text, "\nThe overlap is ", FormatShare(diff.overlap_before), " before, and ",
                   FormatShare(diff.overlap_after), " after\n");
-  return text + settings.Render("Settings") + Changes("Where the time goes, on the mean GPU", diff.costs) +
+  std::vector<Diff::Change> costs = diff.costs;
+  for (Diff::Change& cost : costs) cost.name = CostByKey(cost.name).name;
+  return text + settings.Render("Settings") + Changes("Where the time goes, on the mean GPU", costs) +
          Changes("Phases", diff.phases) + Changes("Kernels", diff.kernels);
 }
 

@@ -175,6 +175,10 @@ void AddDiskOptions(CLI::App& app, DiskLimits& disk, HistoryOptions& history) {
 
 std::optional<int> ParseFlags(int argc, char** argv, DaemonFlags& flags) {
   CLI::App app("Collects traces from the GPU jobs on this host.", "ndtraced");
+  app.footer(
+      "Examples:\n  # As the systemd unit runs it\n  ndtraced --config /etc/ndtrace/ndtraced.conf\n"
+      "  # For yourself, without root; give jobs and ndtrace-cli the same NDTRACE_RUNTIME_DIR\n"
+      "  ndtraced --runtime-dir ~/ndtrace/run --state-dir ~/ndtrace/state");
   app.set_version_flag("--version", "ndtraced " NDTRACE_VERSION);
   app.set_config("--config", "", "A file of these options, one a line, as name = value");
   app.allow_config_extras(CLI::config_extras_mode::error);

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes the man pages, the shells' completions and the tables of docs/commands.md from the programs' own --help."""
+"""Makes the man pages and the shells' completions from the programs' own --help."""
 
 import argparse
 import re
@@ -10,8 +10,8 @@ from pathlib import Path
 
 # CLI11 begins each description in this column, on the next line if the names reach it.
 DESCRIPTION_COLUMN = 30
-BEGIN = "<!-- Made from --help by deploy/package/manuals.py -->\n"
-END = "<!-- End of what is made -->\n"
+# Both shells take names from the JSON of `jobs`, but for those that it escapes. A frozen daemon costs two seconds.
+JOB_NAMES = r"""timeout 2 {} jobs --json 2>/dev/null | sed -n 's/^ *"job": "\([^"\\]*\)",*$/\1/p' | sort -u"""
 
 CLI_SECTIONS = {
     "EXIT STATUS": "0 when done, 1 on a failure, 2 on wrong usage. `run` passes on its command's.",
@@ -38,6 +38,10 @@ class Argument:
         return self.names[0].startswith("-")
 
     @property
+    def choices(self) -> list[str]:
+        return self.value.split("|") if "|" in self.value else []
+
+    @property
     def label(self) -> str:
         return f"{', '.join(self.names)} {self.value}".strip() if self.is_option else self.names[0].upper()
 
@@ -47,6 +51,7 @@ class Command:
     name: str
     summary: str
     footer: str = ""
+    examples: list[str] = field(default_factory=list)  # Lines of a shell script.
     arguments: list[Argument] = field(default_factory=list)
     subcommands: list["Command"] = field(default_factory=list)
 
@@ -62,7 +67,7 @@ class Command:
 def parse_argument(head: str, text: str) -> Argument:
     """`head` is such as "--small-job INT:INT in [1 - 9]=64 (Env:NAME) Excludes: --steps"."""
     names, _, rest = head.partition(" ")
-    kind = re.match(r"(?!REQUIRED)[A-Z]+\b", rest)
+    kind = re.match(r"(?!REQUIRED)[A-Z]+\b|[a-z]+(\|[a-z]+)+", rest)
     patterns = {
         r"=(\S+)": "Default: {}",
         r"\(Env:(\w+)\)": "Variable: {}",
@@ -108,6 +113,8 @@ def read_command(program: list[str], *words: str) -> Command:
             command.subcommands = [read_command(program, name) for name, _ in split_entries(lines)]
         elif title in ("Options:", "Positionals:"):
             command.arguments += [parse_argument(*entry) for entry in split_entries(lines) if "--help" not in entry[0]]
+        elif title == "Examples:":
+            command.examples = [line.strip() for line in lines]
         else:
             command.footer += block.strip()
     return command
@@ -122,13 +129,17 @@ def man_page(program: Command, section: int, version: str, more: dict[str, str])
     def describe(command: Command) -> list[str]:
         return [line for each in command.arguments for line in (".TP", roff(f"`{each.label}`"), roff(each.text + "."))]
 
+    def examples(command: Command) -> list[str]:
+        return [".IP", ".EX", *(roff(line.replace("`", "")) for line in command.examples), ".EE"]
+
     lines = [f'.TH {program.name.upper()} {section} "" "ndtrace {version}"', ".nh", ".ad l", ".SH NAME"]
     lines += [f"{program.name} \\- {program.summary[0].lower()}{program.summary[1:]}", ".SH SYNOPSIS"]
     lines += [roff(f"`{program.name}` {'COMMAND ' * bool(program.subcommands)}[OPTIONS]")]
     lines += [".SH OPTIONS", *describe(program)] + [".SH COMMANDS"] * bool(program.subcommands)
     for command in program.subcommands:
         lines += [f".SS {roff(command.usage)}", roff(f"{command.summary}. {command.footer}".strip())]
-        lines += describe(command)
+        lines += [*describe(command), ".PP", "Examples:", *examples(command)]
+    lines += [".SH EXAMPLES", *examples(program)]
     for title, text in more.items():
         lines += [f".SH {title}", roff(text)]
     return "\n".join(lines) + "\n"
@@ -140,10 +151,14 @@ def bash_completion(cli: Command, daemon: Command) -> str:
         valued = [name for each in command.options if each.value for name in each.names]
         return f"    {pattern}) options='{' '.join(names)} --help' valued='{' '.join(valued)}' ;;\n"
 
+    options = [option for command in (daemon, *cli.subcommands) for option in command.options]
+    choices = {each.names[-1]: " ".join(each.choices) for each in options if each.choices}
+    values = "".join(f"    {name}) choices='{words}' ;;\n" for name, words in choices.items())
+
     cases = [case(f"{daemon.name}:*", daemon), *(case(f"*:{each.name}", each) for each in cli.subcommands)]
     return f"""# Completion of {cli.name} and {daemon.name}. Where it offers nothing, bash offers file names.
 _ndtrace() {{
-  local current=$2 previous=$3 options valued commands='' word
+  local current=$2 previous=$3 options valued commands='' choices='' word
   COMPREPLY=()
   for word in "${{COMP_WORDS[@]:0:COMP_CWORD}}"; do
     [[ $word != -- ]] || return 0
@@ -151,8 +166,16 @@ _ndtrace() {{
   case ${{1##*/}}:${{COMP_WORDS[1]}} in
 {"".join(cases)}{case("*", cli)}  esac
   [[ ${{1##*/}} == {daemon.name} ]] || ((COMP_CWORD > 1)) || commands='{" ".join(c.name for c in cli.subcommands)}'
-  if [[ " $valued " == *" $previous "* ]]; then
-    return 0
+  [[ $previous != = ]] || previous=${{COMP_WORDS[COMP_CWORD - 2]}}
+  case $previous in
+{values}  esac
+  if [[ $previous == --job ]]; then
+    while IFS= read -r word; do
+      printf -v word %q "$word"
+      [[ $word != "$current"* ]] || COMPREPLY+=("$word")
+    done < <({JOB_NAMES.format('"$1"')})
+  elif [[ " $valued " == *" $previous "* ]]; then
+    mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$current")
   elif [[ $current == -* ]]; then
     mapfile -t COMPREPLY < <(compgen -W "$options" -- "$current")
   else
@@ -168,14 +191,19 @@ def zsh_completion(cli: Command, daemon: Command) -> str:
         specs = ["--help[Print the help]", "*:file:_files"]
         for each in command.options:
             text = re.sub(r"[][\\:]", r"\\\g<0>", each.text.partition(". ")[0])
-            value = "" if not each.value else f":{each.value}:{' ' if each.value == 'N' else '_files'}"
+            offer = f"({' '.join(each.choices)})" if each.choices else " " if each.value == "N" else "_files"
+            value = "" if not each.value else f":{each.value}:{'_ndtrace_jobs' if '--job' in each.names else offer}"
             specs += [f"{name}{'=' * (bool(value) and name.startswith('--'))}[{text}]{value}" for name in each.names]
         return f"  {pattern}) _arguments -S {shlex.join(specs)} ;;\n"
 
     commands = shlex.join(f"{each.name}:{each.summary}" for each in cli.subcommands)
     cases = [case(daemon.name, daemon), *(case(each.name, each) for each in cli.subcommands), case("*", cli)]
     return f"""#compdef {cli.name} {daemon.name}
-local command=$service dashes=$words[(i)--]
+local command=$service program=${{(Q)words[1]}} dashes=$words[(i)--]
+_ndtrace_jobs() {{
+  local names=(${{(f)"$({JOB_NAMES.format('$program')})"}})
+  compadd "$@" -a names
+}}
 if [[ $words[2] == run ]] && ((dashes < CURRENT)); then
   shift $dashes words
   ((CURRENT -= dashes))
@@ -197,41 +225,20 @@ case $command in
 """
 
 
-def markdown(cli: Command, daemon: Command) -> str:
-    def table(arguments: list[Argument]) -> str:
-        rows = "".join(f"| `{each.label}` | {each.text.replace('|', '&#124;')} |\n" for each in arguments)
-        return f"\n| | |\n|---|---|\n{rows}" if rows else ""
-
-    everywhere = [each for command in cli.subcommands for each in command.options]
-    shared = [each for at, each in enumerate(everywhere) if everywhere.count(each) > 2 and everywhere.index(each) == at]
-    text = f"\n## Options that several commands have\n{table(shared)}"
-    for command in cli.subcommands:
-        text += f"\n## `{cli.name} {command.usage}`\n\n{f'{command.summary}. {command.footer}'.strip()}\n"
-        if common := [f"`{each.names[-1]}`" for each in command.options if each in shared]:
-            text += f"Takes {', '.join(common)}.\n"
-        text += table([each for each in command.arguments if each not in shared])
-    return f"{text}\n## `{daemon.usage}`\n\n{daemon.summary}.\n{table(daemon.arguments)}\n"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bin", type=Path, help="the folder with ndtrace-cli and ndtraced")
-    parser.add_argument("--into", type=Path, help="a folder for the man pages and the completion")
-    parser.add_argument("--update", type=Path, metavar="PAGE", help="a copy of docs/commands.md to bring up to date")
+    parser.add_argument("--into", type=Path, required=True, help="a folder for the man pages and the completion")
     parser.add_argument("--emulator", nargs=argparse.REMAINDER, default=[], help="the command that runs the programs")
     flags = parser.parse_args()
     programs = [[*flags.emulator, str(flags.bin.resolve() / name)] for name in ("ndtrace-cli", "ndtraced")]
     cli, daemon = map(read_command, programs)
-    if flags.into:
-        version = ask(programs[0], "--version").split()[-1]
-        flags.into.mkdir(parents=True, exist_ok=True)
-        (flags.into / "ndtrace-cli.1").write_text(man_page(cli, 1, version, CLI_SECTIONS))
-        (flags.into / "ndtraced.8").write_text(man_page(daemon, 8, version, DAEMON_SECTIONS))
-        (flags.into / "completion.bash").write_text(bash_completion(cli, daemon))
-        (flags.into / "completion.zsh").write_text(zsh_completion(cli, daemon))
-    if flags.update:
-        before, _, rest = flags.update.read_text().partition(BEGIN)
-        flags.update.write_text(before + BEGIN + markdown(cli, daemon) + END + rest.partition(END)[2])
+    version = ask(programs[0], "--version").split()[-1]
+    flags.into.mkdir(parents=True, exist_ok=True)
+    (flags.into / "ndtrace-cli.1").write_text(man_page(cli, 1, version, CLI_SECTIONS))
+    (flags.into / "ndtraced.8").write_text(man_page(daemon, 8, version, DAEMON_SECTIONS))
+    (flags.into / "completion.bash").write_text(bash_completion(cli, daemon))
+    (flags.into / "completion.zsh").write_text(zsh_completion(cli, daemon))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,13 @@ namespace {
 
 using ::testing::ElementsAre;
 
+TEST(ShellWord, QuotesWhatAShellWouldActOn) {
+  EXPECT_EQ(ShellWord("runs/a-1.tar"), "runs/a-1.tar");
+  EXPECT_EQ(ShellWord(""), "''");
+  EXPECT_EQ(ShellWord("it's $(x)"), R"sh('it'\''s $(x)')sh");
+  EXPECT_EQ(ShellWord("a\n'"), R"sh($'a\n\'')sh");
+}
+
 TEST(Printable, KeepsTextAndEscapesWhatSteersATerminal) {
   EXPECT_EQ(Printable("rank 3: größe 训练 🙂"), "rank 3: größe 训练 🙂");
   EXPECT_EQ(Printable("a\x1b[2J\n"), "a\\x1b[2J\\x0a");

@@ -53,7 +53,9 @@ def main():
             capture = make_capture(args.folder or Path(scratch), ranks)
             outputs = [Path(scratch, f"report-{number}.json") for number in range(len(programs))]
             turns = list(zip(programs, outputs))
-            rounds = [[cost_of([cli, "report", capture, "--json"], out) for cli, out in turns] for _ in range(args.runs)]
+            rounds = [
+                [cost_of([cli, "report", capture, "--json"], out) for cli, out in turns] for _ in range(args.runs)
+            ]
             for (cli, output), costs in zip(turns, zip(*rounds)):
                 print_costs(cli, output, costs)
 

@@ -85,6 +85,7 @@ void CheckOutputs(const Timeline& timeline, Extra extra, const fs::path& folder)
   RequireOk(report.status());
   for (const std::string& sentence : VerdictSentences(timeline, *report)) NoteOutcome(sentence);
   RequirePrintable(RenderText(timeline, *report));
+  RequirePrintable(RenderText(timeline, *report, {.full = false, .columns = 80, .capture = "capture"}));
   RequireJson(RenderJson(timeline, *report, ""));
   if (extra == Extra::kPage) NoteOutcome(RenderHtml(timeline, *report).status());
   if (extra == Extra::kPerfetto) CheckExport(timeline, ExportFormat::kPerfetto, folder / "export");

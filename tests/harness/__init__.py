@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("harness.machine", "harness.processes", "harness.product")
+pytest.register_assert_rewrite("harness.machine", "harness.page", "harness.processes", "harness.product")

@@ -47,6 +47,8 @@ struct Thresholds {
   double bad_step_quantile = 0.9;
   double launch_bound_compute_share = 0.5;  // Where GPUs compute less than this, the host must also be busy longer.
   double full_queue_kernels = 200;          // Queued on average. CUDA blocks launches at about a thousand.
+  double stall_share = 0.01;                // Of a step. A shorter gap is too thin to be picked out of a timeline,
+  double min_stall_ns = 200'000;            // and one under this is the time of a few launches.
   double ordinary_gap_share = 0.03;         // Of a step. Python's own work between two launches takes up to this long.
   double min_pause_share = 0.1;             // Of a step. A shorter pause in single steps is jitter,
   double min_drag_share = 0.5;              // and so is less than this in many short gaps.

@@ -2,7 +2,7 @@ ndtrace_library(ndtrace_page ndtrace_output)
 
 # The page, with its style and scripts, becomes one string literal for html.cc.
 file(READ page.css style)
-foreach(name common summary heat_map breakdown rows painter timeline main)
+foreach(name common view capture summary steps heat_map breakdown painter details timeline diff main)
   file(READ ${name}.js text)
   string(APPEND script "${text}\n")
 endforeach()

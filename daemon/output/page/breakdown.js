@@ -1,15 +1,20 @@
 /* eslint-env browser */
-/* global report, element, duration, bytes, share, plural, COSTS, bar, costBar, costCells, legend, table, block, note */
-/* exported breakdownSection */
+/* global element, duration, bytes, share, costOf, totalOf, usedCosts, bar, costBar, legend, table, block, note */
+/* exported breakdownSection, longName */
 
-const totalOf = (time) => COSTS.reduce((sum, cost) => sum + time[cost.key], 0);
 const longName = (name) => element("span.name", { title: name }, name);
 
 /** `rows` are [name, time]. */
 function costTable(heading, rows) {
   const whole = Math.max(...rows.map(([, time]) => totalOf(time)));
-  const cells = ([name, time]) => [name, costBar(time, whole), duration(totalOf(time)), ...costCells(time)];
-  const headings = [`<${heading}`, "=", "total", ...COSTS.map((cost) => cost.name)];
+  const costs = usedCosts(rows.map(([, time]) => time));
+  const cells = ([name, time]) => [
+    name,
+    costBar(time, whole),
+    duration(totalOf(time)),
+    ...costs.map((cost) => duration(time[cost.key])),
+  ];
+  const headings = [`<${heading}`, "=", "total", ...costs.map((cost) => cost.name)];
   return table(headings, rows.filter(([, time]) => totalOf(time) > 0).map(cells));
 }
 
@@ -28,7 +33,7 @@ function stackTable(heading, kinds, rows) {
   return table([`<${heading}`, "=", ...kinds.map((kind) => kind.name)], rows.filter((row) => sum(row) > 0).map(cells));
 }
 
-function communicationBlocks() {
+function communicationBlocks({ report }) {
   const { time, phases, overlap_ratio: overlap } = report.breakdown;
   const hidden = { look: "hidden", name: "hidden" };
   const axes = Object.entries(time.axes).map(([axis, own]) => [axis, own.transfer_ns, own.wait_ns, own.hidden_ns]);
@@ -41,38 +46,24 @@ function communicationBlocks() {
   return [
     block(
       "Communication by axis",
-      stackTable("axis", [COSTS[1], COSTS[2], hidden], axes),
-      note(`Compute hides ${share(overlap)} of communication. The bubble is left out.`),
+      stackTable("axis", [costOf("transfer"), costOf("wait"), hidden], axes),
+      note(`The overlap is ${share(overlap)}.`, time.bubble_ns > 0 && " The bubble is left out."),
     ),
-    block(
-      "Communication by phase",
-      stackTable(
-        "phase",
-        [
-          { look: "exposed", name: "exposed" },
-          { ...hidden, name: "overlapped" },
-        ],
-        rows,
-      ),
-    ),
+    block("Communication by phase", stackTable("phase", [{ look: "exposed", name: "exposed" }, hidden], rows)),
   ];
 }
 
-function microbatchBlock() {
+function microbatchBlock({ report }) {
   const { stages } = report.breakdown;
   if (!stages.some((stage) => stage.microbatches.length > 0)) return false;
-  const kinds = [
-    { look: "forward", name: "forward GPU" },
-    { look: "host", name: "host gap" },
-  ];
-  kinds.push({ look: "backward", name: "backward GPU" }, kinds[1]);
+  const kinds = ["forward", "backward"].flatMap((look) => [{ look, name: `${look} compute` }, costOf("host")]);
   const holder = element("div");
   const row = ({ forward, backward }, index) => [
     index,
-    forward.gpu_ns,
-    forward.host_gap_ns,
-    backward.gpu_ns,
-    backward.host_gap_ns,
+    forward.compute_ns,
+    forward.idle_host_ns,
+    backward.compute_ns,
+    backward.idle_host_ns,
   ];
   const show = (stage) => holder.replaceChildren(stackTable("number", kinds, stages[stage].microbatches.map(row)));
   show(0);
@@ -85,8 +76,9 @@ function microbatchBlock() {
   return block(["Microbatches ", stages.length > 1 && picker], holder);
 }
 
-function whatIfBlock() {
-  const whatIf = report.what_if,
+function whatIfBlock(capture) {
+  const { report } = capture,
+    whatIf = report.what_if,
     SHOWN = 3;
   if (whatIf.replayed_steps === 0 || report.ranks.length === 1) return false;
   if (whatIf.reason !== null) return block("What if", note(whatIf.reason));
@@ -101,30 +93,22 @@ function whatIfBlock() {
       ]);
   return block(
     "What if",
-    element(
-      "p",
-      {},
-      `With even work and usual transfers a step would take ${duration(whatIf.ideal_ns)}: `,
-      `the slowdown is ${whatIf.slowdown.toFixed(2)}×.`,
-    ),
+    element("p", {}, whatIf.sentence),
     table(
       ["<cause", "=", "slowdown caused by this alone", "share"],
       [
         // A finding's saving already says what its ranks cost.
-        ...rows(report.findings.length > 0 ? [] : whatIf.workers, (part) => `rank ${part.rank}`),
+        ...rows(report.findings.length > 0 ? [] : whatIf.workers, (part) => capture.rankLink(part.rank)),
         ...rows(report.findings.length > 0 ? [] : whatIf.stages, (part) => `stage ${part.stage}`),
         ...rows(whatIf.operations, (part) => part.phase),
       ],
     ),
-    note(
-      `From a replay of ${plural(whatIf.replayed_steps, "step")}, `,
-      `which is ${share(whatIf.replay_error)} off the measurement. Shares overlap.`,
-    ),
+    note("The shares overlap, so they need not add up."),
   );
 }
 
-function listBlocks() {
-  const { top_kernels: kernels, ranges, bandwidth } = report;
+function listBlocks(capture) {
+  const { top_kernels: kernels, ranges, bandwidth } = capture.report;
   const rate = (speed) => `${bytes(speed)}/s`;
   const kernel = (each) => [longName(each.name), each.count.toLocaleString("en"), duration(each.total_ns)];
   const range = (each) => [
@@ -139,13 +123,13 @@ function listBlocks() {
     each.links,
     rate(each.median_bus_bytes_per_s),
     rate(each.bus_bytes_per_s),
-    longName(each.ranks.replace(/,/g, ", ")),
+    capture.rankLink(parseInt(each.ranks), longName(each.ranks.replace(/,/g, ", "))),
   ];
   return [
     kernels.length > 0 && block("Top kernels, on all ranks", table(["=kernel", "calls", "total"], kernels.map(kernel))),
     bandwidth.length > 0 &&
       block(
-        "Bus bandwidth, waits left out",
+        "Bus bandwidth, without waits",
         table(["<axis", "<function", "size", "links", "median", "slowest", "<its ranks"], bandwidth.map(link)),
       ),
     ranges.length > 0 &&
@@ -156,19 +140,22 @@ function listBlocks() {
   ];
 }
 
-function breakdownSection() {
+function breakdownSection(capture) {
+  const { report } = capture;
   const { time, parts, stages, bubble, launch_delay_ns: delay } = report.breakdown;
   const period = report.steps.count > 0 ? "step" : "recording";
-  const phases = ["forward", "backward", "optimizer", "pipeline", "other"].map((name) => [name, parts[name]]);
+  const phases = ["forward", "backward", "optimizer", "pipeline", "other"]
+    .map((name) => [name, parts[name]])
+    .filter(([, own]) => totalOf(own) > 0);
   return [
-    costTable("phase", [[element("b", {}, period), time], ...phases]),
-    legend(COSTS),
+    costTable("phase", [[element("b", {}, period), time], ...(phases.length > 1 ? phases : [])]),
+    legend(usedCosts([time])),
     note(
       `For the mean GPU in ${period === "step" ? "the mean step" : "the recording"}.`,
       " Transfer, wait and copy count only their exposed time.",
-      time.copy_ns > 0 && ` Copies move ${bytes(time.to_host_bytes)} to the host and ${bytes(time.to_device_bytes)} to the GPU.`,
-      bubble.theoretical > 0 &&
-        ` The bubble is ${share(bubble.measured)} of the step; in theory ${share(bubble.theoretical)}.`,
+      time.copy_ns > 0 &&
+        ` Copies move ${bytes(time.to_host_bytes)} to the host and ${bytes(time.to_device_bytes)} to the GPU.`,
+      bubble.sentence && ` ${bubble.sentence}`,
       delay > 0 && ` The mean kernel starts ${duration(delay)} after its launch.`,
     ),
     stages.length > 1 &&
@@ -179,6 +166,8 @@ function breakdownSection() {
           stages.map((stage, index) => [`stage ${index}`, stage.time]),
         ),
       ),
-    element("div.columns", {}, communicationBlocks(), microbatchBlock(), whatIfBlock(), listBlocks()),
+    element("div.columns", {}, communicationBlocks(capture), whatIfBlock(capture)),
+    microbatchBlock(capture),
+    listBlocks(capture),
   ];
 }

@@ -1,12 +1,11 @@
 /* eslint-env browser */
-/* exported report, element, duration, bytes, share, plural, COSTS, bar, costBar, costCells, legend, table, block, note,
-   facts, choice, rankName, place, suspects, roam */
+/* exported data, element, duration, bytes, share, plural, COSTS, costOf, totalOf, bar, costBar, usedCosts, legend,
+   table, block, section, note, bullets, facts, choice, stackList */
 
 // The page's only input. Its strings reach the document as text nodes and attribute values, never as markup.
-const report = JSON.parse(document.getElementById("data").textContent);
-const suspects = new Set(report.findings.flatMap((finding) => finding.ranks));
+const data = JSON.parse(document.getElementById("data").textContent);
 
-/** Makes "tag.class.class". Attributes named "on..." are listeners; children that are null or false are skipped. */
+/** Makes "tag.class.class". Attributes named "on..." are listeners; children that are empty or false are skipped. */
 function element(name, attributes = {}, ...children) {
   const [tag, ...classes] = name.split(".");
   const node = document.createElement(tag);
@@ -15,7 +14,7 @@ function element(name, attributes = {}, ...children) {
     if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
     else node.setAttribute(key, value);
   }
-  for (const child of children.flat(2)) if (child !== null && child !== false) node.append(child);
+  for (const child of children.flat(3)) if (child || child === 0) node.append(child);
   return node;
 }
 
@@ -30,23 +29,11 @@ const bytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const share = (part) => `${(100 * part).toFixed(part !== 0 && Math.abs(part) < 0.0995 ? 1 : 0)}%`;
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-const rankName = (rank) => `${suspects.has(rank.rank) ? "▲ " : ""}rank ${rank.rank}`;
-
-/** "pp=1 dp=0", for those of `axes` that are known and longer than 1. */
-function place(rank, axes = ["pp", "dp", "cp", "tp"]) {
-  const shown = axes.filter((axis) => report.mesh.axes[axis] > 1);
-  return shown.map((axis) => `${axis}=${rank.coords[axis]}`).join(" ");
-}
-
-const COSTS = [
-  { key: "compute_ns", look: "compute", name: "compute" },
-  { key: "transfer_ns", look: "transfer", name: "transfer" },
-  { key: "wait_ns", look: "wait", name: "wait" },
-  { key: "bubble_ns", look: "bubble", name: "bubble" },
-  { key: "copy_ns", look: "copy", name: "copy" },
-  { key: "idle_host_ns", look: "host", name: "host late" },
-  { key: "idle_stream_ns", look: "idle", name: "stream idle" },
-];
+const LOOKS = { idle_host_ns: "host", idle_stream_ns: "idle" };
+const COSTS = data.costs.map((cost) => ({ ...cost, look: LOOKS[cost.key] || cost.name }));
+const costOf = (look) => COSTS.find((cost) => cost.look === look);
+const totalOf = (time) => COSTS.reduce((sum, cost) => sum + time[cost.key], 0);
+const usedCosts = (times) => COSTS.filter((cost) => times.some((time) => time[cost.key] > 0));
 
 /** `parts` are [look, size]; `whole` fills the width. */
 function bar(parts, whole) {
@@ -58,36 +45,42 @@ const costBar = (time, whole) =>
     COSTS.map((cost) => [cost.look, time[cost.key]]),
     whole,
   );
-const costCells = (time) => COSTS.map((cost) => duration(time[cost.key]));
 
 function legend(entries, ...more) {
-  const entry = ({ look, name }) => element("span", {}, element(`i.${look}`), name);
+  const entry = ({ look, name, meaning = "" }) => element("span", { title: meaning }, element(`i.${look}`), name);
   return element("div.legend", {}, entries.map(entry), more);
 }
 
 /** A heading that begins with "<" is aligned left, and one that begins with "=" takes the spare width. */
 function table(headings, rows) {
   const looks = headings.map((heading) => ({ "<": "left", "=": "wide" })[heading[0]] || "");
+  const names = headings.map((heading) => heading.replace(/^[<=]/, ""));
+  // Where the columns do not fit, each cell shows its own heading.
   const row = (tag, cells) =>
     element(
       "tr",
       {},
-      cells.map((cell, i) => element(`${tag}.${looks[i]}`, {}, cell)),
+      cells.map((cell, i) => element(`${tag}.${looks[i]}`, { "data-label": names[i] }, cell)),
     );
-  const head = row(
-    "th",
-    headings.map((heading) => heading.replace(/^[<=]/, "")),
-  );
   const body = element(
     "tbody",
     {},
     rows.map((cells) => row("td", cells)),
   );
-  return element("div.scroll", {}, element("table", {}, element("thead", {}, head), body));
+  const size = names.length > 7 ? "many" : names.length > 5 ? "several" : "few";
+  return element("div.scroll", {}, element(`table.${size}`, {}, element("thead", {}, row("th", names)), body));
 }
 
 const block = (title, ...children) => element("div.block", {}, element("h3", {}, title), ...children);
+const section = (id, title, ...children) => element("section", { id }, title && element("h2", {}, title), ...children);
 const note = (...text) => element("p.note", {}, ...text);
+const bullets = (lines) =>
+  lines.length > 0 &&
+  element(
+    "ul",
+    {},
+    lines.map((line) => element("li", {}, line)),
+  );
 
 /** `pairs` are [name, value], or false to be skipped. */
 function facts(pairs) {
@@ -95,39 +88,17 @@ function facts(pairs) {
   return element("dl.facts", {}, pairs.filter(Boolean).map(fact));
 }
 
-/** Buttons of which one is pressed. Calls `chosen` with the index of each later choice. */
-function choice(label, names, first, chosen) {
-  const buttons = names.map((name, index) => {
-    const onclick = () => {
-      buttons.forEach((button, other) => button.setAttribute("aria-pressed", other === index));
-      chosen(index);
-    };
-    return element("button", { "aria-pressed": index === first, onclick }, name);
-  });
-  return element("div.choice", { role: "group", "aria-label": label }, element("span", {}, label), buttons);
+/** Buttons that call `chosen` with their name. `press` shows which is in force. */
+function choice(label, names, chosen) {
+  const buttons = names.map((name) => element("button", { onclick: () => chosen(name) }, name));
+  return {
+    node: element("div.choice", { role: "group", "aria-label": label }, element("span", {}, label), buttons),
+    press: (name) => buttons.forEach((button, index) => button.setAttribute("aria-pressed", names[index] === name)),
+  };
 }
 
-/** Makes a grid of buttons one stop of the Tab key, within which the arrows choose. */
-function roam(buttons, columns, first, chosen) {
-  let current = first;
-  const choose = (index) => {
-    buttons[current].tabIndex = -1;
-    buttons[current].setAttribute("aria-pressed", false);
-    current = index;
-    buttons[current].tabIndex = 0;
-    buttons[current].setAttribute("aria-pressed", true);
-    chosen(index);
-  };
-  buttons.forEach((button, index) => {
-    button.tabIndex = -1;
-    button.onclick = () => choose(index);
-    button.onkeydown = (event) => {
-      const next = index + { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
-      if (!buttons[next]) return;
-      event.preventDefault();
-      choose(next);
-      buttons[next].focus();
-    };
-  });
-  choose(first);
+/** Innermost first, as a Python stack is kept. */
+function stackList(frames) {
+  const frame = (each) => element("li", {}, `${each.function} (${each.file}${each.line ? `:${each.line}` : ""})`);
+  return element("ol.stack", {}, frames.map(frame));
 }

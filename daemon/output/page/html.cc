@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_replace.h"
-#include "base/parallel.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "daemon/output/costs.h"
 #include "daemon/output/json.h"
-#include "daemon/output/page/scope.h"
+#include "daemon/output/page/slices.h"
 #include "daemon/output/sentences.h"
 
 namespace ndtrace {
@@ -16,25 +16,38 @@ namespace {
 
 constexpr size_t kPageSteps = 200;
 constexpr size_t kPageRanges = 50;
-constexpr size_t kPageCalls = 8;  // The most operations that are listed for one kernel.
+constexpr size_t kPageChanges = 50;
 
-// The JSON report, without what grows with the job and is not shown.
-Json BoundedReport(const Timeline& timeline, const Report& report) {
+// What the text report says beyond the JSON one.
+void AddSentences(const Timeline& timeline, const Report& report, Json& document) {
+  for (size_t i = 0; i < report.findings.size(); ++i) {
+    const Finding& finding = report.findings[i];
+    Json& shown = document["findings"][i];
+    shown["title"] = FindingTitle(finding);
+    shown["what"] = Printable(FaultSentence(timeline, finding));
+    if (!finding.stack.empty()) shown["code"] = Printable(MostTellingFrame(finding.stack).Describe());
+  }
+  for (Json& outlier : document["steps"]["outliers"]) outlier["cause"] = GrownCost(report.steps[outlier["step"]]);
+  document["interludes"] = InterludeSentences(report);
+  if (report.theoretical_bubble > 0) document["breakdown"]["bubble"]["sentence"] = BubbleSentence(report);
+  if (!report.what_if.doubt) document["what_if"]["sentence"] = WhatIfSentence(timeline, report.what_if);
+}
+
+// The JSON report, without what grows with the job and is not shown, and with the timeline.
+absl::StatusOr<Json> CaptureJson(const Timeline& timeline, const Report& report) {
   Json document = ReportJson(timeline, report, "");
   for (size_t index = 0; index < timeline.ranks.size(); ++index) {
     Json rank = RankJson(timeline, report, index), kept;
     for (const char* key : {"rank", "host", "pod", "coords", "clock", "step", "complete", "losses"})
-      kept[key] = rank[key];
+      kept[key] = std::move(rank[key]);
     document["ranks"].push_back(std::move(kept));
   }
   for (const LinkClass& each : report.page_link_classes) {
     Json slowest = LinkJson(timeline, report.links[each.links.front()]);
     slowest["links"] = each.links.size();
-    slowest["median_bus_bytes_per_s"] = LinkJson(timeline, report.links[each.median])["bus_bytes_per_s"];
+    slowest["median_bus_bytes_per_s"] = std::llround(report.links[each.median].bus_bandwidth());
     document["bandwidth"].push_back(std::move(slowest));
   }
-
-  document["interludes"] = InterludeSentences(report);
   auto& steps = document["steps"]["list"].get_ref<Json::array_t&>();
   steps.erase(steps.begin(), steps.end() - std::min(steps.size(), kPageSteps));
   document["ranges"].clear();
@@ -42,114 +55,37 @@ Json BoundedReport(const Timeline& timeline, const Report& report) {
     if (document["ranges"].size() == kPageRanges) break;
     document["ranges"].push_back(RangeJson(range.name, report.ranges.at(range.name)));
   }
+  AddSentences(timeline, report, document);
+  NDT_ASSIGN_OR_RETURN(document["timeline"], TimelineJson(timeline, report));
   return document;
 }
 
-// The arrays' fields are named in rows.js.
-Json RankSlices(const RankTimeline& rank, const PageScope& scope, bool full, int64_t origin_ns) {
-  Json passes = Json::array(), compute = Json::array(), operations = Json::array(), cut_ns;
-  const auto fits = [&](size_t used, int64_t start_ns) {
-    if (used >= scope.slices_per_rank) cut_ns = start_ns - origin_ns;
-    return used < scope.slices_per_rank;
-  };
-  for (const Pass& pass : rank.passes) {
-    if (!scope.Holds(pass.step)) continue;
-    if (!fits(passes.size(), pass.start_ns)) break;
-    passes.push_back(
-        {pass.start_ns - origin_ns, pass.end_ns - pass.start_ns, pass.phase, pass.microbatch, pass.source});
-  }
-  for (size_t index = 0; full && index < rank.labels.size(); ++index) {
-    const Span& span = rank.digest.spans[index];
-    const SpanLabel& label = rank.labels[index];
-    if (!scope.Holds(label.step) || span.has(Span::kUnfinished)) continue;
-    if (!fits(compute.size() + operations.size(), span.start_ns)) break;
-    Json slice = {span.start_ns - origin_ns, span.duration_ns, label.phase};
-    if (!span.communicates()) {
-      slice.insert(slice.end(), {span.busy_ns, span.idle_host_ns});
-      compute.push_back(std::move(slice));
-      continue;
-    }
-    Json calls = Json::array();
-    for (size_t call = 0; call < std::min<size_t>(label.operation_count, kPageCalls); ++call) {
-      const SpanOperation& operation = rank.OperationsOf(index)[call];
-      const Match& match = rank.MatchesOf(index)[call];
-      calls.push_back({operation.function, operation.bytes, match.group, match.peer, match.state, match.id});
-    }
-    slice.insert(slice.end(), {label.axis, label.matched ? label.wait_ns : -1, label.last_to_start,
-                               label.operation_count, std::move(calls)});
-    operations.push_back(std::move(slice));
-  }
-  return {{"full", full},
-          {"cut_ns", cut_ns},
-          {"passes", std::move(passes)},
-          {"compute", std::move(compute)},
-          {"operations", std::move(operations)}};
-}
-
-// Gives the matches small numbers, which JavaScript holds exactly. Returns the members of the groups that are used.
-Json RenumberMatches(const Timeline& timeline, std::vector<Json>& ranks) {
-  constexpr size_t kGroup = 2, kMatch = 5;
-  absl::flat_hash_map<uint64_t, size_t> numbers = {{0, 0}};
-  std::vector<Json> groups(timeline.groups.size());
-  for (Json& rank : ranks) {
-    if (rank.is_null()) continue;
-    for (Json& operation : rank["operations"]) {
-      for (Json& call : operation.back()) {
-        call[kMatch] = numbers.try_emplace(call[kMatch].get<uint64_t>(), numbers.size()).first->second;
-        const int group = call[kGroup];
-        if (group < 0 || !groups[group].is_null()) continue;
-        std::vector<GlobalRank> members = timeline.groups[group].members;
-        const bool whole = std::erase(members, -1) == 0 && timeline.groups[group].size_known;
-        groups[group] = {{"ranks", FormatNumberList(members)}, {"size", members.size()}, {"whole", whole}};
-      }
-    }
-  }
-  return groups;
-}
-
-absl::StatusOr<Json> PhaseTimeline(const Timeline& timeline, const Report& report) {
-  NDT_ASSIGN_OR_RETURN(const PageScope scope, ChoosePageScope(timeline, report));
-  // Times count from here, since JavaScript cannot hold nanoseconds since the epoch.
-  const Rank& first = timeline.ranks.front();
-  const int64_t origin_ns = scope.steps > 0 ? timeline.steps[scope.first_step].start_ns
-                                            : first.head().first_start_ns() + timeline.ClockOf(first).middle_offset_ns;
-  std::vector<Json> ranks(timeline.ranks.size());
-  NDT_RETURN_IF_ERROR(ParallelFor(ranks.size(), [&](size_t index) -> absl::Status {
-    if (scope.detail[index] == PageScope::kLeftOut) return absl::OkStatus();
-    NDT_ASSIGN_OR_RETURN(const RankTimeline rank, timeline.Load(index));
-    ranks[index] = RankSlices(rank, scope, scope.detail[index] == PageScope::kFull, origin_ns);
-    return absl::OkStatus();
-  }));
-
-  Json object = {{"steps", Json::array()}, {"functions", kFunctions}, {"groups", RenumberMatches(timeline, ranks)}};
-  for (int step = scope.first_step; step < scope.first_step + scope.steps; ++step) {
-    const JobStep& own = timeline.steps[step];
-    object["steps"].push_back({{"step", step}, {"start", own.start_ns - origin_ns}, {"end", own.end_ns - origin_ns}});
-  }
-  for (int phase = 0; phase < kPhaseCount; ++phase) object["phases"].push_back(PhaseName(static_cast<Phase>(phase)));
-  for (int axis = 0; axis <= kAxisCount; ++axis) object["axes"].push_back(AxisName(static_cast<Axis>(axis)));
-  for (const Source source : {Source::kInferred, Source::kObserved, Source::kDeclared}) {
-    object["sources"].push_back(SourceName(source));
-  }
-  object["ranks"] = std::move(ranks);
-  return object;
-}
-
-// Returns this folder's assets as one document, with `json` as its data.
-std::string PageWithData(const std::string& json) {
+// Returns this folder's assets as one document, with this as its data.
+std::string PageWithData(Json data) {
   constexpr char kPage[] =
 #include "page.inc"
       ;
+  for (const CostName& cost : kCostNames)
+    data["costs"].push_back({{"key", cost.key}, {"name", cost.name}, {"meaning", cost.meaning}});
   // In JSON a '<' can only be in a string. Without one, no text can end the script element or open a comment.
-  return absl::StrReplaceAll(kPage, {{"{{data}}", absl::StrReplaceAll(json, {{"<", "\\u003c"}})}});
+  return absl::StrReplaceAll(kPage, {{"{{data}}", absl::StrReplaceAll(data.dump(), {{"<", "\\u003c"}})}});
 }
 
 }  // namespace
 
 absl::StatusOr<std::string> RenderHtml(const Timeline& timeline, const Report& report) {
-  Json document = BoundedReport(timeline, report);
-  NDT_ASSIGN_OR_RETURN(document["timeline"], PhaseTimeline(timeline, report));
-  return PageWithData(document.dump());
+  Json data;
+  NDT_ASSIGN_OR_RETURN(data["captures"][0], CaptureJson(timeline, report));
+  return PageWithData(std::move(data));
+}
+
+absl::StatusOr<std::string> RenderHtml(const Diff& diff, const Analysed& before, const Analysed& after) {
+  Json data = {{"diff", DiffJson(diff)}};
+  auto& kernels = data["diff"]["kernels"].get_ref<Json::array_t&>();
+  kernels.resize(std::min(kernels.size(), kPageChanges));
+  NDT_ASSIGN_OR_RETURN(data["captures"][0], CaptureJson(before.timeline, before.report));
+  NDT_ASSIGN_OR_RETURN(data["captures"][1], CaptureJson(after.timeline, after.report));
+  return PageWithData(std::move(data));
 }
 
 }  // namespace ndtrace

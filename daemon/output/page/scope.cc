@@ -1,8 +1,7 @@
 #include "daemon/output/page/scope.h"
 
 #include <algorithm>
-
-#include "base/status.h"
+#include <set>
 
 namespace ndtrace {
 namespace {
@@ -10,8 +9,7 @@ namespace {
 constexpr size_t kPageSpans = 120'000;
 constexpr size_t kPagePasses = 200'000;
 constexpr size_t kFewestFullRanks = 4;
-// Stages and steps differ in their number of spans, and only a few ranks are looked at beforehand.
-constexpr size_t kProbedRanks = 3;
+constexpr size_t kOtherSlicesOfStep = 2;  // The optimizer, and a stall or some other work.
 constexpr size_t kSliceHeadroom = 2;
 
 // Returns positions in Timeline::ranks, with those that the page should show first. They may repeat.
@@ -43,21 +41,54 @@ std::vector<size_t> RanksByInterest(const Timeline& timeline, const Report& repo
   return order;
 }
 
+// The steps that show the findings and the outliers take up to half of the room, and the last ones the rest.
+std::vector<int> StepsByInterest(const Timeline& timeline, const Report& report, size_t room) {
+  std::set<int> steps;
+  const auto take_longest = [&](std::vector<int> candidates, size_t count) {
+    std::ranges::stable_sort(candidates, std::greater(), [&](int step) { return timeline.steps[step].duration_ns; });
+    for (size_t i = 0; i < std::min(count, candidates.size()) && 2 * steps.size() < room; ++i)
+      steps.insert(candidates[i]);
+  };
+  for (const Finding& finding : report.findings) take_longest(finding.steps, 1);
+  std::vector<int> outliers;
+  std::ranges::copy_if(report.steady.steps, std::back_inserter(outliers),
+                       [&](int step) { return report.steps[step].outlier; });
+  // A lasting fault shows best in an ordinary step.
+  if (room > 1 || report.findings.empty()) take_longest(outliers, room);
+  for (const bool steady : {true, false}) {
+    for (int step = timeline.steps.size(); step-- > 0 && steps.size() < room;) {
+      if (timeline.steps[step].steady() == steady) steps.insert(step);
+    }
+  }
+  return {steps.begin(), steps.end()};
+}
+
 }  // namespace
 
-absl::StatusOr<PageScope> ChoosePageScope(const Timeline& timeline, const Report& report) {
-  const size_t count = timeline.ranks.size(), steps = timeline.steps.size();
-  size_t spans = 1, passes = 1;  // Of one rank in one step.
-  const size_t probes = std::min(count, kProbedRanks);
-  for (size_t probe = 0; probe < probes; ++probe) {
-    NDT_ASSIGN_OR_RETURN(const RankTimeline rank, timeline.Load(probe * (count - 1) / std::max<size_t>(probes - 1, 1)));
-    spans = std::max(spans, rank.digest.spans.size() / std::max<size_t>(steps, 1));
-    passes = std::max(passes, rank.passes.size() / std::max<size_t>(steps, 1));
+bool PageScope::Holds(const Timeline& timeline, int step, JobTime start_ns) const {
+  if (timeline.steps.empty()) return true;
+  if (step < 0) {
+    const auto next = std::ranges::upper_bound(timeline.steps, start_ns, {}, &JobStep::start_ns);
+    step = std::max<int>(next - timeline.steps.begin() - 1, 0);
+  }
+  return std::ranges::binary_search(steps, step);
+}
+
+PageScope ChoosePageScope(const Timeline& timeline, const Report& report) {
+  const size_t count = timeline.ranks.size(), steps = std::max<size_t>(timeline.steps.size(), 1);
+  size_t spans = 1, passes = 1;  // Of the busiest rank in one step.
+  for (const Rank& rank : timeline.ranks) {
+    const std::array<PhaseTotal, kPhaseCount>& phases = report.ranks[rank.index].phases;
+    spans = std::max<size_t>(spans, rank.head().spans() / steps);
+    passes = std::max<size_t>(
+        passes,
+        (phases[static_cast<int>(Phase::kForward)].count + phases[static_cast<int>(Phase::kBackward)].count) / steps +
+            kOtherSlicesOfStep);
   }
 
-  PageScope scope;
-  scope.steps = std::min(steps, std::max<size_t>(kPageSpans / (spans * count), 1));
-  scope.first_step = steps - scope.steps;
+  const Rank& first = timeline.ranks.front();
+  PageScope scope{.steps = StepsByInterest(timeline, report, std::max<size_t>(kPageSpans / spans / count, 1)),
+                  .origin_ns = timeline.ClockOf(first)(ProcessTime{first.head().first_start_ns()})};
   const size_t full = std::min(count, std::max(kPageSpans / spans, kFewestFullRanks));
   const size_t drawn = std::max(full, kPagePasses / passes);
   scope.slices_per_rank = kSliceHeadroom * kPageSpans / full;

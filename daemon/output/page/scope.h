@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "daemon/analysis/report.h"
 
 namespace ndtrace {
@@ -14,14 +13,15 @@ namespace ndtrace {
 struct PageScope {
   enum Detail : uint8_t { kLeftOut, kPasses, kFull };
 
-  int first_step = 0;
-  int steps = 0;               // 0 if the capture has none; the whole recording is then in scope.
+  // Work outside any step goes with the step before it. With no steps, the whole recording is in scope.
+  bool Holds(const Timeline& timeline, int step, JobTime start_ns) const;
+
+  std::vector<int> steps;      // Ascending.
   std::vector<Detail> detail;  // By rank.
   size_t slices_per_rank = 0;  // A rank that has more is cut short.
-
-  bool Holds(int step) const { return steps == 0 || (step >= first_step && step < first_step + steps); }
+  JobTime origin_ns{};         // Times count from here, since JavaScript cannot hold nanoseconds since the epoch.
 };
 
-absl::StatusOr<PageScope> ChoosePageScope(const Timeline& timeline, const Report& report);
+PageScope ChoosePageScope(const Timeline& timeline, const Report& report);
 
 }  // namespace ndtrace

@@ -1,25 +1,38 @@
 /* eslint-env browser */
-/* global report, element, duration, plural, COSTS, costBar, costCells, legend, table, note, facts, roam */
-/* exported verdictSection, qualitySection, stepsSection */
+/* global element, duration, plural, table, bullets, facts, stackList */
+/* exported verdictSection, qualitySection */
 
-const bullets = (lines) =>
-  lines.length > 0 &&
-  element(
-    "ul",
-    {},
-    lines.map((line) => element("li", {}, line)),
-  );
 const alarmIf = (bad, text) => (bad ? element("span.alarm", {}, `! ${text}`) : text);
+const folded = (title, content) => element("details", {}, element("summary", {}, title), content);
 
-function verdictSection() {
-  const { steps, what_if: whatIf, mesh } = report;
-  const [headline, ...rest] = report.verdict;
-  const finding = ({ kind, summary, evidence, cause, next }) => {
-    const said = headline.toLowerCase().includes(summary.toLowerCase());
-    const title = element("h3", {}, element("code", {}, `▲ ${kind}`), said ? "Evidence" : summary);
-    const advice = `${cause ? `Cause: ${cause}. ` : ""}Next: ${next}`;
-    return element("div.finding", {}, title, bullets(evidence), element("p", {}, advice));
-  };
+/** The sentence, with each "rank 5" and "step 3" as a link. Of a list, the link goes to the first. */
+function withLinks(capture, sentence) {
+  return sentence.split(/\b((?:[Rr]ank|[Ss]tep)s? \d+(?:[-,]\d+)*)(?![\d.]*\s?(?:%|x\b|[mun]?s\b))/).map((text, i) => {
+    if (i % 2 === 0) return text;
+    const number = parseInt(text.split(" ")[1]);
+    return /^r/i.test(text) ? capture.rankLink(number, text) : capture.stepLink(number, null, text);
+  });
+}
+
+function findingCard(capture, finding, index) {
+  const { title, what, evidence, cause, code, stack, next } = finding;
+  return element(
+    index === 0 ? "div.finding.main" : "div.finding",
+    {},
+    element("h3", {}, `${index === 0 ? "▲" : "△"} ${title}`),
+    index > 0 && element("p", {}, withLinks(capture, what)),
+    bullets(evidence.map((line) => withLinks(capture, line))),
+    element("p", {}, `Cause: ${cause || "unknown"}.`, code && [" Code: ", element("code", {}, code)]),
+    stack && folded("The whole stack", stackList(stack)),
+    element("p", {}, `Next: ${next}`),
+    capture.link("a.go", capture.evidenceOf(finding), "Show it in the timeline"),
+  );
+}
+
+function verdictSection(capture) {
+  const { report } = capture,
+    { steps, what_if: whatIf, mesh, quality } = report;
+  const [headline, ...rest] = report.verdict.map((sentence) => withLinks(capture, sentence));
   const kinds = Object.entries(steps.kinds);
   const times = ([kind, own]) => {
     const name = kinds.length > 1 ? kind : "step";
@@ -32,7 +45,8 @@ function verdictSection() {
   return [
     element("h1", {}, headline),
     rest.map((sentence) => element("p", {}, sentence)),
-    report.findings.map(finding),
+    report.findings.map((finding, index) => findingCard(capture, finding, index)),
+    quality.warnings.length > 0 && element("div.warnings", {}, bullets(quality.warnings)),
     facts([
       ...kinds.flatMap(times),
       steps.count === 0 && ["Recording", duration(report.breakdown.duration_ns)],
@@ -51,8 +65,8 @@ function firstFew(ranks) {
   return ranks.slice(0, SHOWN).join(", ") + (ranks.length > SHOWN ? ` and ${ranks.length - SHOWN} more` : "");
 }
 
-function qualitySection() {
-  const { quality, ranks, mesh } = report;
+function qualitySection(capture) {
+  const { quality, ranks, mesh } = capture.report;
   const lost = quality.lost_records,
     missing = quality.missing_ranks,
     impossible = quality.impossible_operations;
@@ -63,14 +77,13 @@ function qualitySection() {
     unbounded > 0 ? `unknown on ${plural(unbounded, "rank")}` : bound > 0 ? `within ${duration(bound)}` : "none";
   const losers = ranks.filter((rank) => !rank.complete || Object.keys(rank.losses).length > 0);
   const losses = (rank) => [
-    rank.rank,
+    capture.rankLink(rank.rank),
     rank.host,
     Object.entries(rank.losses)
       .map(([cause, count]) => `${count} ${cause}`)
       .join(", ") || "unknown",
     rank.complete ? "yes" : "no",
   ];
-  const folded = (title, content) => element("details", {}, element("summary", {}, title), content);
   return [
     facts([
       ["Lost records", alarmIf(lost > 0 || unfinished.length > 0, `${unfinished.length ? "at least " : ""}${lost}`)],
@@ -78,74 +91,14 @@ function qualitySection() {
       ["Clock error", alarmIf(unbounded > 0, clock)],
       ["Clocks from", [...new Set(ranks.map((rank) => rank.clock.source))].join(", ")],
       ["Matched operations", quality.matched_operations.toLocaleString("en")],
-      ["Impossible in time", alarmIf(impossible > 0, impossible.toLocaleString("en"))],
+      ["Impossible operations", alarmIf(impossible > 0, impossible.toLocaleString("en"))],
     ]),
-    bullets([...quality.warnings, ...quality.not_checked]),
+    bullets(quality.not_checked.map((sentence) => withLinks(capture, sentence))),
     losers.length > 0 &&
       folded(
         `Losses on ${plural(losers.length, "rank")}`,
-        table(["<rank", "<host", "<lost", "ended in order"], losers.map(losses)),
+        table(["<rank", "<host", "<lost", "ended cleanly"], losers.map(losses)),
       ),
-    mesh.evidence.length > 0 && folded("What the mesh rests on", bullets(mesh.evidence)),
-  ];
-}
-
-function stepsSection() {
-  const { list, count, outliers, source } = report.steps;
-  if (count === 0) return [note("No whole steps were found, so the times on this page are for the whole recording.")];
-  const BAR_PIXELS = 130,
-    ROOMY_STEPS = 18;
-  const first = count - list.length,
-    roomy = list.length <= ROOMY_STEPS;
-  const odd = new Map(outliers.map((outlier) => [outlier.step, outlier]));
-  const cause = (outlier) => (outlier.rank === null ? "" : `: ${outlier.cause} grew most, on rank ${outlier.rank}`);
-  // A long warm-up would flatten the other steps, so it is cut off.
-  const longest = (steps) => Math.max(1, ...steps.map((step) => step.duration_ns));
-  const leftOut = (step) => step.warm_up || step.overlaps_interlude || step.chosen === false;
-  const steady = list.filter((step) => !leftOut(step));
-  const top = Math.min(longest(list), 1.5 * longest(steady.length > 0 ? steady : list));
-
-  const describe = (index) => {
-    const step = list[index],
-      outlier = odd.get(first + index);
-    const remarks = [
-      ["prefill", "decode"].includes(step.kind) && step.kind,
-      step.warm_up ? "warm-up" : step.overlaps_interlude && "left out, since it overlaps an interlude",
-      outlier && `an outlier${cause(outlier)}`,
-    ];
-    const kind = ["", ...remarks.filter(Boolean)].join(", ");
-    const costs = costCells(step.time).map((text, i) => (text === "–" ? "" : ` · ${COSTS[i].name} ${text}`));
-    return `Step ${first + index} took ${duration(step.duration_ns)}${kind}${costs.join("")}`;
-  };
-  const columns = list.map((step, index) => {
-    const stack = costBar(
-      step.time,
-      COSTS.reduce((sum, cost) => sum + step.time[cost.key], 0),
-    );
-    stack.style.height = `${(BAR_PIXELS * Math.min(step.duration_ns, top)) / top}px`;
-    const mark = (step.duration_ns > top ? "↑" : "") + (step.warm_up ? "W" : odd.has(first + index) ? "▲" : "");
-    const above = element("span", {}, roomy ? `${mark} ${duration(step.duration_ns)}` : mark);
-    const under = element("span.under", {}, index % Math.ceil(list.length / 25) === 0 ? first + index : "");
-    const attributes = { title: describe(index), "aria-label": describe(index) };
-    return element(leftOut(step) ? "button.warm" : "button", attributes, element("div.column", {}, above, stack), under);
-  });
-  const chosen = element("p", { "aria-live": "polite" });
-  roam(columns, list.length, list.length - 1, (index) => (chosen.textContent = describe(index)));
-  const origin = {
-    ranges: "declared by ranges",
-    optimizer: "inferred from the optimizer",
-    period: "inferred from repetition",
-  };
-  return [
-    element("div.chart", {}, columns),
-    legend(COSTS, element("span", {}, "W warm-up"), element("span", {}, "▲ outlier")),
-    chosen,
-    bullets(report.interludes),
-    outliers.length > 0 &&
-      element("div.scroll", {}, bullets(outliers.map((each) => `Step ${each.step} is an outlier${cause(each)}`))),
-    note(
-      `Steps are ${origin[source] || source}. Warm-up is left out of all means.`,
-      first > 0 && ` The chart has the last ${list.length} of ${count}.`,
-    ),
+    mesh.evidence.length > 0 && folded("How the mesh was inferred", bullets(mesh.evidence)),
   ];
 }

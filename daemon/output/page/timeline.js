@@ -1,89 +1,19 @@
 /* eslint-env browser */
-/* global report, element, duration, bytes, plural, bar, legend, table, note, facts, choice, rankName, place, tracks,
-   arrangeRows, partners, sliceAt, Painter, GUTTER, RULER, PASS_HEIGHT, LANE_HEIGHT, ROW_PADDING */
-/* exported TimelineView */
+/* global element, duration, plural, costOf, legend, note, choice, showPanel, sliceAt, Painter, GUTTER, RULER, laneTop,
+   PASS_HEIGHT, LANE_HEIGHT, describeSlice, describeRank, describeStep, describeInterlude */
+/* exported Timeline */
 
-const VIEW_HEIGHT = 740,
-  SHORTEST_VIEW_NS = 1000;
+const SHORTEST_VIEW_NS = 1000;
+// The rest of the window is for the tools above and the panel below.
+const SHARE_OF_WINDOW = 0.52;
 
-function describeCall(call) {
-  const { name, size, group, peer } = call;
-  const towards = { Send: "to", Recv: "from" }[name];
-  // A long list keeps its two ends.
-  const list = group && group.ranks.replace(/^((?:[^,]+,){6}).+,.+(,[^,]+)$/, `$1…$2 (${group.size} in all)`);
-  const members = group ? ` among ranks ${list}${group.whole ? "" : " and unknown others"}` : "";
-  const peers = peer < 0 ? members : towards ? ` ${towards} rank ${peer}` : `${members}, root ${peer}`;
-  return `${name || "An operation"}${size > 0 ? ` of ${bytes(size)}` : ""}${peers}`;
-}
-
-/** What is known of a slice. `select` is called with a partner that the user chooses. */
-function describeSlice(slice, others, select) {
-  const { rank } = slice.track;
-  const title = element(
-    "h3",
-    {},
-    `${slice.phase} on ${[rankName(rank), place(rank), rank.host, rank.pod].filter(Boolean).join(" · ")}`,
-  );
-  const length = ["Duration", duration(slice.end - slice.start)];
-  if (!slice.calls) {
-    const runs = slice.track.compute.filter(
-      (run) => run.start >= slice.start && run.end <= slice.end && run.phase === slice.phase,
-    );
-    const total = (name, key) => runs.length > 0 && [name, duration(runs.reduce((sum, run) => sum + run[key], 0))];
-    const labels = [slice.microbatch >= 0 && ["Microbatch", slice.microbatch], slice.source && ["Label", slice.source]];
-    return [title, facts([length, total("Compute", "busy"), total("Host late", "hostLate"), ...labels])];
-  }
-  const matched = slice.wait >= 0,
-    last = report.ranks[slice.lastToStart];
-  const bound = slice.calls.some((call) => call.partial) ? "at least " : "";
-  const doubt =
-    last && last !== rank && [rank, last].some(({ clock }) => clock.bound_ns === null || clock.bound_ns > slice.wait);
-  const first = Math.min(...others.map((other) => other.start)),
-    whole = Math.max(...others.map((other) => other.end)) - first;
-  const row = (other) => {
-    const wait = Math.max(other.wait, 0),
-      transfer = other.end - other.start - wait;
-    return [
-      element("button.link", { onclick: () => select(other) }, rankName(other.track.rank)),
-      other.track.index === slice.lastToStart ? element("b", {}, "last") : "",
-      bar(
-        [
-          ["", other.start - first],
-          ["wait", wait],
-          ["transfer", transfer],
-        ],
-        whole,
-      ),
-      ...[other.start - first, wait, transfer].map(duration),
-    ];
-  };
-  const unlisted = slice.callCount - slice.calls.length;
-  return [
-    title,
-    facts([
-      length,
-      ["Wait", matched ? bound + (slice.wait > 0 ? duration(slice.wait) : "0") : "unknown: no peer's record matches"],
-      matched && ["Transfer", duration(slice.end - slice.start - slice.wait)],
-      last && ["Last to start", `${rankName(last)}${doubt ? ", but within the clocks' error" : ""}`],
-    ]),
-    slice.calls.map((call) => element("p", {}, describeCall(call))),
-    unlisted > 0 && note(`And ${unlisted} more in the same kernel.`),
-    others.length > 1 &&
-      table(
-        ["<rank", "<", "=", "starts after", "wait", "transfer"],
-        [...others].sort((a, b) => b.start - a.start).map(row),
-      ),
-    tracks.filter((track) => track.full).length < report.ranks.length && note("Only peers in full detail are listed."),
-  ];
-}
-
-function scopeNote() {
+function scopeNote({ report, tracks }) {
   const { steps } = report.timeline,
     full = tracks.filter((track) => track.full).length;
   const absent = report.ranks.length - tracks.length,
     cut = tracks.filter((track) => track.cut !== null).length;
   const limits = [
-    steps.length < report.steps.count && `only the last ${steps.length} of ${report.steps.count} steps`,
+    steps.length < report.steps.count && `only ${steps.length} of ${report.steps.count} steps`,
     full < report.ranks.length &&
       `operations for only ${plural(full, "rank")} (any suspects, their neighbours and a sample)`,
     full < tracks.length && `passes alone for ${plural(tracks.length - full, "rank")}`,
@@ -96,113 +26,190 @@ function scopeNote() {
   );
 }
 
-/** The timeline's state and controls. Times are nanoseconds, and places CSS pixels. */
-class TimelineView {
-  constructor() {
+/** Lists just what the timeline has. */
+function timelineLegend({ report, tracks }) {
+  const seen = new Set(report.timeline.interludes.length > 0 ? ["interlude"] : []);
+  for (const track of tracks) {
+    if (track.clocks.length > 0) seen.add("clock");
+    if (track.clocks.some(([, , reason]) => reason)) seen.add("throttled");
+    for (const run of track.compute) seen.add(run.look);
+    for (const { slices } of track.lanes) {
+      for (const slice of slices) {
+        if (slice.kind !== "operation" || slice.wait > 0) seen.add(slice.look);
+        if (slice.kind === "operation") seen.add(slice.wait < 0 ? "unmatched" : "transfer");
+        if (slice.kind === "pass" && track.full) seen.add("pause");
+        if (slice.chunk > 0) seen.add("chunk");
+        if (slice.gradients === 2) seen.add("weights");
+      }
+    }
+  }
+  const entries = [
+    { look: "forward", name: "F forward" },
+    { look: "backward", name: seen.has("weights") ? "B backward, W its weights' part" : "B backward" },
+    { look: "optimizer", name: "O optimizer" },
+    { look: "chunk", name: "a later chunk" },
+    { look: "pause", name: "faint: little compute" },
+    ...["compute", "copy", "host", "wait", "bubble", "transfer"].map(costOf),
+    { look: "unmatched", name: "unmatched operation" },
+    { look: "interlude", name: "interlude" },
+    { look: "clock", name: "SM clock" },
+    { look: "throttled", name: "throttled" },
+  ];
+  return legend(entries.filter(({ look }) => seen.has(look)));
+}
+
+/** Shows what the URL says, and turns the user's actions into changes of that. Places are CSS pixels. */
+class Timeline {
+  /** With a `window` in nanoseconds, a step is first shown at that length, so that two timelines have one scale. */
+  constructor(capture, window = 0) {
+    this.capture = capture;
+    this.view = capture.view;
+    this.window = window;
     this.canvas = element("canvas");
     this.spacer = element("div");
-    const label = "Phase timeline. Arrows choose slices; W and S zoom, A and D pan.";
-    this.viewport = element(
-      "div.viewport",
-      { tabindex: 0, role: "application", "aria-label": label },
-      this.canvas,
-      this.spacer,
-    );
-    this.detail = element("div", { id: "selection", "aria-live": "polite" });
-    this.axes = ["pp", "dp", "cp", "tp"].filter((axis) => report.mesh.axes[axis] > 1);
-    this.axis = this.axes[0];
-    this.onlyFull = tracks.some((track) => !track.full);
-    this.rows = [];
-    this.track = null;
+    const label = "Timeline. Arrows choose slices; W and S zoom, A and D pan.";
+    const attributes = { tabindex: 0, role: "application", "aria-label": label };
+    this.viewport = element("div.viewport", attributes, this.canvas, this.spacer);
     this.first = Infinity;
     this.last = -Infinity;
-    for (const lane of tracks.flatMap((track) => track.lanes)) {
-      for (const slice of lane.slices) {
+    for (const { slices } of capture.tracks.flatMap((track) => track.lanes)) {
+      for (const slice of slices) {
         this.first = Math.min(this.first, slice.start);
         this.last = Math.max(this.last, slice.end);
       }
     }
+    this.hasSome = capture.tracks.some((track) => !track.full);
+    this.rows = [];
+    this.partners = [];
+    this.track = this.selected = this.axis = this.arranged = this.shown = null;
     this.width = this.height = this.scroll = this.start = this.end = this.frame = 0;
-    this.select(null);
-    this.listen();
+    this.groups = choice("Group along", [...capture.axes, "none"], (group) => this.go({ group }));
+    const narrow = (name) =>
+      this.go({ ranks: name === "all" ? name : null, ...(name !== "all" && { rank: null, slice: null, about: null }) });
+    this.breadth = choice("Ranks", ["in full detail", "all"], narrow);
+    const option = ({ step, duration: ns }) => element("option", { value: step }, `step ${step} · ${duration(ns)}`);
+    const onchange = () => this.go({ step: this.picker.value, from: null, to: null, slice: null, about: "step" });
+    this.picker = element("select", { "aria-label": "Step", onchange }, capture.report.timeline.steps.map(option));
   }
 
   section() {
     if (!(this.last > this.first)) return [note("No GPU work was recorded.")];
+    const { capture } = this;
     const button = (text, label, onclick) => element("button", { "aria-label": label, onclick }, text);
-    const regroup = (index) => {
-      this.axis = this.axes[index];
-      this.arrange();
+    const rank = element("input", { inputmode: "numeric", placeholder: "Go to rank", "aria-label": "Go to rank" });
+    rank.onkeydown = (event) => {
+      if (event.key !== "Enter" || rank.value.trim() === "") return;
+      this.shown = null;
+      this.go({ rank: rank.value.trim().replace(/^0+(?=\d)/, ""), slice: null, about: "rank" });
+      rank.select();
     };
-    const widen = (index) => {
-      this.onlyFull = index === 0;
-      this.arrange();
-    };
-    this.breadth = this.onlyFull && choice("Ranks", ["in full detail", "all"], 0, widen);
-    const onchange = (event) => event.target.value !== "" && this.showRank(Number(event.target.value));
-    const tools = [
-      this.axes.length > 0 && choice("Group along", [...this.axes, "none"], 0, regroup),
-      this.breadth,
-      element(
-        "div.choice",
-        {},
-        element("span", {}, "Zoom"),
-        button("+", "Zoom in", () => this.zoom(0.5)),
-        button("−", "Zoom out", () => this.zoom(2)),
-        button("fit", "Show all steps", () => this.show(this.first, this.last)),
-      ),
-      tracks.length > 16 &&
-        element("input", { type: "number", min: 0, placeholder: "Go to rank", "aria-label": "Go to rank", onchange }),
+    const zooms = [
+      button("+", "Zoom in", () => this.zoom(0.5)),
+      button("−", "Zoom out", () => this.zoom(2)),
+      button("fit", "Show all steps", () => this.show(this.first, this.last)),
     ];
-    const looks = [
-      ["forward", "F forward"],
-      ["backward", "B backward"],
-      ["optimizer", "O optimizer"],
-      ["pause", "paler: less compute"],
-      ["wait", "wait"],
-      ["transfer", "transfer"],
-      ["unmatched", "unmatched"],
-    ];
-    const { steps } = report.timeline,
-      step = steps[steps.length - 1];
-    this.show(step ? step.start : this.first, step ? step.end : this.last);
-    this.track = tracks.find((track) => track.rank.rank === report.findings[0]?.ranks[0]) || null;
+    this.listen();
+    this.view.onChange(() => this.update());
     return [
-      element("div.tools", {}, tools),
+      element(
+        "div.tools",
+        {},
+        capture.report.timeline.steps.length > 0 && this.picker,
+        capture.axes.length > 0 && this.groups.node,
+        this.hasSome && this.breadth.node,
+        element("div.choice", {}, element("span", {}, "Zoom"), zooms),
+        capture.report.ranks.length > 8 && rank,
+      ),
       this.viewport,
-      legend(looks.map(([look, name]) => ({ look, name }))),
-      scopeNote(),
-      this.detail,
+      timelineLegend(capture),
+      scopeNote(capture),
+      note(
+        "Click anything to have it explained. Drag to move; Ctrl and the wheel zoom, and Alt and the wheel scroll the ",
+        "ranks. By keyboard, the arrows choose, W and S zoom, and A and D pan.",
+      ),
     ];
   }
 
-  arrange() {
-    const { rows, height } = arrangeRows(this.axis, this.onlyFull);
-    this.rows = rows;
-    this.height = Math.min(VIEW_HEIGHT, RULER + height);
-    this.viewport.style.height = `${this.height + 2}px`;
-    this.canvas.style.cssText = `width: 100%; height: ${this.height}px`;
-    this.spacer.style.height = `${RULER + height - this.height}px`;
-    this.reveal();
+  go(changes) {
+    this.view.go({ at: this.capture.timelineId, ...changes });
   }
 
-  /** Scrolls to the current track, if it is out of sight. */
-  reveal() {
-    const row = this.rows.find(({ track }) => track === this.track),
-      room = this.height - RULER;
-    const top = row ? row.top - this.viewport.scrollTop : 0;
-    if (row && (top < 0 || top + row.height > room)) this.viewport.scrollTop = row.top - room / 2;
+  update() {
+    const { capture, view } = this,
+      [finding] = capture.report.findings;
+    const rank = view.get("rank") === null ? finding?.ranks[0] : Number(view.get("rank"));
+    this.track = capture.trackOf(rank) || null;
+    this.selected = capture.sliceOf(rank, view.get("slice"));
+    this.arrange(view.get("group"), this.hasSome && view.get("ranks") !== "all" && this.track?.full !== false);
+
+    const step = capture.stepOf(view.number("step") ?? this.selected?.step) || capture.stepFor(finding);
+    const [from, to] = [view.number("from"), view.number("to")];
+    if (from !== null && to !== null && from < to) this.setTimes(from, to);
+    else if (step) this.setTimes(step.start, Math.max(step.end, step.start + this.window));
+    else this.setTimes(this.first, this.last);
+    const middle = (this.start + this.end) / 2;
+    this.picker.value = (from === null ? step : sliceAt(capture.report.timeline.steps, middle, Infinity))?.step;
+
+    const shown = ["rank", "step", "slice", "about", "group", "ranks"].map((key) => view.get(key)).join();
+    if (shown !== this.shown) {
+      this.shown = shown;
+      this.partners = this.selected ? capture.partnersOf(this.selected) : [];
+      showPanel(this, this.description(), () => this.go({ slice: null, about: null }));
+      this.reveal();
+    }
     this.redraw();
   }
 
-  showRank(number) {
-    const track = tracks.find(({ rank }) => rank.rank === number);
-    this.select(null);
-    if (track) this.track = track;
-    else this.detail.replaceChildren(note(`Rank ${number} is not in this timeline.`));
-    if (track && !track.full && this.breadth) this.breadth.querySelectorAll("button")[1].click();
-    this.viewport.focus();
-    this.reveal();
+  description() {
+    const { capture, view } = this;
+    if (this.selected) return describeSlice(capture, this.selected, this.partners);
+    if (view.get("about") === "step") return describeStep(capture, view.number("step"));
+    if (view.get("about") === "interlude") return describeInterlude(capture, view.number("step"));
+    return view.get("about") === "rank" && view.get("rank") !== null && describeRank(capture, view.get("rank"));
+  }
+
+  arrange(group, onlyFull) {
+    const { axes } = this.capture;
+    this.axis = group === "none" ? null : axes.includes(group) ? group : axes[0];
+    const arranged = [this.axis, onlyFull, innerHeight].join();
+    if (arranged === this.arranged) return;
+    this.arranged = arranged;
+    const { rows, height } = this.capture.arrange(this.axis, onlyFull);
+    this.rows = rows;
+    this.height = Math.min(Math.max(Math.round(SHARE_OF_WINDOW * innerHeight), 240), RULER + height);
+    this.viewport.style.height = `${this.height + 2}px`;
+    this.canvas.style.cssText = `width: 100%; height: ${this.height}px`;
+    this.spacer.style.height = `${RULER + height - this.height}px`;
+    this.groups.press(this.axis || "none");
+    this.breadth.press(onlyFull ? "in full detail" : "all");
+  }
+
+  /** Scrolls to the current track, with its partners' if they fit, and out from under the panel. */
+  reveal() {
+    const row = this.rows.find(({ track }) => track && track === this.track),
+      room = this.height - RULER;
+    if (!row) return;
+    const partners = new Set(this.partners.map(({ track }) => track));
+    const lit = this.rows.filter((each) => each === row || partners.has(each.track));
+    const all = { top: lit[0].top, height: lit[lit.length - 1].top + lit[lit.length - 1].height - lit[0].top };
+    const { top, height } = all.height <= room ? all : row;
+    const { scrollTop } = this.viewport;
+    if (top < scrollTop || top + height > scrollTop + room) this.viewport.scrollTop = top - (room - height) / 2;
+    const hidden =
+      this.selected && this.locate(this.selected)[1] + row.height - document.getElementById("selection").offsetTop;
+    if (hidden > 0) scrollBy(0, hidden);
+  }
+
+  /** The middle of a slice, in the window. */
+  locate(slice) {
+    const box = this.canvas.getBoundingClientRect(),
+      lane = slice.track.lanes.findIndex(({ slices }) => slices.includes(slice));
+    const middle = (Math.max(slice.start, this.start) + Math.min(slice.end, this.end)) / 2;
+    const top = RULER + this.rows.find(({ track }) => track === slice.track).top - this.viewport.scrollTop;
+    return [
+      box.left + GUTTER + ((middle - this.start) / (this.end - this.start)) * (box.width - GUTTER),
+      box.top + top + laneTop(lane) + (lane === 0 ? PASS_HEIGHT : LANE_HEIGHT) / 2,
+    ];
   }
 
   redraw() {
@@ -214,11 +221,19 @@ class TimelineView {
     });
   }
 
-  show(start, end) {
-    const length = Math.max(Math.min(end - start, this.last - this.first), SHORTEST_VIEW_NS);
-    this.start = Math.max(this.first, Math.min(start, this.last - length));
+  setTimes(start, end) {
+    const last = Math.max(
+      this.last,
+      ...this.capture.report.timeline.steps.slice(-1).map((step) => step.start + this.window),
+    );
+    const length = Math.max(Math.min(end - start, last - this.first), SHORTEST_VIEW_NS);
+    this.start = Math.max(this.first, Math.min(start, last - length));
     this.end = this.start + length;
-    this.redraw();
+  }
+
+  show(start, end) {
+    this.setTimes(start, end);
+    this.view.adjust({ at: this.capture.timelineId, from: Math.round(this.start), to: Math.round(this.end) });
   }
 
   pan(part) {
@@ -237,38 +252,32 @@ class TimelineView {
     return this.start + ((x - GUTTER) / (this.width - GUTTER)) * (this.end - this.start);
   }
 
+  /** The track under the pointer, and the slice there, if any. */
   hit({ offsetX, offsetY }) {
     const REACH = 4,
       y = offsetY - RULER + this.scroll;
     const row = this.rows.find(({ top, height }) => y >= top && y < top + height);
-    if (!row?.track || offsetX < GUTTER || offsetY < RULER) return null;
-    const { lanes } = row.track,
-      lane = 1 + Math.floor((y - row.top - ROW_PADDING - PASS_HEIGHT) / LANE_HEIGHT);
-    const time = this.timeAt(offsetX);
-    return sliceAt(
-      lanes[Math.max(0, Math.min(lane, lanes.length - 1))].slices,
-      time,
-      this.timeAt(offsetX + REACH) - time,
-    );
+    if (!row?.track || offsetY < RULER) return {};
+    const { track } = row,
+      lane = Math.max(0, 1 + Math.floor((y - row.top - laneTop(1)) / LANE_HEIGHT));
+    const time = this.timeAt(offsetX),
+      slices = offsetX < GUTTER ? [] : track.lanes[lane]?.slices || [];
+    return { track, slice: sliceAt(slices, time, this.timeAt(offsetX + REACH) - time) };
   }
 
+  /** The times in sight stay as they are, unless the slice lies outside them. */
   select(slice) {
-    this.selected = slice;
-    this.partners = slice ? partners(slice) : [];
-    const help = note(
-      "Click an operation to see its peers and who was last. Drag to pan; Ctrl and the wheel zoom. ",
-      "By keyboard, the arrows choose, W and S zoom, and A and D pan.",
-    );
-    const follow = (other) => {
-      this.select(other);
-      this.viewport.focus({ preventScroll: true });
-    };
-    this.detail.replaceChildren(slice ? element("div", {}, ...describeSlice(slice, this.partners, follow)) : help);
-    if (!slice) return this.redraw();
-    this.track = slice.track;
-    if (slice.end < this.start || slice.start > this.end)
-      this.pan((slice.start - this.start) / (this.end - this.start) - 0.5);
-    this.reveal();
+    const outside = slice.end < this.start || slice.start > this.end;
+    const shift = outside ? slice.start - (this.start + this.end) / 2 : 0;
+    this.go({ ...this.capture.placeOf(slice), from: Math.round(this.start + shift), to: Math.round(this.end + shift) });
+  }
+
+  click(event) {
+    const { track, slice } = this.hit(event);
+    const step = event.offsetY < RULER && sliceAt(this.capture.report.timeline.steps, this.timeAt(event.offsetX), 0);
+    if (slice) this.select(slice);
+    else if (step) this.go({ step: step.step, from: null, to: null, slice: null, about: "step" });
+    else this.go({ rank: track?.rank.rank ?? null, slice: null, about: track ? "rank" : null });
   }
 
   /** Moves the selection along its lane, or to a lane above or below. */
@@ -286,6 +295,18 @@ class TimelineView {
     if (next) this.select(next);
   }
 
+  /** The plain wheel always scrolls the page, however many ranks there are. */
+  wheel(event) {
+    const unit = [1, 16, innerHeight][event.deltaMode],
+      [dx, dy] = [event.deltaX * unit, event.deltaY * unit];
+    event.preventDefault();
+    if (event.ctrlKey || event.metaKey)
+      this.zoom(Math.exp(Math.max(-0.4, Math.min(dy / 100, 0.4))), this.timeAt(event.offsetX));
+    else if (event.altKey) this.viewport.scrollTop += dy;
+    else if (Math.abs(dx) > Math.abs(dy)) this.pan(dx / this.width);
+    else scrollBy(0, dy);
+  }
+
   listen() {
     const { canvas, viewport } = this,
       DRAG_PIXELS = 4;
@@ -298,7 +319,7 @@ class TimelineView {
       s: () => this.zoom(1 / 0.7),
       a: () => this.pan(-0.15),
       d: () => this.pan(0.15),
-      escape: () => this.select(null),
+      escape: () => this.go({ slice: null, about: null }),
     };
     viewport.onkeydown = (event) => {
       const action = keys[event.key.toLowerCase()];
@@ -306,14 +327,7 @@ class TimelineView {
       event.preventDefault();
       action();
     };
-    const onwheel = (event) => {
-      const zooms = event.ctrlKey || event.metaKey;
-      if (!zooms && Math.abs(event.deltaX) <= Math.abs(event.deltaY)) return;
-      event.preventDefault();
-      if (zooms) this.zoom(Math.exp(Math.max(-0.4, Math.min(event.deltaY / 100, 0.4))), this.timeAt(event.offsetX));
-      else this.pan(event.deltaX / this.width);
-    };
-    canvas.addEventListener("wheel", onwheel, { passive: false });
+    canvas.addEventListener("wheel", (event) => this.wheel(event), { passive: false });
     let held = null,
       dragged = false;
     canvas.onpointerdown = (event) => {
@@ -321,16 +335,17 @@ class TimelineView {
       canvas.setPointerCapture(event.pointerId);
     };
     canvas.onpointermove = (event) => {
-      if (!held) canvas.title = this.hit(event)?.phase || "";
+      const slice = !held && this.hit(event).slice;
+      canvas.title = slice ? `${this.capture.nameOf(slice)}, ${duration(slice.end - slice.start)}` : "";
       if (!held || (!dragged && Math.hypot(event.x - held.x, event.y - held.y) < DRAG_PIXELS)) return;
       this.pan((held.x - event.x) / (this.width - GUTTER));
       viewport.scrollTop += held.y - event.y;
       [held, dragged] = [event, true];
     };
     canvas.onpointerup = canvas.onpointercancel = () => (held = null);
-    canvas.onclick = (event) => dragged || this.select(this.hit(event));
+    canvas.onclick = (event) => dragged || this.click(event);
     viewport.onscroll = () => this.redraw();
-    new ResizeObserver(() => this.redraw()).observe(viewport);
+    addEventListener("resize", () => this.update());
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.redraw());
   }
 }

@@ -156,7 +156,7 @@ TEST(Diff, PutsTheLargestChangeFirst) {
   ASSERT_OK_AND_ASSIGN(const Reported before, ReportOn({.layout = layout}));
   ASSERT_OK_AND_ASSIGN(const Reported after, ReportOn({.layout = layout, .fault = {sim::Fault::kLostOverlap}}));
   const Diff diff = Compare({before.simulated.timeline, before.report}, {after.simulated.timeline, after.report});
-  EXPECT_EQ(diff.costs.front().name, "exposed transfer");
+  EXPECT_EQ(diff.costs.front().name, "transfer_ns");
   EXPECT_GT(diff.step.median.after_ns, diff.step.median.before_ns);
   EXPECT_THAT(DiffSummary(diff), HasSubstr("Overlap fell"));
 

@@ -55,7 +55,7 @@ TEST(Outputs, AFindingHasItsStepsItsNextActionAndOneFigure) {
   const Document& finding = pauses.json["findings"][0];
   EXPECT_EQ(finding["steps"], Document({4, 9, 14, 19}));
   EXPECT_EQ(finding["cause"], nullptr);
-  EXPECT_THAT(pauses.headline(), AllOf(StartsWith("The host of rank 1 "), HasSubstr(" in steps 4,9,14,19;")));
+  EXPECT_THAT(pauses.headline(), AllOf(StartsWith("Rank 1 "), HasSubstr(" in steps 4,9,14,19;")));
   EXPECT_THAT(pauses.text, AllOf(HasSubstr(finding["next"].get<std::string>()), Not(HasSubstr("\n  rank 1 "))));
   const Document& steps = pauses.json["steps"];
   EXPECT_EQ(steps["p99_ns"], std::ranges::max(pauses.simulated.timeline.steps, {}, &JobStep::duration_ns).duration_ns);
@@ -70,7 +70,7 @@ TEST(Outputs, OneLongPauseIsNeitherHiddenNorTheLargestCost) {
   config.layout.dp = 2;
   const Outputs paused(config);
   EXPECT_EQ(paused.json["findings"], Document::array());
-  EXPECT_THAT(paused.headline(), AllOf(HasSubstr("but step 14 took"), HasSubstr("waiting for the host on rank 1")));
+  EXPECT_THAT(paused.headline(), AllOf(HasSubstr("but step 14 took"), HasSubstr("idle (host) on rank 1")));
   EXPECT_GT(paused.step_ns("idle_host_ns"), paused.step_ns("compute_ns"));
   EXPECT_EQ(paused.json["largest_cost"]["kind"], "compute");
 }
@@ -95,7 +95,7 @@ TEST(Outputs, AnOptimizerOnTheCpuAndItsCopiesAreCostsOfTheirOwn) {
   EXPECT_NEAR(offloaded.report.time.total() / offloaded.report.duration_ns, 1, 0.01);
   EXPECT_THAT(offloaded.text, AllOf(HasSubstr("The optimizer runs on the CPU"), HasSubstr("Copies move ")));
   EXPECT_THAT(plain.text, Not(HasSubstr("on the CPU")));
-  EXPECT_THAT(RenderText(DiffOf(plain, offloaded)), HasSubstr("exposed copies"));
+  EXPECT_THAT(RenderText(DiffOf(plain, offloaded)), HasSubstr("  copy\n"));
 }
 
 TEST(Outputs, ExposedReductionsAreExplainedWithoutAFinding) {
@@ -109,7 +109,7 @@ TEST(Outputs, ExposedReductionsAreExplainedWithoutAFinding) {
 
   config.layout.overlap = true;
   config.fault.kind = sim::Fault::kLostOverlap;
-  EXPECT_THAT(Outputs(config).text, HasSubstr("yet do not run beside its kernels"));
+  EXPECT_THAT(Outputs(config).text, HasSubstr("although they are launched during it"));
   EXPECT_THAT(Outputs({.layout = {.dp = 4, .layers = 6, .layer_bytes = 1 << 20}}).text, Not(HasSubstr("of gradients")));
 }
 

@@ -67,7 +67,7 @@ def test_a_hot_gpu_is_named_by_its_uuid_in_every_output_also_without_kernels(pro
     assert "its GPU is at 92 C against 60 on its peers" in finding["evidence"]
     text = product.cli("report", capture.path).succeed().stdout
     assert f"GPU 2 ({gpu_uuid(1)}, PCI 0000:1c:00.0) of host gpu17" in text
-    assert f"Cause: throttling\n    Next: {finding['next']}" in text
+    assert f"Cause: throttling\n     Next:  {finding['next']}" in text
 
     query = "SELECT DISTINCT rank, gpu_uuid, value FROM counters WHERE name = 'sm_clock_mhz' ORDER BY rank"
     expected = [{"rank": rank, "gpu_uuid": gpu_uuid(rank), "value": 990 if rank == 1 else 1980} for rank in range(3)]

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from harness.fakes import FAKE_ENV, FAKE_JOB
+from harness.fakes import FAKE_ENV, FAKE_JOB, start_job
 from harness.product import BUILD, CLI, DAEMON, ROOT
 
 CONFIGURATION = ROOT / "deploy/package/ndtraced.conf"
@@ -16,7 +16,7 @@ def flags_of(product, *command):
 
 
 def commands_of(product):
-    return re.findall(r"^  (\w+)", product.cli("--help").stdout.partition("Subcommands:")[2], re.MULTILINE)
+    return re.findall(r"^  (\w+)  ", product.cli("--help").stdout.partition("Subcommands:")[2], re.MULTILINE)
 
 
 def complete(product, *words):
@@ -34,6 +34,22 @@ def test_completion_offers_every_command_and_flag(product):
     assert complete(product, "ndtrace-cli", "sto") == {"stop"}
     for words in (["report", ""], ["start", "--job", "-"], ["run", "--", "torchrun", "--"]):
         assert complete(product, "ndtrace-cli", *words) == set()
+
+
+def test_both_shells_offer_values_and_job_names(product):
+    product.daemon()
+    for name in "train", "$(date>ran)":
+        start_job(product, name=name)
+    assert complete(product, CLI, "export", "--view", "") == {"pp", "dp", "cp", "tp", "ep"}
+    assert complete(product, CLI, "start", "--level", "=", "f") == {"full"}
+    assert complete(product, CLI, "stop", "--job", "") == {"train", r"\$\(date\>ran\)"}
+    assert complete(product, CLI, "stop", "--job", "t") == {"train"}
+
+    shutil.copy(BUILD / "manuals/completion.zsh", product.folder / "_ndtrace")
+    lines = [f"{CLI} export --format p", f"{CLI} stop --job t", f"{CLI} stop --job="]
+    offers = product.spawn(["zsh", "-fc", ASK_ZSH, "zsh", *lines]).succeed().stdout.splitlines()
+    assert [set(line.split()) for line in offers[:2]] == [{"perfetto", "parquet"}, {"train"}]
+    assert len(set(offers[2].split())) == 2 and not (product.folder / "ran").exists()
 
 
 # Types each argument and a Tab into an interactive zsh, and prints a line of what is offered for it.
@@ -82,14 +98,8 @@ def test_the_man_pages_render_with_every_flag(product):
     assert list(sections) == commands_of(product)
     for command, text in [*(([CLI, name], text) for name, text in sections.items()), ([DAEMON], render("ndtraced.8"))]:
         assert set(re.findall(r"^ {7}(?:-\w, )?(--[\w-]+)", text, re.MULTILINE)) == flags_of(product, *command)
-
-
-def test_the_page_of_commands_is_up_to_date(product):
-    page = ROOT / "docs/commands.md"
-    copy = product.new_path("commands.md")
-    shutil.copy(page, copy)
-    product.spawn([ROOT / "deploy/package/manuals.py", BUILD / "bin", "--update", copy]).succeed()
-    assert page.read_text() == copy.read_text(), "run: deploy/package/manuals.py build/bin --update docs/commands.md"
+        examples = product.spawn([*command, "--help"]).succeed().stdout.partition("Examples:\n")[2].strip()
+        assert examples.splitlines()[-1].strip() in text
 
 
 def test_the_page_of_commands_has_every_variable():

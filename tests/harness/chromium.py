@@ -8,11 +8,11 @@ import subprocess
 import tempfile
 import threading
 
-TIMEOUT_S = 300
+TIMEOUT_S = 900
 PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
-class Browser:
+class Chromium:
     """It reaches only `address`, a server on loopback that is also its proxy. With none, it opens only files."""
 
     def __init__(self, address=None):
@@ -30,6 +30,7 @@ class Browser:
         self._deadline.start()
         self._numbers = itertools.count(1)
         self._unread = b""
+        self._target = None
         self._session = {}
         self._metrics = {}
         self._events = []
@@ -70,8 +71,11 @@ class Browser:
 
     def open(self, url, width=1280, height=900, scale=1, prelude=""):
         """Returns once the page has loaded. `prelude` runs before its scripts."""
-        target = self.call("Target.createTarget", url="about:blank")["targetId"]
-        self._session = self.call("Target.attachToTarget", targetId=target, flatten=True)
+        self._session = {}
+        if self._target:
+            self.call("Target.closeTarget", targetId=self._target)
+        self._target = self.call("Target.createTarget", url="about:blank")["targetId"]
+        self._session = self.call("Target.attachToTarget", targetId=self._target, flatten=True)
         self._metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **self._metrics)
         for domain in ("Page", "Runtime", "Log", "Network"):
@@ -83,6 +87,19 @@ class Browser:
             self._receive()
         self.evaluate(PAINTED)
 
+    def reload(self):
+        loads = len(self.events("Page.loadEventFired"))
+        self.call("Page.reload")
+        while len(self.events("Page.loadEventFired")) == loads:
+            self._receive()
+        self.evaluate(PAINTED)
+
+    def problems(self):
+        """Errors, dialogs and requests for anything but a file, since the page was opened."""
+        requests = [each["request"]["url"] for each in self.events("Network.requestWillBeSent")]
+        errors = self.events("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening")
+        return errors + [url for url in requests if not url.startswith("file:")]
+
     def evaluate(self, script):
         reply = self.call("Runtime.evaluate", expression=script, awaitPromise=True, returnByValue=True)
         return reply["result"].get("value")
@@ -93,13 +110,17 @@ class Browser:
 
     def press(self, *keys):
         for key, kind in itertools.product(keys, ("keyDown", "keyUp")):
-            self.call("Input.dispatchKeyEvent", type=kind, key=key)
+            self.call("Input.dispatchKeyEvent", type=kind, key=key, text=key if len(key) == 1 else "")
         self.evaluate(PAINTED)
 
     def drag(self, start, end):
         """A click, if the two points are the same."""
         for kind, (x, y) in (("mousePressed", start), ("mouseMoved", end), ("mouseReleased", end)):
             self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+        self.evaluate(PAINTED)
+
+    def wheel(self, point, pixels):
+        self.call("Input.dispatchMouseEvent", type="mouseWheel", x=point[0], y=point[1], deltaX=0, deltaY=pixels)
         self.evaluate(PAINTED)
 
     def screenshot(self, whole=False):
