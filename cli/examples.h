@@ -21,7 +21,7 @@ inline constexpr Example kExamples[] = {
     {"start", "Record 20 steps, for `stop` to fetch", "start --job 4242 --steps 20"},
     {"start", "Keep the last minute, for `fetch` after a rare slow step", "start --job 4242 --keep 60s"},
     {"stop", "Save the recording and print its verdict", "stop --job 4242 -o capture"},
-    {"fetch", "Add the kernels of more ranks to a capture", "fetch --job 4242 -o capture --ranks 64-71"},
+    {"fetch", "Add the kernels of more ranks to a capture", "fetch --job 4242 -o capture --ranks 4-7"},
     {"hang", "Name the rank that all others wait for, and keep the evidence", "hang --job 4242 -o evidence"},
     {"hang", "The same from PyTorch's Flight Recorder dumps", "hang dumps"},
     {"stacks", "See what two ranks are doing now", "stacks --job 4242 --ranks 0,5"},

@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Saves a picture of a page from `ndtrace-cli report --html`, and prints what opening it cost.
 
-tests/samples.py makes docs/images/report.png with it.
+tests/manual.py makes docs/images/report.png with it.
 """
 
 import argparse
@@ -9,7 +9,9 @@ from pathlib import Path
 
 from harness.chromium import Chromium
 
-FOLLOW_THE_FINDING = "document.querySelector('a.go')?.click(); scrollTo(0, 0)"
+FOLLOW_THE_FINDING = """document.querySelector("a.go")?.click();
+document.querySelector("main").style.paddingBottom = `${document.getElementById("selection").offsetHeight}px`;
+scrollTo(0, 0)"""
 SECTIONS = ["verdict", "quality", "heat", "steps", "breakdown", "timeline"]
 
 

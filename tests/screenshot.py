@@ -2,7 +2,7 @@
 """Opens a trace in Perfetto's UI and saves a picture of it. It needs Debian's chromium and the UI that tests/run.sh
 installs. The browser reaches nothing but this script's server on loopback.
 
-docs/export.md has the commands that make docs/images/pp-view.png.
+tests/manual.py makes docs/images/pp-view.png with it.
 """
 
 import argparse

@@ -82,6 +82,8 @@ void CheckOutputs(const Timeline& timeline, Extra extra, const fs::path& folder)
     }
   }
   const absl::StatusOr<Report> report = Analyse(timeline);
+  // A timeline opens without most of its rows, so damage among them shows only now.
+  if (absl::IsDataLoss(report.status())) return NoteOutcome(report.status());
   RequireOk(report.status());
   for (const std::string& sentence : VerdictSentences(timeline, *report)) NoteOutcome(sentence);
   RequirePrintable(RenderText(timeline, *report));

@@ -6,7 +6,7 @@ def test_quickstart_records_the_example(product):
     installed = BUILD / "share/ndtrace/quickstart.sh"
     script = installed if installed.exists() else ROOT / "deploy/quickstart.sh"
     process = product.spawn([script, capture.path], {"NDTRACE_BUILD": BUILD}).succeed()
-    assert "adam_update" in process.stdout
+    assert "Where the mean step" in process.stdout
     report = capture.report()
     assert_complete(report, ranks=8)
     assert report["mesh"]["axes"] == {"pp": 2, "dp": 2, "tp": 2}

@@ -87,7 +87,7 @@ void ACostlyFaultGetsNoAllClear(const Judged& judged, double true_saving) {
       << "the fault costs " << true_saving;
 }
 
-// Adds the error of the planted fault's saving to `errors`. docs/report.md says where the replay is furthest off.
+// Adds the error of the planted fault's saving to `errors`. docs/accuracy.md says where the replay is furthest off.
 void ASavingIsWhatTheMeanStepWouldGain(const Judged& judged, double true_saving, std::vector<double>& errors) {
   const Json& findings = judged.report["findings"];
   for (const Json& finding : findings) {

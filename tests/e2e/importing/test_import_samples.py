@@ -1,4 +1,4 @@
-"""Real traces with known answers. They are not in the repository; docs/import.md says what the folder must hold."""
+"""Real traces with known answers. They are not in the repository; docs/guide/contributing.md lists them."""
 
 import gzip
 import json
