@@ -1,4 +1,4 @@
-"""Reports on real frameworks' jobs, against their own flags and logs. docs/guide/contributing.md describes the folders."""
+"""Reports on real frameworks' jobs, against their own flags and logs. docs/guide/contributing.md lists the folders."""
 
 import os
 from collections import Counter
