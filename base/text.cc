@@ -84,10 +84,10 @@ std::string FormatDuration(int64_t ns) {
   return ThreeDigits(ns / 1e9, "s");
 }
 
-std::string FormatBytes(uint64_t bytes) {
-  if (bytes < 1024) return absl::StrCat(bytes, " B");
+std::string FormatBytes(double bytes) {
+  if (bytes < 1024) return absl::StrFormat("%.0f B", std::floor(bytes));
   constexpr std::string_view kUnits[] = {"KiB", "MiB", "GiB", "TiB"};
-  double value = bytes / 1024.0;
+  double value = bytes / 1024;
   size_t unit = 0;
   for (; value >= 1024 && unit + 1 < std::size(kUnits); ++unit) value /= 1024;
   return ThreeDigits(value, kUnits[unit]);

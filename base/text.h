@@ -24,7 +24,7 @@ std::string Demangle(const std::string& symbol);
 
 // "1.25 ms", "3.1 MiB", "31%".
 std::string FormatDuration(int64_t ns);
-std::string FormatBytes(uint64_t bytes);
+std::string FormatBytes(double bytes);
 std::string FormatShare(double share);
 
 // "1 rank", "3 ranks".

@@ -25,7 +25,8 @@ check '*.sh .ci/run deploy/package/debian/p*' shellcheck
 NODE_PATH=/usr/share/nodejs check '*.js' eslint --format unix --max-warnings 0
 check 'daemon/output/page/*.js' tsc --allowJs --checkJs --noEmit --skipLibCheck --target es2020
 
-# One unit a library, as it was compiled, which parses the heavy headers once.
+# One unit a library, as it was compiled, which parses the heavy headers once. Huge pages save a tenth of the time.
+export GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 jq -r '.[].file | select(endswith(".pb.cc") | not)' "$build/compile_commands.json" | sort -u |
   xargs -d '\n' -n 1 -P "$(nproc)" "${NDTRACE_DEPS:-.deps}/tidy/bin/clang-tidy" --quiet -p "$build" \
     --config-file=.clang-tidy --extra-arg=-Wno-everything --extra-arg=-Wthread-safety \

@@ -59,6 +59,7 @@ TEST(Format, GivesThreeDigitsAndAUnit) {
   EXPECT_EQ(FormatDuration(1'250'000), "1.25 ms");
   EXPECT_EQ(FormatDuration(-31'000), "-31.0 us");
   EXPECT_EQ(FormatBytes(3 << 20), "3.00 MiB");
+  EXPECT_EQ(FormatBytes(0x1p65), "33554432 TiB");
   EXPECT_EQ(FormatShare(0.312), "31%");
   EXPECT_EQ(FormatShare(0.004), "0.4%");
   EXPECT_EQ(Plural(1, "rank"), "1 rank");
