@@ -22,8 +22,8 @@ struct CounterWording {
 
 std::optional<std::string> CounterLine(const Measurement& measured) {
   static const auto& wordings = *new std::map<std::string_view, CounterWording>{
-      {"sm_clock", {"its multiprocessors run at $value MHz against $peers on its peers"}},
-      {"memory_clock", {"its memory runs at $value MHz against $peers on its peers"}},
+      {"sm_clock", {"its SM clock is $value MHz against $peers on its peers"}},
+      {"memory_clock", {"its memory clock is $value MHz against $peers on its peers"}},
       {"lowered_clocks_time",
        {"its clocks are lowered by $detail for $value of the time, against $peers on its peers"}},
       {"gpu_temperature", {"its GPU is at $value C against $peers on its peers"}},

@@ -157,7 +157,7 @@ std::string DescribeEnd(const pb::JobRecord& job) {
     case pb::JobRecord::KILLED:
       return "The ranks died together, as of a signal." + order;
     case pb::JobRecord::CRASHED:
-      return "Some ranks died, and the ranks did not end together." + order;
+      return "Some ranks died, and others ended at another time." + order;
     default:
       return "How it ended is unknown: a daemon was down, or a host gave no record." + order;
   }

@@ -124,10 +124,13 @@ void AddCostBars(const Timeline& timeline, const Report& report, Lines& lines) {
   const double whole_ns = report.time.total();
   if (whole_ns <= 0) return;
   const std::string job = absl::StrCat(Plural(timeline.ranks.size(), "rank"), ", ", timeline.mesh.ToString());
-  lines.Heading(report.steady.steps.empty()
-                    ? absl::StrCat("Where the recording's ", FormatDuration(std::llround(whole_ns)), " go (", job, ")")
-                    : absl::StrCat("Where the mean step's ", FormatDuration(std::llround(whole_ns)), " go (",
-                                   Plural(report.steady.steps.size(), "step"), ", ", job, ")"));
+  lines.Heading(
+      report.steady.steps.empty()
+          ? absl::StrCat("Where the recording's ", FormatDuration(std::llround(whole_ns)), " go (", job, ")")
+          : absl::StrCat("Where the mean step's ", FormatDuration(std::llround(whole_ns)), " go (",
+                         Plural(report.steady.steps.size(), "step"),
+                         timeline.options.steps.empty() ? "" : " of " + FormatNumberList(timeline.options.steps), ", ",
+                         job, ")"));
   for (const CostName& cost : kCostNames) {
     const double ns = cost.of(report.time), share = std::clamp(ns / whole_ns, 0.0, 1.0);
     if (share < 0.0005) continue;

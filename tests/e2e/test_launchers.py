@@ -160,5 +160,5 @@ def test_reports_name_the_pod(product):
     assert [rank["pod"] for rank in report["ranks"]] == [*pods[:3], "train-3\\x1b[2J"]
     (slow,) = (finding for finding in report["findings"] if finding["kind"] == "slow_gpu")
     assert "pod train-3" in slow["summary"]
-    text = product.cli("report", capture.path).succeed().stdout
+    text = product.cli("report", capture.path, "--full").succeed().stdout
     assert "train-0" in text and "\x1b" not in text

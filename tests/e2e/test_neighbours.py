@@ -202,7 +202,7 @@ def test_without_cupti_the_ledger_is_recorded(product, env, cause):
         assert_warns(report, cause)
     capture = record(product, *SCRIPT, env=env)
     assert_warns(capture.report(), cause)
-    assert re.search(r"^ *0 .*( +unknown){5}", product.cli("report", capture.path).stdout, re.MULTILINE)
+    assert re.search(r"^ *0 .*( +unknown){5}", product.cli("report", capture.path, "--full").stdout, re.MULTILINE)
 
 
 @pytest.mark.skipif(not (BUILD / "tests/cupti12/libagent.so").exists(), reason="tests/run.sh installs CUPTI 12")

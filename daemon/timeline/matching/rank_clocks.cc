@@ -133,9 +133,9 @@ Clocks ClocksByProbes(const RecordedJob& job, const std::vector<HostClock>& host
   }
   if (hosts.size() == 1) return clocks;
   Warn(clocks, unanswered, "No clock probe from the host of ",
-       " was answered, so matched operations stand in. Allow UDP on the daemons' peer port.");
+       " was answered, so clocks go by matched operations. Allow UDP on the daemons' peer port.");
   Warn(clocks, contradictory, "The clock probes of ",
-       " contradict each other, so matched operations stand in. A clock may have jumped.");
+       " contradict each other, so clocks go by matched operations. A clock may have jumped.");
   Warn(clocks, wide, "Probes place the clock of ",
        " no better than within a millisecond: they were slow, or went unanswered for a while.");
   return clocks;

@@ -129,7 +129,7 @@ class MeshInference {
     }
     const int size = std::max({longest, widest, 2});
     if (!regular || !DividesWorld(size, stride))
-      return SetUnknown(kPp, "the ranks that hand on activations form no regular grid");
+      return SetUnknown(kPp, "the ranks that send activations form no regular grid");
     pipeline_may_be_longer_ = !whole && widest <= 2;
     for (size_t index = 0; index < traffic_.size(); ++index) {
       const int place = job_.ranks[index].rank / stride % size;
@@ -140,7 +140,7 @@ class MeshInference {
     }
     mesh_.stages_descend = first_stages_lowest < 0;
     SetAxis(kPp, size, stride,
-            absl::StrCat("ranks ", stride, " apart hand each other large tensors, one way at a time"));
+            absl::StrCat("ranks ", stride, " apart send each other large tensors, one way at a time"));
   }
 
   // A context group that gathers keys and values looks like a sharded data group, but lies inside the real one.

@@ -113,7 +113,7 @@ TEST_F(Causes, OfASlowGpu) {
   const std::string general = NextAction(report_.findings[0]);
 
   EXPECT_EQ(CauseWith(Both(Gpu("sm_clock", 1320), Gpu("reasons", 0x20))), "throttling");
-  EXPECT_THAT(Evidence(), Contains("its multiprocessors run at 1320 MHz against 1980 on its peers"));
+  EXPECT_THAT(Evidence(), Contains("its SM clock is 1320 MHz against 1980 on its peers"));
   EXPECT_THAT(Evidence(), Contains(::testing::StartsWith("its clocks are lowered by its temperature for 100%")));
   EXPECT_NE(NextAction(report_.findings[0]), general);
   EXPECT_EQ(CauseWith(Both(Gpu("sm_clock", 1320), Gpu("power_limit", 400'000))), "throttling");

@@ -45,8 +45,8 @@ def test_report_counts_only_the_chosen_steps(product):
     chosen = {number: step["duration_ns"] for number, step in enumerate(late["steps"]["list"]) if step["chosen"]}
     assert list(chosen) == [7, 8, 9, 10]
     assert abs(late["steps"]["mean_ns"] - sum(chosen.values()) / 4) <= 1
-    text = product.cli("report", capture.path, "--steps=7-10").succeed().stdout
-    assert "only step 7-10 counted" in text and "interlude" not in text
+    text = product.cli("report", capture.path, "--steps=7-10", "--full").succeed().stdout
+    assert "(4 steps of 7-10," in text and "only step 7-10 counted" in text and "interlude" not in text
     beyond = product.cli("report", capture.path, "--steps=50")
     assert beyond.exit_code == 1 and "there is no step 50" in beyond.stderr
 
