@@ -182,7 +182,9 @@ class Capture {
     const slices = tracks
       .flatMap((track) => track.lanes.flatMap((lane) => lane.slices))
       .filter((slice) => (kinds || ["pass", "run"]).includes(slice.kind) && slice.step === (step ?? -1));
-    const slice = longestOf(slices, (each) => each.end - each.start - Math.max(each.wait || 0, 0));
+    // The optimizer's pass is often long only because it holds a collective.
+    const length = (each) => (each.look === "optimizer" ? 0 : each.end - each.start - Math.max(each.wait || 0, 0));
+    const slice = longestOf(slices, length);
     if (slice) return { step, ...this.placeOf(slice) };
     return { step, rank: finding.ranks[0] ?? null, about: finding.ranks.length > 0 ? "rank" : "step" };
   }

@@ -149,7 +149,7 @@ def test_many_hosts_with_clock_error(browser, product):
     page = Page(browser, product, "report", capture.path)
     assert "within" in page.text("#quality .facts") and len({rank["host"] for rank in page.report["ranks"]}) == 8
     page.click("a", "Show it in the timeline")
-    assert " on ▲ rank 21 " in page.text("#selection h3")
+    assert "ward-compute on ▲ rank 21 " in page.text("#selection h3")
     # On the common clock, no rank ends an all-reduce before another has begun it.
     page.click_slice("longest(inSight.filter((slice) => slice.axis === 'dp' && slice.track.rank.rank === 23))")
     starts, ends = zip(*page("timeline.partners.map((slice) => [slice.start, slice.end])"))
