@@ -21,6 +21,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare -ffunction-sections -fdata-sections)
 # GCC 12 reports overlapping copies inside std::string's own operators (GCC bug 105329).
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+# Fewer garbage collections save GCC some 7% of its time, for about 300 MB more.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1000000>)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
   # Fused multiply-adds would round differently from x86-64. The notes on ABIs are about compilers before GCC 10.
   add_compile_options(-ffp-contract=off -Wno-psabi)
