@@ -71,11 +71,15 @@ def report(product, args):
 def export(product, args):
     capture = simulate(product, **STEP, steps=125, segments=True)
     trace, summary = product.new_path("trace", ".pftrace"), product.new_path("summary")
-    command = [CLI, "export", capture.path, "-o", trace, "--max-size=none", "--json"]
-    costs = [cost_of(command, summary) for _ in range(args.runs)]
+    programs = {cli: [] for cli in filter(None, [CLI, args.beside])}
+    for _ in range(args.runs):
+        for cli, costs in programs.items():
+            costs.append(cost_of([cli, "export", capture.path, "-o", trace, "--max-size=none", "--json"], summary))
+            trace.unlink()
     slices = json.loads(summary.read_text())["slices"]
-    print_costs(f"export of {slices:,} slices", costs)
-    print(f"export | {spread((slices / cost.wall_s / 1e6 for cost in costs), '.1f')} million slices a second")
+    for cli, costs in programs.items():
+        print_costs(f"export of {slices:,} slices by {cli}", costs)
+        print(f"export | {spread((slices / cost.wall_s / 1e6 for cost in costs), '.1f')} million slices a second")
 
 
 def kineto(product, args):
@@ -157,6 +161,7 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--kineto", type=Path, help="a folder of one job's Kineto traces, as *.json.gz")
     parser.add_argument("--megabytes", type=int, default=2000, help="the size of the larger profiles to import")
+    parser.add_argument("--beside", type=Path, help="another build's ndtrace-cli, which exports in turns with this one")
     parser.add_argument("--large", action="store_true", help="also report on 100 million kernels")
     args = parser.parse_args()
     for part in args.parts or PARTS:

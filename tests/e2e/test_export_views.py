@@ -150,3 +150,14 @@ def test_a_long_warm_up_is_pointed_out(product):
     notes = product.json("export", capture.path, "-o", "trace", "--steps=0-1")["notes"]
     assert any(note.endswith("add --steps 1") for note in notes)
     assert not any("Warm-up" in note for note in product.json("export", capture.path, "-o", "t", "--steps=1")["notes"])
+
+
+def test_ranks_written_side_by_side_give_the_same_trace(product):
+    capture = simulate(product, pp=2, dp=3, steps=3, ranges=True, segments=True)
+    slices = "select section, category, name, ts, dur, depth from s order by 1, 2, 3, 4, 5, 6"
+    arrows = """select source.section, source.ts, target.section, target.ts from flow
+        cross join s source on source.id = slice_out cross join s target on target.id = slice_in order by 1, 2, 3, 4"""
+    one, several = (
+        query(capture.export("perfetto", "--view=pp", *flags), slices, arrows) for flags in ([], ["--max-size=none"])
+    )
+    assert all(one) and several == one

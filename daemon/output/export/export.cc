@@ -2,28 +2,27 @@
 
 #include <algorithm>
 #include <numeric>
+#include <thread>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/output/export/counter_tracks.h"
-#include "daemon/output/export/rank_exporter.h"
-#include "daemon/output/export/view.h"
+#include "daemon/output/export/write_trace.h"
 
 namespace ndtrace {
 namespace {
 
 struct TraceFormat {
-  std::unique_ptr<Sink> (*make_sink)(TraceFile&);
+  uint32_t most_sequences;  // Each holds the rows of a rank.
   uint64_t default_max_bytes;
   uint64_t least_kernel_bytes;  // No kernel's slice is smaller.
 };
 
 // By ExportFormat. Perfetto's UI must hold the whole trace, several times its size, in 32-bit WebAssembly memory.
-constexpr TraceFormat kTraceFormats[] = {{MakePerfettoSink, uint64_t{64} << 20, 32},
-                                         {MakeJsonSink, uint64_t{128} << 20, 100}};
+constexpr TraceFormat kTraceFormats[] = {{4, uint64_t{64} << 20, 32}, {1, uint64_t{128} << 20, 100}};
 // The time that the UI takes to open a trace also grows with its number of tracks.
 constexpr size_t kDefaultMaxRanks = 1024;
 
@@ -124,55 +123,11 @@ void NoteLongWarmUp(const Timeline& timeline, const std::vector<int>& steps, std
                   BriefList(steady));
 }
 
-void WriteJobSteps(const ExportContext& context, TrackWriter::TrackGroup& overview) {
-  TrackWriter::Track track(overview, 1, "all ranks");
-  JobTime until_ns{std::numeric_limits<int64_t>::min()};
-  for (const int number : StepsOf(context.timeline, context.scope)) {
-    const JobStep& step = context.timeline.steps[number];
-    if (context.scope.EndsBefore(step.start_ns)) break;
-    // Ranks end a step at different times. Here a step lasts until the last of them has.
-    const JobTime start_ns = std::max(step.start_ns, std::exchange(until_ns, step.end_ns));
-    const uint32_t name = context.writer.InternName(StepSliceName(context.timeline, number));
-    context.writer.AddSlice(track, {start_ns, step.end_ns - start_ns, name, Slice::kOverview});
-  }
-}
-
-// Returns about what share of the scope was written before the file was full.
-absl::StatusOr<double> WriteRanks(ExportContext& context, const ExportOptions& options) {
-  const std::vector<AxisGroup> axis_groups = ArrangeRanks(context.timeline, context.scope.ranks, options.view);
-  const size_t count = context.scope.ranks.size();
-  size_t done = 0;
-  // The notes come first, then the overviews, then the ranks.
-  uint32_t overview_order = 2;
-  for (const AxisGroup& axis_group : axis_groups) {
-    TrackWriter::TrackGroup overview = {{overview_order++, axis_group.name}};
-    if (options.view != kNoAxis) WriteJobSteps(context, overview);
-    for (const AxisGroup::Entry& entry : axis_group.entries) {
-      if (options.progress) options.progress(done, count);
-      const auto order = static_cast<uint32_t>(2 + axis_groups.size() + done);
-      TrackWriter::TrackGroup group = {{order, entry.name, context.timeline.ranks[entry.index].rank}};
-      RankExporter exporter(context, entry.index, group);
-      if (options.view != kNoAxis) exporter.AddOverview(overview, entry.short_name, options.view);
-      NDT_RETURN_IF_ERROR(exporter.WriteTracks());
-      WriteCounterTracks(context, context.timeline.ranks[entry.index], group);
-      if (context.writer.full()) return (done + 0.5) / count;
-      ++done;
-    }
-  }
-  return 1.0;
-}
-
-// Each note spans the whole trace, so that it can be read at any zoom.
-void WriteNotes(const Timeline& timeline, std::vector<std::string> notes, JobTime origin_ns, TrackWriter& writer) {
-  TimeRange times = writer.times();
-  if (times.empty()) times.Add(origin_ns);
-  TrackWriter::TrackGroup group = {
-      {1, "About this trace" + (notes.empty() ? "" : ": " + Plural(notes.size(), "note"))}};
-  TrackWriter::Track track(group, 1, "notes");
-  notes.push_back(absl::StrCat("Mesh: ", timeline.mesh.ToString(), " (", timeline.mesh.source, ")"));
-  for (const std::string& note : notes) {
-    writer.AddSlice(track, {times.earliest, times.latest - times.earliest, writer.InternName(note), Slice::kNote});
-  }
+// A trace of the default size is soon written, and with one sequence it has the same bytes on every machine.
+uint32_t SequencesOf(const TraceFormat& format, uint64_t max_bytes, const Scope& scope) {
+  if (max_bytes <= format.default_max_bytes) return 1;
+  const size_t useful = std::min<size_t>(std::thread::hardware_concurrency(), scope.ranks.size());
+  return std::clamp<size_t>(useful, 1, format.most_sequences);
 }
 
 // Avoids an attempt that cannot fit.
@@ -219,24 +174,19 @@ absl::StatusOr<ExportResult> Export(const Timeline& timeline, const ExportOption
 
     TraceFile file;
     NDT_RETURN_IF_ERROR(file.Open(options.path));
-    const std::unique_ptr<Sink> sink = format.make_sink(file);
-    TrackWriter writer(*sink, file, origin_ns, max_bytes);
-    ExportContext context = {timeline, *scope, writer, {result.ranks.begin(), result.ranks.end()}};
-    NDT_ASSIGN_OR_RETURN(const double share, WriteRanks(context, options));
-    WriteNotes(timeline, result.notes, origin_ns, writer);
-    sink->Finish();
-    NDT_RETURN_IF_ERROR(file.status());
+    const TracePlan plan = {*scope, result.notes, origin_ns, max_bytes, SequencesOf(format, max_bytes, *scope)};
+    NDT_ASSIGN_OR_RETURN(const WrittenTrace written, WriteTrace(timeline, options, plan, file));
 
-    if (writer.full()) {
-      scope = ShrinkScope(timeline, *scope, options.view, share);
-    } else if (writer.times().earliest >= origin_ns) {
+    if (file.size() > max_bytes) {
+      scope = ShrinkScope(timeline, *scope, options.view, written.share);
+    } else if (written.times.earliest >= origin_ns) {
       NDT_RETURN_IF_ERROR(file.Commit());
       result.bytes = file.size();
-      result.slices = writer.slices();
+      result.slices = written.slices;
       return result;
     }
     // Perfetto drops what has a negative time, and a launch may precede all that a capture says of its start.
-    origin_ns = std::min(origin_ns, JobTime{writer.times().earliest});
+    origin_ns = std::min(origin_ns, JobTime{written.times.earliest});
   }
   return absl::ResourceExhaustedError(
       absl::StrCat("not even a part of one rank fits in ", FormatBytes(max_bytes), "; raise --max-size"));

@@ -20,10 +20,10 @@ struct ExportOptions {
   std::filesystem::path path;
   ExportFormat format = ExportFormat::kPerfetto;
   Axis view = kNoAxis;
-  std::string ranks;                  // For SelectRanks; empty for all.
-  std::vector<int> steps;             // Ascending; empty for all.
-  std::optional<uint64_t> max_bytes;  // By default, what the format's viewers open.
-  std::function<void(size_t ranks_done, size_t ranks)> progress;
+  std::string ranks;                                              // For SelectRanks; empty for all.
+  std::vector<int> steps;                                         // Ascending; empty for all.
+  std::optional<uint64_t> max_bytes;                              // By default, what the format's viewers open.
+  std::function<void(size_t ranks_done, size_t ranks)> progress;  // Several threads may call it.
 };
 
 struct ExportResult {

@@ -14,7 +14,7 @@ namespace {
 
 class JsonSink final : public Sink {
  public:
-  explicit JsonSink(TraceFile& file) : file_(file) { Put(R"({"displayTimeUnit":"ns","traceEvents":[)"); }
+  explicit JsonSink(TraceBuffer& file) : file_(file) { Put(R"({"displayTimeUnit":"ns","traceEvents":[)"); }
 
   void DefineName(uint32_t id, std::string_view text) override {
     names_.resize(id + 1);
@@ -164,7 +164,7 @@ class JsonSink final : public Sink {
     put(R"({"ph":"f","bp":"e")", to.lane, arrival_ns);
   }
 
-  TraceFile& file_;
+  TraceBuffer& file_;
   bool begun_ = false;
   uint64_t flows_ = 0;
   std::vector<std::string> names_;
@@ -176,6 +176,6 @@ class JsonSink final : public Sink {
 
 }  // namespace
 
-std::unique_ptr<Sink> MakeJsonSink(TraceFile& file) { return std::make_unique<JsonSink>(file); }
+std::unique_ptr<Sink> MakeJsonSink(TraceBuffer& file) { return std::make_unique<JsonSink>(file); }
 
 }  // namespace ndtrace

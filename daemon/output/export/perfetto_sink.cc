@@ -51,6 +51,20 @@ class ProtoCursor {
     Varint(value);
   }
 
+  // As Number, and quicker for a value of several bytes. It may overwrite up to 7 bytes past its end.
+  [[gnu::always_inline]] void LargeNumber(int field, uint64_t value) {
+    if (value >> 56 != 0) return Number(field, value);
+    Varint(field << 3);
+    const int more = (std::bit_width(value | 1) - 1) / 7;
+    // Each step halves the groups of bits, down to 7 in each byte.
+    value = (value & 0x0fff'ffff) | (value & 0x00ff'ffff'f000'0000) << 4;
+    value = (value & 0x0000'3fff'0000'3fff) | (value & 0x0fff'c000'0fff'c000) << 2;
+    value = (value & 0x007f'007f'007f'007f) | (value & 0x3f80'3f80'3f80'3f80) << 1;
+    value |= 0x8080'8080'8080'8080 & ((uint64_t{1} << 8 * more) - 1);
+    std::memcpy(at_, &value, sizeof value);
+    at_ += more + 1;
+  }
+
   void Fixed64(int field, uint64_t value) {
     static_assert(std::endian::native == std::endian::little);
     Varint(field << 3 | 1);
@@ -64,7 +78,7 @@ class ProtoCursor {
   }
 
   // Most messages' lengths fit one byte; the others are moved up once their length is known.
-  void Message(int field, auto fill) {
+  [[gnu::always_inline]] void Message(int field, auto fill) {
     Varint(field << 3 | 2);
     char* const length_at = at_++;
     fill();
@@ -95,7 +109,7 @@ class ProtoCursor {
 
 class PerfettoSink final : public Sink {
  public:
-  explicit PerfettoSink(TraceFile& file) : file_(file) {
+  PerfettoSink(TraceBuffer& file, TraceSequence sequence) : file_(file), sequence_id_(sequence.index + 1) {
     Packet(0, wire::kStateCleared, [](ProtoCursor& /*out*/) {});
     for (size_t i = 0; i < Slice::kCategoryNames.size(); ++i)
       Define(wire::kCategories, i + 1, Slice::kCategoryNames[i]);
@@ -186,7 +200,7 @@ class PerfettoSink final : public Sink {
   void Packet(size_t bound, int flags, auto fill) {
     ProtoCursor out(file_.Reserve(kPacketBound + bound));
     out.Message(wire::kPacket, [&] {
-      out.Number(wire::kSequence, 1);
+      out.Number(wire::kSequence, sequence_id_);
       if (flags != 0) out.Number(wire::kFlags, flags);
       fill(out);
     });
@@ -210,7 +224,7 @@ class PerfettoSink final : public Sink {
 
   void Event(uint64_t lane, int64_t time_ns, wire::Type type, size_t bound, auto fill) {
     Packet(bound, type == wire::kEnd ? 0 : wire::kNeedsState, [&](ProtoCursor& out) {
-      out.Number(wire::kTimestamp, time_ns);
+      out.LargeNumber(wire::kTimestamp, time_ns);
       out.Message(wire::kEvent, [&] {
         out.Number(wire::kType, type);
         out.Number(wire::kTrack, lane);
@@ -226,6 +240,13 @@ class PerfettoSink final : public Sink {
     return entry->second;
   }
 
+  // Most texts come from a few addresses.
+  uint32_t InternText(std::string_view text) {
+    auto& [known, id] = recent_texts_[reinterpret_cast<uintptr_t>(text.data()) % recent_texts_.size()];
+    if (known != text) known = text, id = Intern(wire::kTexts, text);
+    return id;
+  }
+
   // Keys are literals, so an address stands for its text.
   uint32_t InternKey(std::string_view key) {
     auto& [known, id] = recent_keys_[reinterpret_cast<uintptr_t>(key.data()) % recent_keys_.size()];
@@ -239,7 +260,7 @@ class PerfettoSink final : public Sink {
     if (std::holds_alternative<std::monostate>(value) || (text != nullptr && text->empty())) return;
     out.Message(field, [&] {
       out.Number(wire::kKey, InternKey(argument.key));
-      if (text != nullptr) out.Number(wire::kText, Intern(wire::kTexts, *text));
+      if (text != nullptr) out.Number(wire::kText, InternText(*text));
       if (const auto* flag = std::get_if<bool>(&value)) out.Number(wire::kBool, *flag ? 1 : 0);
       if (const auto* integer = std::get_if<int64_t>(&value)) out.Number(wire::kInt, *integer);
       if (const auto* real = std::get_if<double>(&value)) out.Fixed64(wire::kDouble, std::bit_cast<uint64_t>(*real));
@@ -269,16 +290,20 @@ class PerfettoSink final : public Sink {
     });
   }
 
-  TraceFile& file_;
+  TraceBuffer& file_;
+  const uint32_t sequence_id_;
   uint64_t counters_parent_ = 0;
   Table keys_;
   Table texts_;
   std::array<std::pair<const char*, uint32_t>, 256> recent_keys_{};
+  std::array<std::pair<std::string, uint32_t>, 251> recent_texts_{};
   std::vector<Definition> undefined_;
 };
 
 }  // namespace
 
-std::unique_ptr<Sink> MakePerfettoSink(TraceFile& file) { return std::make_unique<PerfettoSink>(file); }
+std::unique_ptr<Sink> MakePerfettoSink(TraceBuffer& file, TraceSequence sequence) {
+  return std::make_unique<PerfettoSink>(file, sequence);
+}
 
 }  // namespace ndtrace

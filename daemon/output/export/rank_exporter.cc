@@ -174,19 +174,18 @@ void RankExporter::AddOverview(TrackWriter::TrackGroup& overview, const std::str
   overview_.emplace(Overview{view, {overview, kPasses, name}, {overview, kPasses, name + " communication"}});
 }
 
-absl::Status RankExporter::WriteTracks() {
+absl::Status RankExporter::WriteTracks(bool with_host) {
   const Scope& scope = context_.scope;
-  // A process with several GPUs has one set of host threads.
-  const bool host = shows_host_ = scope.host && context_.processes.emplace(rank_.part, rank_.files.instance).second;
+  shows_host_ = scope.host && with_host;
   WriteSteps();
   BeginStretch();
   stacks_ = rank_.digest.ReadStacks();
   operation_sites_ = CallSiteIndex(stacks_, pb::STACK_OPERATION);
-  if (host) WriteSamples();
+  if (shows_host_) WriteSamples();
   if (scope.kernels && !rank_.files.segments.empty() && !writer_.full()) {
     NDT_ASSIGN_OR_RETURN(ProcessReader reader, ProcessReader::Open(rank_.files.segments));
     WriteActivities(reader);
-    if (host && rank_.accounts[pb::RECORD_API_CALL].stored > 0 && !writer_.full()) WriteApiCalls(reader);
+    if (shows_host_ && rank_.accounts[pb::RECORD_API_CALL].stored > 0 && !writer_.full()) WriteApiCalls(reader);
   }
   WriteCommunicationUntil(std::numeric_limits<int64_t>::max());
   return status_;
@@ -339,7 +338,12 @@ void RankExporter::WriteActivities(ProcessReader& reader) {
                       .arguments = std::span(arguments, argument_count),
                       .flows_in = std::span(&flow, flow != 0 ? 1 : 0)});
   };
-  // One batch is written while the next is read.
+  if (!context_.is_only_sequence) {
+    return reader.ReadWork([&](std::span<const Work> chunk) {
+      if (!writer_.full()) std::ranges::for_each(chunk, write);
+    });
+  }
+  // Other cores are free, so one batch is written while the next is read.
   std::vector<Work> read, written;
   std::future<void> writing;
   const auto hand_over = [&] {

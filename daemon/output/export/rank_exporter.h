@@ -19,14 +19,15 @@
 
 namespace ndtrace {
 
-// What the ranks of one file share.
+// What the ranks of one sequence share.
 struct ExportContext {
   const Timeline& timeline;
   const Scope& scope;
   TrackWriter& writer;
-  absl::flat_hash_set<GlobalRank> shown_ranks;
+  const absl::flat_hash_set<GlobalRank>& shown_ranks;
+  bool is_only_sequence;
   absl::node_hash_map<int, Slice::Communicator> communicators;
-  absl::flat_hash_set<std::pair<size_t, uint64_t>> processes;  // Those whose host tracks have been written.
+  TrackWriter::TrackGroup overview{};  // That of the latest rank.
 };
 
 // "step 3", or "step 0 (warm-up)".
@@ -39,7 +40,7 @@ class RankExporter {
   // Has the passes also written to a group that shows several ranks, and along dp and tp that axis's communication.
   void AddOverview(TrackWriter::TrackGroup& overview, const std::string& name, Axis view);
   // It holds two stretches of the rank at a time.
-  absl::Status WriteTracks();
+  absl::Status WriteTracks(bool with_host);
 
  private:
   // Tracks, from the top.

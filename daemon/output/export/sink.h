@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "base/ranks.h"
-#include "daemon/output/export/trace_file.h"
+#include "daemon/output/export/trace_buffer.h"
 
 namespace ndtrace {
 
@@ -83,7 +83,16 @@ struct CounterPoint {
   double value;  // Finite.
 };
 
-// All text that a sink is given is printable. Ids count from 1, and each is defined before it is used.
+// A trace in Perfetto's format may have several sequences of packets, each written by a thread and a sink of its own.
+struct TraceSequence {
+  uint32_t index = 0;
+  uint32_t count = 1;
+
+  // An id that is unique in the trace, for the sequence's `number`th of a kind.
+  uint64_t Id(uint64_t number) const { return number * count + index; }
+};
+
+// All text that a sink is given is printable. Ids are above 0, and each is defined before it is used.
 class Sink {
  public:
   struct TrackGroup {
@@ -106,13 +115,13 @@ class Sink {
   virtual void DefineGroup(const TrackGroup& group) = 0;
   virtual void DefineLane(const Lane& lane) = 0;
   virtual void Add(uint32_t lane, const Slice& slice) = 0;
-  // `number` is unique in the trace, and from 1.
+  // `number` is unique in the trace.
   virtual void AddCounter(uint32_t number, const TrackGroup& group, std::string_view name,
                           std::span<const CounterPoint> points) = 0;
   virtual void Finish() = 0;
 };
 
-std::unique_ptr<Sink> MakePerfettoSink(TraceFile& file);
-std::unique_ptr<Sink> MakeJsonSink(TraceFile& file);
+std::unique_ptr<Sink> MakePerfettoSink(TraceBuffer& file, TraceSequence sequence);
+std::unique_ptr<Sink> MakeJsonSink(TraceBuffer& file);
 
 }  // namespace ndtrace

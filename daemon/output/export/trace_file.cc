@@ -7,25 +7,21 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <cstring>
 #include <random>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 
 namespace ndtrace {
-namespace {
-
-constexpr size_t kFileBufferBytes = size_t{4} << 20;
-
-}  // namespace
 
 TraceFile::~TraceFile() {
   if (named_) unlink(temporary_.c_str());
 }
 
-absl::Status TraceFile::Failure() const {
+absl::Status TraceFile::Failure(int error) const {
   return absl::UnknownError(
-      absl::StrCat("cannot write ", path_.string(), ": ", std::strerror(errno), "; choose another place"));
+      absl::StrCat("cannot write ", path_.string(), ": ", std::strerror(error), "; choose another place"));
 }
 
 absl::Status TraceFile::Open(const std::filesystem::path& path) {
@@ -53,29 +49,16 @@ absl::Status TraceFile::Open(const std::filesystem::path& path) {
   return absl::OkStatus();
 }
 
-absl::Status TraceFile::Write(std::string_view bytes) const {
-  while (!bytes.empty()) {
-    const ssize_t count = write(fd_.get(), bytes.data(), bytes.size());
-    if (count < 0 && errno != EINTR) return Failure();
-    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+void TraceFile::Write(uint64_t offset, std::string_view bytes) {
+  for (size_t done = 0; done < bytes.size() && !failed();) {
+    const ssize_t count = pwrite(fd_.get(), bytes.data() + done, bytes.size() - done, offset + done);
+    if (count < 0 && errno != EINTR) write_error_ = errno;
+    done += std::max<ssize_t>(count, 0);
   }
-  return absl::OkStatus();
-}
-
-void TraceFile::MakeRoom(size_t bytes) {
-  if (writing_.valid()) status_.Update(writing_.get());
-  if (status_.ok() && used_ > 0) {
-    buffer_.swap(being_written_);
-    writing_ = std::async(std::launch::async, &TraceFile::Write, this, std::string_view(being_written_.data(), used_));
-  }
-  flushed_ += std::exchange(used_, 0);
-  buffer_.resize(std::max({buffer_.size(), bytes, kFileBufferBytes}));
 }
 
 absl::Status TraceFile::Commit() {
-  MakeRoom(0);
-  if (writing_.valid()) status_.Update(writing_.get());
-  NDT_RETURN_IF_ERROR(status_);
+  NDT_RETURN_IF_ERROR(status());
   if (!named_) {
     if (linkat(AT_FDCWD, OpenedPath().c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) return Failure();
     named_ = true;

@@ -54,7 +54,7 @@ void TrackWriter::AddCounter(TrackGroup& group, std::string_view name, std::vect
   if (points.empty() || full()) return;
   if (!std::exchange(group.defined, true)) sink_.DefineGroup(group);
   for (CounterPoint& point : points) point.time_ns = std::max<int64_t>(point.time_ns, origin_ns_) - origin_ns_;
-  sink_.AddCounter(++counters_, group, name, points);
+  sink_.AddCounter(sequence_.Id(++counters_), group, name, points);
 }
 
 void TrackWriter::AddToLane(Track& track, size_t lane, Slice slice) {
@@ -63,8 +63,9 @@ void TrackWriter::AddToLane(Track& track, size_t lane, Slice slice) {
   if (slice.start_ns < origin_ns_ || full()) return;
   while (track.lane_ids.size() <= lane) {
     if (!std::exchange(track.group.defined, true)) sink_.DefineGroup(track.group);
-    sink_.DefineLane({++lanes_, &track.group, track.order, track.name, track.lane_ids.size()});
-    track.lane_ids.push_back(lanes_);
+    const auto id = static_cast<uint32_t>(sequence_.Id(++lanes_));
+    sink_.DefineLane({id, &track.group, track.order, track.name, track.lane_ids.size()});
+    track.lane_ids.push_back(id);
   }
   slices_ += 1 + slice.child_count;
   slice.start_ns -= origin_ns_;

@@ -53,8 +53,8 @@ class TrackWriter {
   };
 
   // `origin_ns` is the job time that becomes 0.
-  TrackWriter(Sink& sink, const TraceFile& file, JobTime origin_ns, uint64_t max_bytes)
-      : sink_(sink), file_(file), origin_ns_(origin_ns), max_bytes_(max_bytes) {}
+  TrackWriter(Sink& sink, const TraceBuffer& file, TraceSequence sequence, JobTime origin_ns, uint64_t max_bytes)
+      : sink_(sink), file_(file), sequence_(sequence), origin_ns_(origin_ns), max_bytes_(max_bytes) {}
 
   // These accept any bytes, and make them printable.
   uint32_t InternName(std::string_view text);
@@ -68,9 +68,9 @@ class TrackWriter {
   // Takes a whole counter track, on job time and with a printable name.
   void AddCounter(TrackGroup& group, std::string_view name, std::vector<CounterPoint> points);
 
-  uint64_t NewFlowId() { return ++flows_; }
+  uint64_t NewFlowId() { return sequence_.Id(++flows_); }
 
-  bool full() const { return file_.size() > max_bytes_ || !file_.status().ok(); }
+  bool full() const { return file_.Passes(max_bytes_); }
   const TimeRange& times() const { return times_; }
   uint64_t slices() const { return slices_; }
 
@@ -78,7 +78,8 @@ class TrackWriter {
   void AddToLane(Track& track, size_t lane, Slice slice);
 
   Sink& sink_;
-  const TraceFile& file_;
+  const TraceBuffer& file_;
+  const TraceSequence sequence_;
   JobTime origin_ns_;
   uint64_t max_bytes_;
   absl::flat_hash_map<std::string, uint32_t> names_;
