@@ -25,6 +25,8 @@ char scratch[4096];
 // Of each hundred mutations, how many get each depth.
 constexpr std::array<int, kDepths> kDepthShares = {90, 6, 4};
 std::array<uint64_t, kDepths> runs;
+// The fixed cost of a run, as a length of input.
+constexpr size_t kLeastCostBytes = 512;
 
 fs::path EmptyScratch() {
   static const fs::path& folder = *new fs::path(fs::path(scratch) / "input");
@@ -41,6 +43,14 @@ Depth TakeDepth(std::string_view& input) {
 
 Depth RandomDepth(Random& random) {
   return static_cast<Depth>(std::discrete_distribution(kDepthShares.begin(), kDepthShares.end())(random));
+}
+
+// A run takes time in proportion to its input. Turning down a larger input now and then, in favour of the one before,
+// gives each input about the same time and not the same number of runs.
+std::string_view ChooseInput(std::string_view offered, Random& random) {
+  static std::string& last = *new std::string();
+  if (last.empty() || random() % (offered.size() + kLeastCostBytes) < last.size() + kLeastCostBytes) last = offered;
+  return last;
 }
 
 int RunInput(const uint8_t* data, size_t size) {
@@ -133,7 +143,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max_size, unsi
   fuzz::Random random(seed);
   std::string_view given(reinterpret_cast<const char*>(data), size);
   fuzz::TakeDepth(given);
-  std::string input(given);
+  std::string input(fuzz::ChooseInput(given, random));
   const fuzz::Depth depth = fuzz::RandomDepth(random);
   if (depth == fuzz::kDecode) fuzz::chosen->keep_one_part(input, random);
   // A deep run costs far more than a change.

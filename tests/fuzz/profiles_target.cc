@@ -195,10 +195,21 @@ void Mutate(std::string& input, Random& random) {
   }
 }
 
+// A script's tables, with a run of up to a dozen of its events.
+void KeepSomeRows(std::string& input, Random& random) {
+  if (!input.starts_with(kScriptStart)) return;
+  const std::vector<std::string> lines = absl::StrSplit(input, '\n', absl::SkipEmpty());
+  const size_t first = random() % lines.size(), end = first + 1 + random() % 12;
+  input.clear();
+  for (size_t i = 0; i < lines.size(); ++i) {
+    const bool is_event = lines[i].starts_with("INSERT INTO CUPTI") || lines[i].starts_with("INSERT INTO NVTX_EVENTS");
+    if (!is_event || (i >= first && i < end)) input += lines[i] + '\n';
+  }
+}
+
 }  // namespace profiles
 }  // namespace
 
-const Target kProfilesTarget = {"profiles", profiles::Run, profiles::Seeds, profiles::Mutate,
-                                [](std::string&, Random&) {}};
+const Target kProfilesTarget = {"profiles", profiles::Run, profiles::Seeds, profiles::Mutate, profiles::KeepSomeRows};
 
 }  // namespace ndtrace::fuzz
