@@ -63,6 +63,7 @@ struct StartOptions {
   RecordingLength length;
   int64_t keep_ns = 0;
   int64_t every_ns = 0;
+  bool detach = false;
 };
 // Fails if no rank answers.
 absl::Status RunStart(const StartOptions& options);

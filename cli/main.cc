@@ -201,6 +201,8 @@ void AddDaemonCommands(CLI::App& app, Command& command, const std::vector<std::s
             "Record the --steps again this often, such as 5m, and keep the latest 20")
       ->needs("--steps")
       ->excludes("--skip-steps");
+  start.add_flag("--detach", start_options.detach,
+                 "Detach CUPTI afterwards, where that is safe, so that launches are as quick as before");
 
   auto [stop, stop_options] =
       AddCommand<FetchOptions>(app, command, "stop", "End the recording, save it and print its report", RunStop);

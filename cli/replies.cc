@@ -120,6 +120,45 @@ ReplyJson NcclJson(const pb::NcclUse& nccl) {
           {"problem", nccl.problem().empty() ? ReplyJson() : ReplyJson(Printable(nccl.problem()))}};
 }
 
+ReplyJson DetachJson(const pb::Detach& detach) {
+  if (detach.state() == pb::Detach::NOT_ASKED) return {};
+  return {{"state", absl::AsciiStrToLower(pb::Detach::State_Name(detach.state()))},
+          {"reason", detach.reason().empty() ? ReplyJson() : ReplyJson(Printable(detach.reason()))}};
+}
+
+// Empty for a process that has not been recorded.
+std::string DescribeCupti(const pb::ProcessStatus& process) {
+  if (process.detach().state() == pb::Detach::DONE) return "CUPTI was detached after the recording.";
+  if (process.state() != pb::PROCESS_STOPPED) return "";
+  if (process.detach().state() == pb::Detach::WAITING)
+    return "CUPTI will be detached when the job next synchronises its GPU.";
+  if (process.detach().state() == pb::Detach::SKIPPED)
+    return absl::StrCat("CUPTI was not detached, since ", Printable(process.detach().reason()), ".");
+  return "CUPTI stays loaded in a rank that was recorded, which slows launches a little.";
+}
+
+// Each sentence once, with the ranks that it is about unless it is the only one.
+class SentencesOfRanks {
+ public:
+  void Add(const std::string& sentence, const pb::ProcessStatus& process) {
+    if (sentence.empty()) return;
+    std::vector<int>& numbers = ranks_[sentence];
+    if (process.has_rank()) numbers.push_back(process.rank());
+  }
+
+  std::string Text() const {
+    std::string text;
+    for (const auto& [sentence, numbers] : ranks_) {
+      const bool of_all = ranks_.size() == 1 || numbers.empty();
+      absl::StrAppend(&text, of_all ? "" : absl::StrCat("Rank ", FormatNumberList(numbers), ": "), sentence, "\n");
+    }
+    return text;
+  }
+
+ private:
+  std::map<std::string, std::vector<int>> ranks_;
+};
+
 // Empty for a process that has not used NCCL.
 std::string DescribeNccl(const pb::NcclUse& nccl) {
   if (nccl.source() == pb::NCCL_SOURCE_NONE && nccl.problem().empty()) return "";
@@ -264,8 +303,8 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
   const pb::JobSummary job = WholeJob(reply);
   ReplyJson ranks = ReplyJson::array();
   TextRows rows = {{"RANK", "HOST", "PID", "GPU", "STATE", "STEP", "STEPS/S", "LAG", "OPERATIONS", "LOST", "PROBLEM"}};
-  bool any_stopped = false, any_without_steps = false;
-  std::map<std::string, std::vector<int>> ranks_by_nccl;
+  bool any_without_steps = false;
+  SentencesOfRanks nccl, cupti;
   AutomaticCaptures automatic;
   for (const pb::HostStatus& host : reply.hosts()) {
     automatic.Add(host.host(), host.job());
@@ -283,8 +322,9 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
       rank["operations"] = process.operations();
       rank["lost_records"] = process.lost_records();
       rank["nccl"] = NcclJson(process.nccl());
-      if (const std::string sentence = DescribeNccl(process.nccl()); !sentence.empty())
-        ranks_by_nccl[sentence].push_back(process.has_rank() ? process.rank() : -1);
+      rank["detach"] = DetachJson(process.detach());
+      nccl.Add(DescribeNccl(process.nccl()), process);
+      cupti.Add(DescribeCupti(process), process);
       rows.push_back(
           {RankText(process), Printable(host.host()), absl::StrCat(process.pid()),
            process.gpu().empty() ? "?" : Printable(process.gpu()),
@@ -293,23 +333,17 @@ std::string FormatStatus(const pb::StatusReply& reply, bool json) {
            process.has_steps() ? absl::StrCat(process.steps()) : "?", rate ? absl::StrFormat("%.3g", *rate) : "?",
            process.has_lag_steps() ? absl::StrCat(process.lag_steps()) : "?", absl::StrCat(process.operations()),
            absl::StrCat(process.lost_records()), Printable(process.problem())});
-      any_stopped |= process.state() == pb::PROCESS_STOPPED;
     }
   }
   std::string text = absl::StrCat("Job ", Printable(job.name()), ", attempt ", job.attempt(), ": ",
                                   JobStateName(job, "not recording"), "\n", AlignRows(rows));
-  for (auto& [sentence, numbers] : ranks_by_nccl) {
-    std::erase(numbers, -1);
-    const bool of_all = ranks_by_nccl.size() == 1 || numbers.empty();
-    absl::StrAppend(&text, of_all ? "" : absl::StrCat("Rank ", FormatNumberList(numbers), ": "), sentence, "\n");
-  }
-  text += RenderText(job.condition(), job.alive()) + automatic.Text();
+  text += nccl.Text() + RenderText(job.condition(), job.alive()) + automatic.Text();
   if (any_without_steps) absl::StrAppend(&text, "Where the step is `?`, ", kNoStepsReason, ".\n");
   if (const int64_t quiet_ns = UnusualSilenceNs(reply); quiet_ns != 0) {
     absl::StrAppend(&text, "No rank has enqueued an NCCL operation for ", FormatDuration(quiet_ns),
                     "; `ndtrace-cli hang` tells who waits for whom.\n");
   }
-  if (any_stopped) text += "CUPTI stays loaded in a rank that was recorded, which slows launches a little.\n";
+  text += cupti.Text();
   std::set<int> claimed;
   std::vector<int> repeated;
   for (const int rank : job.ranks()) {

@@ -16,6 +16,7 @@ absl::Status RunStart(const StartOptions& options) {
   request.set_steps(options.length.steps);
   request.set_keep_ns(options.keep_ns);
   request.set_every_ns(options.every_ns);
+  request.set_detach(options.detach);
   NDT_ASSIGN_OR_RETURN(const pb::StartReply reply, client.Start(request));
   std::cout << FormatStart(request, reply, options.control.json) << std::flush;
   std::string example;

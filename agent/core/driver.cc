@@ -49,6 +49,17 @@ bool PingDriver() {
   return CallDriver("cuDeviceGetCount", &count);
 }
 
+int CountPrimaryContexts() {
+  int devices = 0, contexts = 0;
+  CallDriver("cuDeviceGetCount", &devices);
+  for (CUdevice device = 0; device < devices; ++device) {
+    unsigned flags = 0;
+    int active = 0;
+    contexts += CallDriver("cuDevicePrimaryCtxGetState", device, &flags, &active) && active != 0;
+  }
+  return contexts;
+}
+
 int CurrentDevice() {
   CUdevice device = -1;
   return CallDriver("cuCtxGetDevice", &device) ? device : -1;

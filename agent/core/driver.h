@@ -15,6 +15,9 @@ std::optional<std::vector<pb::Device>> DescribeDevices();
 // A call that does nothing, for CUPTI to record. False if the driver has shut down.
 bool PingDriver();
 
+// On how many devices the primary context is active.
+int CountPrimaryContexts();
+
 // The device of the calling thread's context, or -1.
 int CurrentDevice();
 

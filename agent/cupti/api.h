@@ -9,12 +9,12 @@
 
 namespace ndtrace::cupti {
 
-// cuptiFinalize is left out on purpose: with CUPTI 13.0 it killed the job's context.
 #define NDT_CUPTI_FUNCTIONS(X) \
   X(GetVersion)                \
   X(GetResultString)           \
   X(GetLastError)              \
   X(GetTimestamp)              \
+  X(Finalize)                  \
   X(Subscribe)                 \
   X(Unsubscribe)               \
   X(EnableCallback)            \

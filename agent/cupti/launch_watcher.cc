@@ -38,8 +38,11 @@ absl::Status LaunchWatcher::Subscribe() {
   last_expected_ns_ = 0;
   saw_graph_launch_ = false;
   saw_refused_subscriber_ = false;
-  gate_.Reset();
-  absl::Status status = api_.Check(api_.Subscribe(&subscriber_, OnCallback, this), "cuptiSubscribe");
+  absl::Status status;
+  if (subscriber_ == nullptr) {
+    gate_.Reset();
+    status = api_.Check(api_.Subscribe(&subscriber_, OnCallback, this), "cuptiSubscribe");
+  }
   if (!status.ok()) {
     subscriber_ = nullptr;
     api_.GetLastError();  // This may be a thread of the job, where the error would later pass for another tool's.
@@ -68,6 +71,7 @@ absl::Status LaunchWatcher::EnableCallbacks(bool with_memsets) {
 }
 
 void LaunchWatcher::Unsubscribe() {
+  detacher_.StopWatching();
   if (subscriber_ != nullptr) api_.Unsubscribe(std::exchange(subscriber_, nullptr));
 }
 
@@ -75,8 +79,11 @@ void LaunchWatcher::OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_Ca
   auto& watcher = *static_cast<LaunchWatcher*>(self);
   if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kCallbackIds) {
     const auto& call = *static_cast<const CUpti_CallbackData*>(data);
+    const LaunchKind kind = watcher.kinds_[id].load(std::memory_order_relaxed);
+    watcher.detacher_.OnCall(id, call);
+    if (kind == LaunchKind::kNone) return;
     if (call.callbackSite == CUPTI_API_ENTER) watcher.gate_.Enter();
-    watcher.OnLaunch(watcher.kinds_[id].load(std::memory_order_relaxed), call);
+    watcher.OnLaunch(kind, call);
     if (call.callbackSite == CUPTI_API_EXIT) watcher.gate_.Leave();
   } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
     const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
@@ -122,7 +129,9 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
 void LaunchWatcher::CheckForRefusedSubscriber(int64_t now_ns) {
   if (now_ns < next_error_check_ns) return;
   next_error_check_ns = now_ns + kErrorCheckPeriodNs;
-  if (api_.GetLastError() == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) saw_refused_subscriber_ = true;
+  if (api_.GetLastError() != CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) return;
+  saw_refused_subscriber_ = true;
+  detacher_.Forbid(kOtherProfiler);
 }
 
 void LaunchWatcher::OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "agent/cupti/api.h"
+#include "agent/cupti/detacher.h"
 #include "agent/cupti/launch_gate.h"
 #include "agent/cupti/pending_kernels.h"
 
@@ -24,10 +25,14 @@ class LaunchWatcher {
  public:
   explicit LaunchWatcher(const Api& api) : api_(api) {}
 
-  // Fails if another tool holds CUPTI's only subscriber slot.
+  // Fails if another tool holds CUPTI's only subscriber slot. A subscription that was kept goes on.
   absl::Status Subscribe();
   absl::Status EnableCallbacks(bool with_memsets);
+  absl::Status WatchForDetaching() { return detacher_.Watch(subscriber_); }
   void Unsubscribe();
+  // After cuptiFinalize, which ends it.
+  void ForgetSubscription() { subscriber_ = nullptr; }
+  Detacher& detacher() { return detacher_; }
   LaunchGate& gate() { return gate_; }
 
   // Set this only while kernel records are on: a kernel whose whole launch falls within then must have a record.
@@ -42,7 +47,7 @@ class LaunchWatcher {
   bool saw_refused_subscriber() const { return saw_refused_subscriber_; }
 
  private:
-  static constexpr size_t kCallbackIds = 2048;
+  static constexpr size_t kCallbackIds = Detacher::kCallbackIds;
 
   static void CUPTIAPI OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data);
   void OnLaunch(LaunchKind kind, const CUpti_CallbackData& call);
@@ -51,6 +56,7 @@ class LaunchWatcher {
 
   const Api& api_;
   LaunchGate gate_;
+  Detacher detacher_{api_};
   CUpti_SubscriberHandle subscriber_ = nullptr;
   std::atomic<LaunchKind> kinds_[kCallbackIds]{};
   std::atomic<bool> with_memsets_{false};

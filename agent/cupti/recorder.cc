@@ -19,6 +19,8 @@ constexpr int64_t kNotableHoldNs = 50 * kMillisecond;
 constexpr int64_t kNotableSilenceNs = 10 * kSecond;
 constexpr int64_t kDrainNs = 5 * kSecond;
 constexpr int64_t kNoDaemonLimitNs = 60 * kSecond;
+// Longer than nearly any step. Meanwhile every call of the driver has a callback.
+constexpr int64_t kDetachPatienceNs = 30 * kSecond;
 
 constexpr char kLateProblem[] =
     "its start was put off until a thread returns from a copy or launch of over 3 s, such as Tensor.tolist() behind a "
@@ -47,7 +49,7 @@ void Recorder::Run() {
   bool driver_ready = false;
   ControlState::State state;
   while (true) {
-    int64_t timeout_ns = phase_ == Phase::kIdle && driver_ready ? 60 * kSecond : kPumpPeriodNs;
+    int64_t timeout_ns = phase_ == Phase::kIdle && driver_ready && !detach_ ? 60 * kSecond : kPumpPeriodNs;
     if (phase_ == Phase::kWaiting) {
       timeout_ns = std::clamp<int64_t>(std::max(state.directive.start_ns(), ready_ns_) - MonotonicNs(), 0, timeout_ns);
     }
@@ -64,6 +66,7 @@ void Recorder::Run() {
   }
   // The job does not wait for its kernels here, so neither may we.
   if (phase_ != Phase::kIdle) End("", 0);
+  if (detach_) StopDetaching(/*recording_follows=*/false);
 }
 
 void Recorder::ApplyControlState(const ControlState::State& state) {
@@ -78,7 +81,12 @@ void Recorder::ApplyControlState(const ControlState::State& state) {
       End("the recording ended because CUPTI held some 700 MiB of unfinished records", kDrainNs);
     }
   }
-  if (phase_ == Phase::kIdle && directive.recording() != 0 && directive.recording() != recording_) Prepare(directive);
+  const bool recording_follows = directive.recording() != 0 && directive.recording() != recording_;
+  if (phase_ == Phase::kIdle && detach_ &&
+      (recording_follows || !tracer_->waits_to_detach() || now_ns >= detach_deadline_ns_)) {
+    StopDetaching(recording_follows);
+  }
+  if (phase_ == Phase::kIdle && recording_follows) Prepare(directive);
   if (phase_ == Phase::kWaiting && MonotonicNs() >= std::max(directive.start_ns(), ready_ns_)) Begin();
 
   const bool force = directive.forced_flushes() > std::exchange(forced_flushes_, directive.forced_flushes());
@@ -116,13 +124,15 @@ void Recorder::Prepare(const pb::Directive& directive) {
   absl::Status outcome;
   if (tracer_ != nullptr) {
     outbox_.EditProcess([&](pb::Process& process) { process.set_omits_memsets(directive.level() != pb::LEVEL_FULL); });
-    outcome = tracer_->Prepare(directive.level());
+    outcome = tracer_->Prepare(directive.level(), directive.detach());
     if (!outcome.ok()) tracer_->Finish();
+    detach_ = directive.detach();
   }
   collector_.Collect();  // What the ledger holds now belongs to no recording.
   outbox_.EditStatus([&](pb::AgentStatus& status) {
     status.set_recording(recording_);
     status.set_level(directive.level());
+    status.clear_detach();
     status.set_problem(outcome.ok() ? problem_ : absl::StrCat(outcome.message()));
     status.set_state(outcome.ok() ? pb::AGENT_RECORDING : pb::AGENT_STOPPED);
   });
@@ -209,9 +219,25 @@ void Recorder::End(const std::string& problem, int64_t drain_ns) {
   outbox_.EditStatus([&](pb::AgentStatus& status) {
     status.set_state(tracer_ != nullptr ? pb::AGENT_STOPPED : pb::AGENT_WATCHING);
     status.set_problem(problem.empty() ? problem_ : problem);
+    if (detach_) status.mutable_detach()->set_state(pb::Detach::WAITING);
   });
   outbox_.EndRecording(end_ns);
   phase_ = Phase::kIdle;
+  detach_deadline_ns_ = MonotonicNs() + kDetachPatienceNs;
+}
+
+void Recorder::StopDetaching(bool recording_follows) {
+  detach_ = false;
+  const bool detached = tracer_->StopDetaching(recording_follows);
+  has_enabled_ &= !detached;
+  NoteRefusedProfiler();
+  if (recording_follows) return;
+  outbox_.EditStatus([&](pb::AgentStatus& status) {
+    status.mutable_detach()->set_state(detached ? pb::Detach::DONE : pb::Detach::SKIPPED);
+    if (detached) status.set_state(pb::AGENT_WATCHING);
+    if (const char* reason = tracer_->detach_obstacle(); !detached && reason != nullptr)
+      status.mutable_detach()->set_reason(reason);
+  });
 }
 
 void Recorder::Note(const std::string& note) {

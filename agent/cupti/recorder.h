@@ -16,7 +16,7 @@ namespace ndtrace::cupti {
 
 class Tracer;
 
-// Makes the recordings that the daemon asks for. Its thread is the only one that calls CUPTI or may be held up by it.
+// Makes the recordings that the daemon asks for. Only its thread waits for CUPTI, but for a Detacher's one call.
 class Recorder {
  public:
   // `on_new_exit_handlers` is called whenever CUPTI may have registered some.
@@ -48,6 +48,7 @@ class Recorder {
   void SetProblem(std::string_view problem);
   void Drain(int64_t deadline_ns);
   void End(const std::string& problem, int64_t drain_ns);
+  void StopDetaching(bool recording_follows);
   void Note(const std::string& note);
 
   ControlState& control_;
@@ -69,6 +70,8 @@ class Recorder {
   uint32_t forced_flushes_ = 0;
   int64_t ready_ns_ = 0;  // Records are not turned on before this.
   int64_t next_flush_ns_ = 0;
+  bool detach_ = false;  // The current recording, or the last, asks for it and has no outcome yet.
+  int64_t detach_deadline_ns_ = 0;
 };
 
 }  // namespace ndtrace::cupti

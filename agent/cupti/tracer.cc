@@ -29,6 +29,10 @@ size_t BufferSize(size_t bytes_per_flush, size_t burst_bytes, int64_t burst_ns, 
                     BufferPool::kBufferBytes);
 }
 
+constexpr char kNotAskedBefore[] = "an earlier recording left it attached, and CUDA graphs may have run unseen since";
+constexpr char kNeverIdle[] =
+    "its GPU was never known to be idle, as it is when torch.cuda.synchronize() returns with no other thread in CUDA";
+
 constinit std::atomic<Tracer*> the_tracer{nullptr};
 // CUPTI hands buffers back on the thread that flushes, which may as well decode them there and then.
 constinit thread_local bool flushing_here = false;
@@ -70,13 +74,19 @@ void Tracer::Consume(CompletedBuffer filled) {
   last_progress_ns_ = MonotonicNs();
 }
 
-absl::Status Tracer::Prepare(pb::Level level) {
+absl::Status Tracer::Prepare(pb::Level level, bool detach) {
+  detaching_ = false;
   if (!pool_.Reserve()) return absl::ResourceExhaustedError("no address space for CUPTI's buffers; raise `ulimit -v`");
   journal.launches.Prefault();
   full_ = level == pb::LEVEL_FULL;
   subscribed_ = watcher_.Subscribe().ok();
   // Well ahead of Enable, so that launches which began unseen have returned by then.
   if (subscribed_) NDT_RETURN_IF_ERROR(watcher_.EnableCallbacks(/*with_memsets=*/full_));
+  if (!subscribed_) watcher_.detacher().Forbid(kOtherProfiler);
+  if (detach && detach_obstacle() == nullptr) {
+    NDT_RETURN_IF_ERROR(watcher_.WatchForDetaching());
+    detaching_ = true;
+  }
   return api_.Check(api_.ActivityRegisterCallbacks(OnBufferRequested, OnBufferCompleted),
                     "cuptiActivityRegisterCallbacks");
 }
@@ -196,9 +206,29 @@ void Tracer::Finish() {
     outbox_.CountLost(pb::RECORD_ACTIVITY, "never_delivered", undelivered - std::min(undelivered, dropped_by_cupti_));
     decoder_.reset();
   }
-  watcher_.Unsubscribe();
   if (thread_id_type_) api_.SetThreadIdType(*std::exchange(thread_id_type_, std::nullopt));
   pool_.Trim(0);
+  if (cut_off_) watcher_.detacher().Forbid(kOtherProfiler);
+  if (!detaching_) return LeaveAttached(kNotAskedBefore);
+  watcher_.detacher().Arm();
+}
+
+bool Tracer::StopDetaching(bool recording_follows) {
+  if (!std::exchange(detaching_, false)) return false;
+  const bool detached = watcher_.detacher().Disarm();
+  if (detached) {
+    watcher_.ForgetSubscription();
+    DecodeCompleted();
+    stolen_buffers_ = pool_.in_use();
+  } else if (!recording_follows) {
+    LeaveAttached(kNeverIdle);
+  }
+  return detached;
+}
+
+void Tracer::LeaveAttached(const char* reason) {
+  watcher_.detacher().Forbid(reason);
+  watcher_.Unsubscribe();
 }
 
 }  // namespace ndtrace::cupti

@@ -19,14 +19,14 @@ namespace ndtrace::cupti {
 // Turns CUPTI's records on and off and gets them into the outbox. Nothing here synchronises with the GPU.
 //
 // A recording is Prepare, Enable, any number of DecodeCompleted and Flush, Disable, more of those until drained(), and
-// Finish. One thread at a time calls these. CUPTI's buffer callbacks carry no argument and may come late, so there is
-// one tracer in a process and it is never destroyed.
+// Finish. One that is to detach CUPTI then needs StopDetaching. One thread at a time calls these. CUPTI's buffer
+// callbacks carry no argument and may come late, so there is one tracer in a process and it is never destroyed.
 class Tracer {
  public:
   Tracer(const Api& api, Outbox& outbox, size_t backlog_bytes);
 
   // Does the slow part of starting. After a failure of this or Enable, call Disable and Finish.
-  absl::Status Prepare(pb::Level level);
+  absl::Status Prepare(pb::Level level, bool detach);
   // Sets journal.epoch. If a thread stays inside one launch or copy for 3 s, this goes on waiting for as long as
   // `keep_waiting` says so, and is then Unavailable.
   absl::Status Enable(uint32_t epoch, const std::function<bool()>& keep_waiting);
@@ -41,6 +41,12 @@ class Tracer {
   // Whether every kernel that was launched has been delivered.
   bool drained() const;
   void Finish();
+
+  // Whether a job's thread may yet detach CUPTI after the last recording.
+  bool waits_to_detach() { return detaching_ && !watcher_.detacher().detached() && detach_obstacle() == nullptr; }
+  // Returns whether it has done so. If not, only a recording that follows at once keeps that possible.
+  bool StopDetaching(bool recording_follows);
+  const char* detach_obstacle() { return watcher_.detacher().obstacle(); }
 
   // Whether CUPTI holds so many buffers that the recording must end before it is refused one.
   bool short_of_buffers() const { return pool_.in_use() > BufferPool::kBuffers * 3 / 4; }
@@ -66,6 +72,7 @@ class Tracer {
                                          size_t valid);
   void Consume(CompletedBuffer filled);
   void Ping();
+  void LeaveAttached(const char* reason);
   int64_t LastExpectedRecordNs() const { return subscribed_ ? watcher_.last_expected_ns() : last_ping_ns_; }
   size_t BuffersHeldByCupti() const { return pool_.in_use() - std::min(pool_.in_use(), stolen_buffers_); }
 
@@ -85,6 +92,7 @@ class Tracer {
 
   bool subscribed_ = false;
   bool full_ = false;
+  bool detaching_ = false;
   std::vector<CUpti_ActivityKind> enabled_;
   std::optional<CUpti_ActivityThreadIdType> thread_id_type_;  // CUPTI's earlier setting, to be restored.
   std::optional<RecordDecoder> decoder_;

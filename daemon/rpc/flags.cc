@@ -140,6 +140,8 @@ void AddMonitoringOptions(CLI::App& app, DaemonFlags& flags) {
   AddDuration(app, "--auto-capture-interval", automatic.interval_ns,
               "The least time between two automatic captures of a job (default 30m)", "give at least 10s", 10 * kSecond)
       ->needs(enabled);
+  app.add_flag("--detach", automatic.detach, "Detach CUPTI after an automatic capture, where that is safe")
+      ->needs(enabled);
 }
 
 void AddEventOptions(CLI::App& app, HistoryOptions& history) {

@@ -56,13 +56,7 @@ int BareStart() {
   return bare_api.ActivityEnable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
 }
 
-int BareAddCopies() {
-  return bare_api.ActivityEnable(CUPTI_ACTIVITY_KIND_MEMCPY) | bare_api.ActivityEnable(CUPTI_ACTIVITY_KIND_MEMSET);
-}
-
 int BareStop() {
-  bare_api.ActivityDisable(CUPTI_ACTIVITY_KIND_MEMCPY);
-  bare_api.ActivityDisable(CUPTI_ACTIVITY_KIND_MEMSET);
   bare_api.ActivityDisable(CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL);
   bare_api.ActivityFlushAll(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   return bare_records.exchange(0) == 0 ? -1 : BareUnsubscribe();

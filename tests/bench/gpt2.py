@@ -92,8 +92,9 @@ def main():
             torch.cuda.empty_cache()  # Many copies share the GPU.
         elif command == "until-told":
             step(batches["launch-bound"])
-            while not select.select([sys.stdin], [], [], 0)[0]:
-                times.append(step(batches["launch-bound"]))
+            with on_one_core():
+                while not select.select([sys.stdin], [], [], 0)[0]:
+                    times.append(step(batches["launch-bound"]))
         elif command == "call":
             assert getattr(ctypes.CDLL(sys.argv[1]), argument)() == 0
         elif command == "profiler-start":

@@ -20,6 +20,7 @@ from harness.product import AGENT, BUILD, ROOT, Product
 
 BENCH = ROOT / "tests/bench"
 BARE = BUILD / "tests/bin/libbare-cupti.so"
+TOOLS = ["untraced", "bare CUPTI", "ndtrace", "ndtrace, detach", "torch.profiler", "nsys"]
 WORKLOADS = ("gpu-bound", "padded", "launch-bound")
 
 
@@ -44,25 +45,24 @@ class Trainer:
     def measure(self, workload, phase, steps):
         self.times.setdefault((workload, phase), []).append(json.loads(self.job.do(f"{workload} {steps}")))
 
+    def wait_until_detached(self):
+        (outcome,) = self.job.wait_for(lambda: self.product.detach_outcomes("--job", self.name), "CUPTI to go")
+        assert outcome["state"] == "done", outcome
+
     def switch(self, verb):
         """`verb` is start or stop."""
-        if self.arm.startswith("bare CUPTI"):
-            self.job.do(
-                f"call Bare{verb.title()}", *["call BareAddCopies"] * ("copies" in self.arm and verb == "start")
-            )
-        elif self.arm == "ndtrace, sampling":
-            self.job.send("until-told")
-            self.product.json(verb, "--job", self.name, *["--steps=3", "--every=20s"] * (verb == "start"))
-            self.job.wait_for(lambda: not self.product.json("status", "--job", self.name)["recording"], "the sample")
-            self.job.do("launch-bound 0")
+        if self.arm == "bare CUPTI":
+            self.job.do(f"call Bare{verb.title()}")
         elif self.arm == "torch.profiler":
             self.job.do(f"profiler-{verb}")
-        elif self.arm == "ndtrace":
+        elif self.arm in ("ndtrace", "ndtrace, detach"):
             self.job.send("until-told")
             if verb == "start":
-                self.product.start(1, "--job", self.name)
+                self.product.start(1, "--job", self.name, *["--detach"] * ("detach" in self.arm))
             else:
                 self.capture = self.product.stop("--job", self.name)
+                if "detach" in self.arm:
+                    self.wait_until_detached()
             self.job.do("launch-bound 3")
             times = [each for answer in self.job.answers()[-2:] for each in json.loads(answer)]
             self.pauses_ms.setdefault(verb, []).append(1000 * (max(times) - median(times)))
@@ -73,9 +73,7 @@ def print_overheads(trainers):
     arms = {arm: [each for each in trainers if each.arm == arm] for arm in dict.fromkeys(t.arm for t in trainers)}
 
     def step_s(trainer, workload, phase):
-        turns = trainer.times[workload, phase]
-        # A median would leave the sampled steps out.
-        return mean(map(median, turns)) if "sampling" in trainer.arm else median(sum(turns, []))
+        return median(sum(trainer.times[workload, phase], []))
 
     def paired(arm, workload, phase):
         def ratios(of):
@@ -101,8 +99,8 @@ def print_overheads(trainers):
 
 
 def training(product, args):
-    arms = ["untraced", "bare CUPTI", "bare CUPTI with copies", "ndtrace", "ndtrace, sampling", "torch.profiler"]
-    trainers = [Trainer(product, arm, copy) for copy in range(args.copies) for arm in arms + ["nsys"] * bool(NSYS)]
+    arms = [arm for arm in TOOLS if arm not in args.without and (NSYS or arm != "nsys")]
+    trainers = [Trainer(product, arm, copy) for copy in range(args.copies) for arm in arms]
     with ThreadPoolExecutor(len(trainers)) as pool:
         list(pool.map(lambda trainer: trainer.job.do("launch-bound 5"), trainers))
     for phase, then in ("before", "start"), ("during", "stop"), ("after", None):
@@ -134,9 +132,28 @@ def training(product, args):
         print(f"longest step less the median at {name}, ms |", spread([t.pauses_ms[verb][which] for t in ours], ".0f"))
 
 
-def compiled(product, source):
+def sampling(product, _args):
+    """One whole period of `--every`. These are means, since a median would leave the sampled steps out."""
+    trainer = Trainer(product, "ndtrace", "sampling")
+    trainer.job.do("launch-bound 50")
+
+    def mean_step_s(seconds, *command):
+        trainer.job.send("until-told")
+        if command:
+            product.json(*command)
+        time.sleep(seconds)
+        trainer.job.do("launch-bound 0")
+        return mean(json.loads(trainer.job.answers()[-2]))
+
+    before_s = mean_step_s(6)
+    sampled_s = mean_step_s(58, "start", "--steps=3", "--every=60s", "--detach")
+    trainer.wait_until_detached()
+    print(f"launch-bound, 3 steps a minute with --detach, % | {100 * (sampled_s / before_s - 1):+.1f}", flush=True)
+
+
+def compiled(product, source, *flags):
     program = product.scratch / source.stem
-    subprocess.run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-o", program, source], check=True)
+    subprocess.run(["nvcc", "-O2", "-std=c++17", "-arch=native", "-o", program, source, *flags], check=True)
     return program
 
 
@@ -169,6 +186,15 @@ def launches(product, _args):
     show(job, "ndtrace, stopped")
 
 
+def finalize(product, _args):
+    """What cuptiFinalize does to a job whose other threads go on, or are held back."""
+    program = compiled(product, BENCH / "finalize.cu", "-lcupti")
+    for options in "", "one-core", "one-core in-callback", "held":
+        job = product.spawn([program, 10, *options.split()])
+        job.wait()
+        print(f"cuptiFinalize, {options or 'plain'} | {job.stdout.strip()}")
+
+
 def graphs(product, _args):
     job = product.inject([compiled(product, ROOT / "tests/gpu/jobs/kernels.cu")], {"NDTRACE_JOB": "graphs"})
     job.do("flood 4")
@@ -188,13 +214,14 @@ def ledger(product, _args):
     print("watching, ns an NCCL operation (10th to 90th percentile) |", spread(times[20:-20], ".0f"))
 
 
-PARTS = {part.__name__: part for part in (ledger, launches, graphs, training)}
+PARTS = {part.__name__: part for part in (ledger, launches, finalize, graphs, training, sampling)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
     parser.add_argument("--copies", type=int, default=3, help="processes for each tool")
+    parser.add_argument("--without", action="append", default=[], choices=TOOLS[1:], help="a tool to leave out")
     parser.add_argument("--rounds", type=int, default=6, help="turns of six launch-bound steps, in each phase")
     parser.add_argument("--keep", type=Path, help="a folder for the captures, the logs and each step's time")
     args = parser.parse_args()

@@ -81,7 +81,7 @@ def test_a_wrong_window_is_refused(product, flags, exit_code):
 
 
 def test_a_slowdown_on_three_hosts_makes_one_recording_whose_report_names_the_rank(cluster):
-    nodes = cluster.start(3, "--auto-capture=100%", "--auto-capture-steps=4", SERVE_METRICS)
+    nodes = cluster.start(3, "--auto-capture=100%", "--auto-capture-steps=4", "--detach", SERVE_METRICS)
     # Hosts take turns by rank. With no rank 0, and ranks so close, all of them ask at once.
     jobs = {"orderly": cluster.start_job(name="orderly"), "race": cluster.start_job(name="race", env={"RANK": 1})}
     for job in jobs.values():
@@ -96,6 +96,7 @@ def test_a_slowdown_on_three_hosts_makes_one_recording_whose_report_names_the_ra
     step_until(armed, "the usual step time", *jobs.values())
     assert not any(list(node.state.glob("*/part-*")) for node in nodes)
     step_until(reported, "the reports", *jobs.values(), late_ms=300)
+    step_until(lambda: {process.do("cupti") for process in jobs["orderly"]} == {"detached"}, "CUPTI to go")
 
     captures = {}
     for name in jobs:

@@ -1,5 +1,7 @@
 // A fake libcupti.so.13 with the real one's rules: one subscriber, a buffer for each thread, buffers held back until
 // all their work has ended, zero times for what a forced flush finds unfinished, and no flush during a blocking copy.
+// cuptiFinalize ends the process if work is in flight or a thread is in a blocking copy, and so does a later
+// replay of a graph that it has seen.
 //
 //   FAKE_CUPTI_FAIL=FUNCTION  that function fails; for cuptiSubscribe, as if another profiler had subscribed
 //   FAKE_CUPTI_TICKS=1        the clock counts twice a nanosecond from another epoch, as after torch.profiler has run
@@ -101,6 +103,10 @@ class Cupti final : public Tool {
   Cupti() { AttachTool(this); }
 
   void Enter(Call& call) override {
+    if (call.id == CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch) {
+      if (graph_is_broken) _exit(134);
+      if (attached) saw_graph = true;
+    }
     CallBack(call, CUPTI_API_ENTER);
     launching += call.id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel;
     copying += call.id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoHAsync_v2;
@@ -122,6 +128,7 @@ class Cupti final : public Tool {
   }
 
   void Executes(const Execution& execution) override {
+    if (execution.end_ns > busy_until_ns) busy_until_ns = execution.end_ns;
     const auto append = [&](auto record) {
       record.streamId = execution.work.stream;
       record.deviceId = execution.device;
@@ -185,6 +192,10 @@ class Cupti final : public Tool {
   std::atomic<size_t> dropped = 0;
   std::atomic<int> launching = 0;
   std::atomic<int> copying = 0;
+  std::atomic<int64_t> busy_until_ns = 0;
+  std::atomic<bool> attached = false;
+  std::atomic<bool> saw_graph = false;
+  std::atomic<bool> graph_is_broken = false;
 
   std::mutex mutex;  // Guards the fields below.
   CUpti_CallbackFunc callback = nullptr;
@@ -210,10 +221,13 @@ class Cupti final : public Tool {
 
   void CallBack(Call& call, CUpti_ApiCallbackSite site) {
     CUresult result = CUDA_SUCCESS;
+    CUdevice device = 0;
+    cuCtxGetDevice(&device);
     const CUpti_CallbackData data{.callbackSite = site,
                                   .functionName = DriverFunctionName(call.id),
                                   .functionReturnValue = site == CUPTI_API_EXIT ? &result : nullptr,
                                   .symbolName = call.symbol,
+                                  .context = reinterpret_cast<CUcontext>(uintptr_t{1} + device),
                                   .contextUid = 1,
                                   .correlationData = &call.tool_data,
                                   .correlationId = call.correlation};
@@ -285,6 +299,7 @@ CUptiResult Entry(const char* function, Change change) {
   ++calls;
   if (Fails(function)) return CUPTI_ERROR_NOT_INITIALIZED;
   const std::lock_guard lock(Instance().mutex);
+  Instance().attached = true;
   change(Instance());
   return CUPTI_SUCCESS;
 }
@@ -295,11 +310,12 @@ CUptiResult Entry(const char* function, Change change) {
 using fake::Cupti;
 using fake::Entry;
 
-// "untouched" before the first call of CUPTI, then "idle" or "in-use".
+// "untouched" before the first call of CUPTI, then "idle", "in-use" or "detached".
 extern "C" const char* FakeCuptiState() {
   if (fake::calls == 0) return "untouched";
   Cupti& cupti = fake::Instance();
   const std::lock_guard lock(cupti.mutex);
+  if (!cupti.attached) return "detached";
   return cupti.callback == nullptr && cupti.kinds.empty() ? "idle" : "in-use";
 }
 
@@ -352,6 +368,17 @@ CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle subscriber) {
   return Entry(__func__, [](Cupti& cupti) {
     cupti.callback = nullptr;
     cupti.callbacks.clear();
+  });
+}
+
+CUptiResult cuptiFinalize() {
+  return Entry(__func__, [](Cupti& cupti) {
+    if (cupti.busy_until_ns > fake::NowNs() || cupti.copying > 0) _exit(139);
+    cupti.callback = nullptr;
+    cupti.callbacks.clear();
+    cupti.kinds.clear();
+    cupti.attached = false;
+    if (cupti.saw_graph) cupti.graph_is_broken = true;
   });
 }
 

@@ -23,7 +23,7 @@
 //   spin MICROSECONDS                takes this much of its thread's CPU time
 //   load PATH                        loads a library, for all to see
 //   call FUNCTION                    one that such a library has; answers the text that it returns
-//   cupti                            answers "absent", "untouched", "idle" or "in-use"
+//   cupti                            answers "absent", "untouched", "idle", "in-use" or "detached"
 //   sync, exit CODE, _exit CODE, abort
 #include <cuda.h>
 #include <dlfcn.h>

@@ -1,5 +1,6 @@
 """A busy core and a second process on the GPU get their causes, from the real scheduler and the real NVML."""
 
+import json
 import os
 
 import pytest
@@ -33,10 +34,8 @@ def test_a_busy_core_gets_its_cause_and_a_healthy_job_none(product):
     print(f"\n{report['quality']['not_checked']}\n{product.cli('report', contended.path).stdout}")
     assert causes(report) == []
     assert "GPU counters" not in str(report["quality"]["not_checked"])
-    query = "SELECT name, min(value), max(value) FROM counters WHERE gpu_uuid IS NOT NULL GROUP BY name ORDER BY name"
-    counters = {
-        name: values for name, *values in (row.values() for row in product.json("sql", healthy.path, query)["rows"])
-    }
+    events = json.loads(healthy.export("json").read_text())["traceEvents"]
+    counters = {event["name"]: list(event["args"].values()) for event in events if event["ph"] == "C"}
     print(counters)
     assert counters["sm_clock_mhz"][0] > 0 and counters["power_mw"][0] > 0
     assert causes(contended.report())[:1] == [("slow_host", [2], "cpu_contention")]

@@ -75,6 +75,12 @@ class Training:
         (self._control / "fault.new").write_text(f"{kind} {rank}")
         (self._control / "fault.new").rename(self._control / "fault")
 
+    def replay_graph(self, wanted):
+        """Returns once a step has done as wanted."""
+        file = self._control / "replay"
+        file.touch() if wanted else file.unlink(missing_ok=True)
+        self.advance(2)
+
     def stop(self):
         (self._control / "stop").touch()
 

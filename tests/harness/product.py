@@ -109,6 +109,11 @@ class Product:
 
         job.wait_for(ready, f"{count} ranks to reach the daemon")
 
+    def detach_outcomes(self, *flags):
+        """Each rank's `detach` in `status`, or None while one is still to come."""
+        outcomes = [rank["detach"] for rank in self.ranks(*flags)]
+        return outcomes if all(each and each["state"] != "waiting" for each in outcomes) else None
+
     def start(self, ranks, *flags):
         answer = self.json("start", *flags)
         assert (answer["answered"], answer["failed"]) == (ranks, [])

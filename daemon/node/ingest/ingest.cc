@@ -99,6 +99,8 @@ void UpdateProcess(const pb::Batch& batch, const ProcessData::Appended& appended
   if (!batch.has_status()) return;
   process.status = batch.status();
   process.status.set_problem(batch.status().problem().substr(0, kMaxProblemBytes));
+  if (batch.status().detach().reason().size() > kMaxProblemBytes)
+    process.status.mutable_detach()->mutable_reason()->resize(kMaxProblemBytes);
 }
 
 std::string LossCause(const absl::Status& status) {
@@ -146,6 +148,7 @@ pb::Directive DirectiveFor(JobState& job, uint64_t instance, HostTime now) {
   const bool self_started = recording->processes.at(instance).entry.self_started();
   directive.set_recording(self_started ? kSelfStarted : recording->id);
   directive.set_level(recording->head.level());
+  directive.set_detach(recording->detach);
   directive.set_forced_flushes(process->forced_flushes);
   if (recording->window.waiting) {
     directive.set_start_ns(kMaxTime);

@@ -293,6 +293,7 @@ pb::ProcessStatus JobState::Describe(const TracedProcess& process, HostTime now)
   }
   result.set_lost_records(process.status.ledger_lost());
   result.set_problem(process.refusal.empty() ? process.status.problem() : process.refusal);
+  if (process.status.has_detach()) *result.mutable_detach() = process.status.detach();
   if (process.RecordsAreWithheld(now)) result.set_problem(kWithheldProblem);
   if (!recordings.empty() && recordings.back().processes.contains(process.instance)) {
     const RecordedProcess& recorded = recordings.back().processes.at(process.instance);

@@ -92,6 +92,7 @@ struct Recording {
   pb::Manifest head;  // The manifest without its processes and steps.
   StepWindow window;
   std::map<uint64_t, RecordedProcess> processes;  // By instance.
+  bool detach = false;
   bool stop_requested = false;
   bool ran_out_of_processes = false;  // It ended because no process was left to record.
   int64_t keep_ns = 0;                // Not 0 in a rolling recording; see StartRequest.

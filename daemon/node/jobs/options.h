@@ -30,6 +30,7 @@ struct DiskLimits {
 struct AutomaticOptions {
   double threshold = 0;  // The share by which step time must rise; 0 turns automatic capture off.
   uint32_t steps = 10;
+  bool detach = false;
   int64_t interval_ns = 1800 * kSecond;  // The least time between two captures of one job.
 };
 

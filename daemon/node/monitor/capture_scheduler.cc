@@ -67,6 +67,7 @@ std::vector<CaptureScheduler::DueCapture> CaptureScheduler::FindSlowedJobs() {
     pb::StartRequest& request = due.emplace_back(DueCapture{.step_ns = slowdown->recent_ns}).request;
     *request.mutable_job() = SelectorOf(job->id());
     request.set_steps(automatic.steps);
+    request.set_detach(automatic.detach);
     request.set_automatic(
         absl::StrCat("step time rose by ", FormatShare(Share(slowdown->recent_ns, slowdown->usual_ns) - 1), ", from ",
                      FormatDuration(slowdown->usual_ns), " to ", FormatDuration(slowdown->recent_ns)));

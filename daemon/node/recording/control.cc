@@ -120,7 +120,7 @@ absl::StatusOr<pb::HostStart> RecordingControl::Start(const Caller& caller, cons
     if (recording->head.stop_ns() != 0) limit_ns = recording->stop() - plan.begin;
   }
   absl::Status saved = SaveManifest(jobs_.options(), *job, *folder);
-  if (saved.ok() && (request.keep_ns() != 0 || !request.automatic().empty())) {
+  if (saved.ok() && (request.keep_ns() != 0 || request.detach() || !request.automatic().empty())) {
     saved = SaveBesidePart(*folder, kRequestFile, request);
   }
   if (!saved.ok()) {

@@ -140,6 +140,7 @@ Recording& OpenRecording(const NodeOptions& options, JobState& job, const Record
 void ApplyRequest(const pb::StartRequest& request, HostTime began_at, JobState& job, Recording& recording) {
   AutomaticCaptureState& captures = job.captures;
   recording.keep_ns = request.keep_ns();
+  recording.detach = request.detach();
   if (request.automatic().empty() && std::exchange(captures.sampling, std::nullopt)) captures.sampling_stopped = true;
   if (request.every_ns() != 0) {
     captures.sampling_stopped = false;

@@ -10,6 +10,9 @@
 //   threads N            from each of four threads at once, N kernels and N replays of a graph of ten
 //   flood THOUSANDS      that many thousand graph kernels, from four threads
 //   noise                from now on, three threads launch kernels and replay graphs of their own
+//   workers N            from each of four threads at once, N kernels and no graph
+//   bursts               from now on, three threads launch kernels every few milliseconds, and no graph
+//   sync                 waits for the GPU, as every command does until there are such threads
 //   busy MICROSECONDS    from now on, a thread keeps 200 such spinning kernels queued; each counts when it ends
 //   memory               answers the MiB in use on the GPU, by all its processes
 //   count                answers how many `eager`, `graph` and `busy` kernels have run, as the GPU counted them
@@ -137,6 +140,28 @@ void MakeNoise() {
   }
 }
 
+void LaunchAndWait(void (*kernel)(), int times, cudaStream_t stream) {
+  for (int i = 0; i < times; ++i) kernel<<<1, 1, 0, stream>>>();
+  CHECK(cudaStreamSynchronize(stream));
+}
+
+void LaunchFromWorkers(int times) {
+  static const cudaStream_t streams[] = {NewStream(), NewStream(), NewStream(), NewStream()};
+  std::vector<std::thread> threads;
+  for (cudaStream_t stream : streams) threads.emplace_back(LaunchAndWait, thread_kernel, times, stream);
+  for (std::thread& thread : threads) thread.join();
+}
+
+void MakeBursts() {
+  for (int pause_ms : {3, 4, 5}) {
+    background.emplace_back([pause_ms, stream = NewStream()] {
+      for (; !ending; std::this_thread::sleep_for(std::chrono::milliseconds(pause_ms))) {
+        LaunchAndWait(noise_kernel, 20, stream);
+      }
+    });
+  }
+}
+
 void KeepBusy(int64_t duration_ns) {
   background.emplace_back([duration_ns, stream = NewStream()] {
     const volatile int& done = *count;
@@ -198,6 +223,12 @@ void Execute(const std::string& line) {
     Flood(n);
   } else if (command == "noise") {
     MakeNoise();
+  } else if (command == "workers") {
+    LaunchFromWorkers(n);
+  } else if (command == "bursts") {
+    MakeBursts();
+  } else if (command == "sync") {
+    CHECK(cudaDeviceSynchronize());
   } else if (command == "busy") {
     KeepBusy(n * 1000);
   } else if (command == "memory") {

@@ -7,6 +7,7 @@ Files in the --control folder:
   progress.RANK  grows by a byte when the rank finishes a step
   stop           once it exists, all ranks end after the same step
   fault          "KIND RANK" plants a fault, as the flags do, from the step at which it is read; empty, it ends one
+  replay         while it exists, each step replays the CUDA graph of --graph
   resume.STEP    lets the job go on from a step named in --pause-at
 """
 
@@ -41,6 +42,8 @@ def parse_arguments():
     parser.add_argument("--nvtx", action="store_true", help="name steps and phases with NVTX ranges")
     parser.add_argument("--deterministic", action="store_true", help="needs CUBLAS_WORKSPACE_CONFIG=:4096:8")
     parser.add_argument("--item", action="store_true", help="wait for the loss in a stream's sync, not in a copy")
+    parser.add_argument("--synchronize", action="store_true", help="wait for the whole GPU after each step")
+    parser.add_argument("--graph", action="store_true", help="capture a CUDA graph before the first step")
     parser.add_argument("--evaluate-every", type=int, help="in steps; not in a pipeline")
     parser.add_argument("--checkpoint-every", type=int, help="in steps; rank 0 writes it, and no barrier follows")
     parser.add_argument("--control", type=Path)
@@ -201,6 +204,14 @@ def write_checkpoint(models, optimizer):
         os.fsync(file.fileno())
 
 
+def capture_graph(tensor):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(20):
+            tensor.add_(1)
+    return graph
+
+
 def train(args, rank, device):
     def named(name):
         return torch.cuda.nvtx.range(name) if args.nvtx else contextlib.nullcontext()
@@ -221,11 +232,15 @@ def train(args, rank, device):
         passes = pipeline(args, models, count, mesh, batch, named)
     else:
         passes = accumulation(args, models[0], batch, named)
+    replayed = torch.zeros(1024, device=device) if args.graph else None
+    graph = capture_graph(replayed) if args.graph else None
 
     for step in itertools.islice(itertools.count(), args.steps):
         while step in args.pause_at and not (args.control / f"resume.{step}").exists():
             time.sleep(0.01)
         fault.begin_step(step)
+        if graph and (args.control / "replay").exists():
+            graph.replay()
         with named("step"):
             losses = passes()
             with named("optimizer"):
@@ -239,6 +254,8 @@ def train(args, rank, device):
             if mesh is not None and not fault.skips_collective():
                 dist.all_reduce(totals)
             loss, stop = (totals[0].item(), totals[1].item()) if args.item else totals.tolist()
+        if args.synchronize:
+            ranks.synchronize()
         if rank == 0:
             print(f"step {step} loss {loss / (args.dp * args.tp)!r}", flush=True)
         if args.evaluate_every and (step + 1) % args.evaluate_every == 0:
