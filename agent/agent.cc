@@ -15,6 +15,7 @@
 #include "agent/core/journal.h"
 #include "agent/core/outbox.h"
 #include "agent/cupti/recorder.h"
+#include "agent/cupti/subscribers.h"
 #include "agent/isolation.h"
 #include "agent/nccl/patching.h"
 #include "agent/nccl/site_plugin.h"
@@ -117,7 +118,7 @@ void StartAgent() {
   const absl::Cleanup unblock = [&] { pthread_sigmask(SIG_SETMASK, &saved, nullptr); };
   Agent& agent = *new Agent;
   RegisterPlugins();
-  nccl::BeginPatching();
+  nccl::BeginPatching(cupti::WrapSubscribe);
   if (FlagVariable("NDTRACE_START")) {
     pb::Directive directive;
     directive.set_recording(kSelfStarted);

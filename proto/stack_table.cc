@@ -11,13 +11,24 @@ namespace {
 constexpr size_t kFrameBytes = 16;
 constexpr size_t kMaxFrameTextBytes = 4096;
 
+bool HasAny(std::string_view file, std::initializer_list<std::string_view> parts) {
+  return std::ranges::any_of(parts, [&](std::string_view part) { return file.find(part) != std::string_view::npos; });
+}
+
+bool IsInPackage(const StackFrame& frame) { return HasAny(frame.file, {"/site-packages/", "/dist-packages/"}); }
+
 }  // namespace
 
 bool StackFrame::is_users() const {
-  constexpr std::string_view kLibraries[] = {"/site-packages/", "/dist-packages/", "/lib/python3.", "/lib64/python3."};
   // Code that has no file is named like <frozen runpy> or <string>.
-  return !file.empty() && !file.starts_with('<') &&
-         std::ranges::none_of(kLibraries, [&](std::string_view part) { return file.find(part) != std::string::npos; });
+  return !file.empty() && !file.starts_with('<') && !IsInPackage(*this) &&
+         !HasAny(file, {"/lib/python3.", "/lib64/python3."});
+}
+
+bool StackFrame::loads_data() const {
+  return HasAny(file,
+                {"/torch/utils/data/", "/torchdata/", "/datasets/", "/webdataset/", "/nvidia/dali/", "/streaming/",
+                 "/data_loader.py", "/dataloader.py", "/megatron/energon/", "/ray/data/", "/grain/"});
 }
 
 std::string StackFrame::Describe() const {
@@ -26,8 +37,9 @@ std::string StackFrame::Describe() const {
 }
 
 const StackFrame& MostTellingFrame(std::span<const StackFrame> innermost_first) {
-  const auto own = std::ranges::find_if(innermost_first, &StackFrame::is_users);
-  return own != innermost_first.end() ? *own : innermost_first.front();
+  auto frame = std::ranges::find_if(innermost_first, &StackFrame::is_users);
+  if (frame == innermost_first.end()) frame = std::ranges::find_if(innermost_first, IsInPackage);
+  return frame != innermost_first.end() ? *frame : innermost_first.front();
 }
 
 uint32_t StackTable::Intern(std::string_view text) {

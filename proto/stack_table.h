@@ -25,11 +25,13 @@ struct StackFrame {
 
   // Whether it lies outside Python's own library and the installed packages.
   bool is_users() const;
+  // Whether it lies in one of the well-known libraries that load training data.
+  bool loads_data() const;
   // "train_step (train.py:42)". It may hold any bytes.
   std::string Describe() const;
 };
 
-// The innermost frame of the user's own code or, if there is none, the innermost of all. The stack must not be empty.
+// The innermost frame of the user's own code, else of an installed package, else of all. The stack must not be empty.
 const StackFrame& MostTellingFrame(std::span<const StackFrame> innermost_first);
 
 // Stacks as a tree of frames, in which equal stacks have equal numbers. 0 is the empty stack.

@@ -12,7 +12,6 @@ namespace ndtrace::cupti {
 #define NDT_CUPTI_FUNCTIONS(X) \
   X(GetVersion)                \
   X(GetResultString)           \
-  X(GetLastError)              \
   X(GetTimestamp)              \
   X(Finalize)                  \
   X(Subscribe)                 \

@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "agent/core/driver.h"
 #include "agent/cupti/launch_watcher.h"
+#include "agent/cupti/subscribers.h"
 #include "base/clock.h"
 #include "base/status.h"
 
@@ -91,6 +92,7 @@ void Detacher::CountCallsAfresh() {
 void Detacher::Observe(CUpti_CallbackId id, const CUpti_CallbackData& call) {
   const Role role = roles_[id].load(std::memory_order_relaxed);
   if (role == Role::kGraph) Forbid(kUsesGraphs);
+  if (RefusedSubscribers() > 0) Forbid(kOtherProfiler);
   if ((role == Role::kLaunch || role == Role::kContextSynchronize) && call.context != nullptr) {
     CUcontext first = nullptr;
     if (context_ != call.context && !context_.compare_exchange_strong(first, call.context) && first != call.context)

@@ -19,9 +19,6 @@ struct OpenCall {
 };
 constinit thread_local OpenCall open_call;
 
-constexpr int64_t kErrorCheckPeriodNs = 10 * kMillisecond;
-constinit thread_local int64_t next_error_check_ns = 0;
-
 }  // namespace
 
 LaunchKind KindOfCall(std::string_view function) {
@@ -37,16 +34,13 @@ LaunchKind KindOfCall(std::string_view function) {
 absl::Status LaunchWatcher::Subscribe() {
   last_expected_ns_ = 0;
   saw_graph_launch_ = false;
-  saw_refused_subscriber_ = false;
+  refused_before_ = RefusedSubscribers();
   absl::Status status;
   if (subscriber_ == nullptr) {
     gate_.Reset();
     status = api_.Check(api_.Subscribe(&subscriber_, OnCallback, this), "cuptiSubscribe");
   }
-  if (!status.ok()) {
-    subscriber_ = nullptr;
-    api_.GetLastError();  // This may be a thread of the job, where the error would later pass for another tool's.
-  }
+  if (!status.ok()) subscriber_ = nullptr;
   pending_.Reset(/*launches_come_first=*/status.ok());
   return status;
 }
@@ -98,7 +92,6 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
     open = {MonotonicNs(), epoch, call.correlationId, kind, false, expecting_};
     // Marked before the launch, as the record may be delivered before the call returns.
     if (open.expected) pending_.Launched(call.correlationId, /*is_kernel=*/kind == LaunchKind::kKernel);
-    CheckForRefusedSubscriber(open.began_ns);
     return;
   }
 
@@ -123,15 +116,6 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
     last_expected_ns_.store(open.began_ns, std::memory_order_relaxed);
   }
   if (!captured) journal.launches.Push({seen_whole ? open.began_ns : MonotonicNs(), thread.id, call.correlationId});
-}
-
-// CUPTI does not tell the subscriber of a rival, but it keeps each thread's last error.
-void LaunchWatcher::CheckForRefusedSubscriber(int64_t now_ns) {
-  if (now_ns < next_error_check_ns) return;
-  next_error_check_ns = now_ns + kErrorCheckPeriodNs;
-  if (api_.GetLastError() != CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED) return;
-  saw_refused_subscriber_ = true;
-  detacher_.Forbid(kOtherProfiler);
 }
 
 void LaunchWatcher::OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph) {

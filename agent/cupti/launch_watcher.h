@@ -9,6 +9,7 @@
 #include "agent/cupti/detacher.h"
 #include "agent/cupti/launch_gate.h"
 #include "agent/cupti/pending_kernels.h"
+#include "agent/cupti/subscribers.h"
 
 namespace ndtrace::cupti {
 
@@ -43,26 +44,25 @@ class LaunchWatcher {
   const PendingKernels& pending() const { return pending_; }
   // How many records a graph's launch gives is not known.
   bool saw_graph_launch() const { return saw_graph_launch_; }
-  // Whether a launching thread has asked for the subscriber slot since this took it.
-  bool saw_refused_subscriber() const { return saw_refused_subscriber_; }
+  // Whether another tool has asked for the subscriber slot since Subscribe.
+  bool saw_refused_subscriber() const { return RefusedSubscribers() != refused_before_; }
 
  private:
   static constexpr size_t kCallbackIds = Detacher::kCallbackIds;
 
   static void CUPTIAPI OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data);
   void OnLaunch(LaunchKind kind, const CUpti_CallbackData& call);
-  void CheckForRefusedSubscriber(int64_t now_ns);
   void OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph);
 
   const Api& api_;
   LaunchGate gate_;
   Detacher detacher_{api_};
   CUpti_SubscriberHandle subscriber_ = nullptr;
+  uint32_t refused_before_ = 0;
   std::atomic<LaunchKind> kinds_[kCallbackIds]{};
   std::atomic<bool> with_memsets_{false};
   std::atomic<bool> expecting_{false};
   std::atomic<bool> saw_graph_launch_{false};
-  std::atomic<bool> saw_refused_subscriber_{false};
   std::atomic<int64_t> last_expected_ns_{0};
   PendingKernels pending_;
 };

@@ -15,7 +15,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "agent/core/environment.h"
 #include "agent/core/journal.h"
-#include "agent/core/loaded_object.h"
 #include "agent/nccl/wrappers.h"
 
 // Returns ndtrace_before_dlsym's answer if it has one. Otherwise it jumps to dlsym with the caller's return address,
@@ -107,7 +106,7 @@ void WithLoaderLocked(absl::FunctionRef<void(LoadCounts)> action) {
 
 class Patcher {
  public:
-  explicit Patcher(bool always_calls) : always_calls_(always_calls) {}
+  Patcher(bool always_calls, OtherPatch other_patch) : always_calls_(always_calls), other_patch_(other_patch) {}
 
   void PatchNewLibraries() {
     // An object is listed before it is relocated. dladdr waits for any load that is under way, so if no other has begun
@@ -190,12 +189,15 @@ class Patcher {
       } else if (const Wrapper* wrapper = std::strncmp(import.name, "nccl", 4) ? nullptr : FindWrapper(import.name)) {
         if ((target == wrapper->original || (unbound && has_one_nccl)) && !object.Write(import.slot, wrapper->wrapper))
           journal.nccl.problem = "the system forbids the change of memory that wraps NCCL's calls";
+      } else {
+        other_patch_(object, import);
       }
     });
   }
 
   const pid_t pid_ = getpid();
   const bool always_calls_;
+  const OtherPatch other_patch_;
   void* const dlsym_ = dlsym(RTLD_DEFAULT, "dlsym");
   std::atomic<bool> has_wrappers_ = false;
   std::span<const Wrapper> wrappers_;  // Constant once there are any.
@@ -211,7 +213,7 @@ constinit std::atomic<Patcher*> patcher{nullptr};
 
 }  // namespace
 
-void BeginPatching() {
+void BeginPatching(OtherPatch other_patch) {
   const std::string_view source = Variable("NDTRACE_NCCL_SOURCE");
   if (source == "plugin") {
     journal.nccl.problem = "NDTRACE_NCCL_SOURCE is `plugin`, so NCCL's calls are not wrapped";
@@ -219,7 +221,7 @@ void BeginPatching() {
   }
   if (!source.empty() && source != "auto" && source != "calls")
     journal.nccl.problem = "NDTRACE_NCCL_SOURCE was ignored, as it is none of `auto`, `plugin` and `calls`";
-  patcher = new Patcher(source == "calls");
+  patcher = new Patcher(source == "calls", other_patch);
   PatchNewLibraries();
 }
 

@@ -72,6 +72,10 @@ std::string CodeOfFirstRoot(const Hang& hang) {
   if (hang.findings.empty() || hang.findings.front().roots.empty()) return "";
   const HangRoot& root = hang.findings.front().roots.front();
   if (root.threads.empty() || root.threads[0].role != FoldedThread::kMain || root.threads[0].stack.empty()) return "";
+  if (const FoldedThread* loading = root.ThreadInLoader(); loading != nullptr && loading->role != FoldedThread::kMain) {
+    return absl::StrCat(MostTellingFrame(loading->stack).Describe(), ", where a worker of rank ", root.rank,
+                        "'s data loader stands.");
+  }
   const char* deed = !hang.of_dumps                                   ? " stands"
                      : hang.findings.front().cause == "never_entered" ? " called its last operation"
                                                                       : " called its first unfinished operation";

@@ -93,6 +93,8 @@ std::string NextAction(const Hang& hang, const HangFinding& finding) {
   if (hang.of_dumps && finding.cause == "never_entered")
     return "Read that rank's output, and the code that comes after its last operation.";
   if (std::ranges::any_of(finding.roots, [](const HangRoot& root) { return root.xid.has_value(); })) return kAfterXid;
+  if (finding.cause == "never_entered" && !finding.roots.empty() && finding.roots[0].ThreadInLoader() != nullptr)
+    return "That rank waits for its data loader. Look at the storage and the samples that it reads.";
   constexpr char kDiverged[] =
       "Look for a branch in which ranks make different calls, such as on a loss, a batch's size or the rank.";
   constexpr char kEnded[] = "Read the end of that rank's output, and look in dmesg on its host for the OOM killer.";

@@ -110,7 +110,7 @@ void AddFindingsToOverview(const Timeline& timeline, const Report& report, const
     for (const std::string& line : FirstOf(evidence, allowed.evidence))
       lines.Paragraph(&line == evidence.data() ? "     Seen:  " : "            ", line);
     lines.Paragraph("     Cause: ", finding.cause.empty() ? "unknown" : std::string(finding.cause));
-    if (!finding.stack.empty()) lines.Paragraph("     Code:  ", MostTellingFrame(finding.stack).Describe(), kBold);
+    if (!finding.stack.empty()) lines.Paragraph("     Code:  ", finding.code.Describe(), kBold);
     for (const absl::string_view frame :
          absl::StrSplit(full ? StackText(finding.stack, "") : "", '\n', absl::SkipEmpty()))
       lines.Row("              ", std::string(frame), kPlain);

@@ -347,7 +347,7 @@ std::string CopiesSentence(const Report& report) {
 
 std::string FindingSummary(const Timeline& timeline, const Finding& finding) {
   const std::string saving = "; fixing it saves " + FormatShare(finding.saving) + " of the mean step";
-  const std::string where = finding.stack.empty() ? "" : ", in " + MostTellingFrame(finding.stack).Describe();
+  const std::string where = finding.stack.empty() ? "" : ", in " + finding.code.Describe();
   return FaultClause(timeline, finding) + When(timeline, finding) + where +
          (finding.saving_known && finding.saving >= kThresholds.min_stated_saving ? saving : "");
 }

@@ -282,7 +282,6 @@ class Cupti final : public Tool {
 };
 
 std::atomic<int> calls = 0;
-thread_local CUptiResult last_error = CUPTI_SUCCESS;
 
 // The real library's exit handlers leave it unfit to be called.
 std::atomic<bool> torn_down = false;
@@ -328,8 +327,6 @@ extern "C" const char* FakeCuptiAwaitCallbacks() {
   }
 }
 
-CUptiResult cuptiGetLastError() { return std::exchange(fake::last_error, CUPTI_SUCCESS); }
-
 CUptiResult cuptiGetVersion(uint32_t* version) {
   return Entry(__func__, [&](Cupti&) { *version = fake::Setting("FAKE_CUPTI_VERSION", CUPTI_API_VERSION); });
 }
@@ -360,7 +357,7 @@ CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFun
     cupti.user_data = user_data;
     *subscriber = reinterpret_cast<CUpti_SubscriberHandle>(&cupti);
   });
-  return granted ? CUPTI_SUCCESS : fake::last_error = CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  return granted ? CUPTI_SUCCESS : CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
 }
 
 CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle subscriber) {

@@ -17,20 +17,13 @@ constexpr size_t kMostRanksRead = 16;
 struct Waits {
   double At(uint32_t stack) const { return stack < ns.size() ? ns[stack] : 0; }
 
-  std::vector<double> ns;  // By stack, with all that it calls. That of the empty stack is the whole.
+  std::vector<double> ns;    // By stack, with all that it calls. That of the empty stack is the whole.
+  std::vector<size_t> seen;  // Likewise, how often it was seen, whether or not the GPU waited.
   double collecting_ns = 0;
   double loading_ns = 0;
   size_t samples = 0;
   bool has_stacks = false;
 };
-
-bool LoadsData(const StackFrame& frame) {
-  constexpr std::string_view kLoaders[] = {"/torch/utils/data/", "/torchdata/", "/datasets/",      "/webdataset/",
-                                           "/nvidia/dali/",      "/streaming/", "/data_loader.py", "/dataloader.py",
-                                           "/megatron/energon/", "/ray/data/",  "/grain/"};
-  return std::ranges::any_of(kLoaders,
-                             [&](std::string_view part) { return frame.file.find(part) != std::string::npos; });
-}
 
 // An even choice of at most kMostRanksRead.
 std::vector<int> SomeOf(std::vector<int> indices) {
@@ -64,9 +57,11 @@ Waits WaitsOf(const Timeline& timeline, const std::vector<int>& indices, std::sp
     const std::vector<uint32_t> numbers = table.Merge(stacks.table.message()).value();
     waits.has_stacks |= !stacks.rows.empty();
     waits.ns.resize(table.size());
+    waits.seen.resize(table.size());
     while (loads.size() < table.size())
-      loads.push_back(loads[table.CallerOf(loads.size())] || LoadsData(table.Frame(loads.size())));
+      loads.push_back(loads[table.CallerOf(loads.size())] || table.Frame(loads.size()).loads_data());
     for (const StackSample& sample : stacks.rows) {
+      if (sample.stack != 0) ++waits.seen[numbers[sample.stack]];
       if (sample.gpu_waited_ns == 0) continue;
       const JobTime time = timeline.ClockOf(rank)(ProcessTime{sample.time_ns});
       const auto step =
@@ -84,8 +79,23 @@ Waits WaitsOf(const Timeline& timeline, const std::vector<int>& indices, std::sp
       }
     }
   }
-  for (uint32_t stack = waits.ns.size(); stack-- > 1;) waits.ns[table.CallerOf(stack)] += waits.ns[stack];
+  for (uint32_t stack = waits.ns.size(); stack-- > 1;) {
+    waits.ns[table.CallerOf(stack)] += waits.ns[stack];
+    waits.seen[table.CallerOf(stack)] += waits.seen[stack];
+  }
   return waits;
+}
+
+// Passes over the frames that the peers are nearly always in, such as the user's call of a trainer.
+StackFrame CodeOf(uint32_t stack, const Waits& peers, const StackTable& table) {
+  constexpr double kNearlyAlways = 0.9;
+  const auto is_shared = [&](uint32_t each) {
+    return each < peers.seen.size() && peers.seen[each] > kNearlyAlways * peers.seen[0];
+  };
+  std::vector<StackFrame> distinct;
+  for (uint32_t each = stack; each != 0 && !is_shared(each); each = table.CallerOf(each))
+    distinct.push_back(table.Frame(each));
+  return MostTellingFrame(distinct.empty() ? table.Frames(stack) : distinct);
 }
 
 // Returns false if the ranks have no stacks.
@@ -107,6 +117,7 @@ bool ExplainSlowHost(const CauseInput& input, const RankSet& slow, Finding& find
   uint32_t stack = own.ns.size() - 1;
   while (stack != 0 && !explains(own.At(stack), peers.At(stack))) --stack;
   finding.stack = table.Frames(stack);
+  if (stack != 0) finding.code = CodeOf(stack, peers, table);
   if (!finding.cause.empty()) return true;
   if (explains(own.collecting_ns, peers.collecting_ns)) finding.cause = "garbage_collection";
   if (explains(own.loading_ns, peers.loading_ns)) finding.cause = "data_loading";

@@ -71,6 +71,7 @@ struct Finding {
   std::string_view cause;             // Empty unless the capture shows it.
   std::vector<GpuOfRank> gpus;        // Of the ranks, if their GPUs or links are at fault.
   std::vector<StackFrame> stack;      // Where its hosts spend the time that their peers do not. Innermost first.
+  StackFrame code;                    // The one of those frames that tells most, if there are any.
 
   // The share of a step that fixing the fault saves. A detector sets either `saving` or `without_fault`, which says how
   // each task would change. The steps are then replayed with that change to find the saving.

@@ -86,6 +86,18 @@ void AddThreads(const SnapshotRanks& job, Hang& hang) {
 
 }  // namespace
 
+const FoldedThread* HangRoot::ThreadInLoader() const {
+  const auto loads = [](const StackFrame& frame) { return frame.loads_data(); };
+  if (threads.empty() || threads[0].role != FoldedThread::kMain || std::ranges::none_of(threads[0].stack, loads))
+    return nullptr;
+  for (const FoldedThread& thread : threads) {
+    // A forked worker has its parent's frames too, but those lie outside the loader's.
+    const auto own = std::ranges::find_if(thread.stack, &StackFrame::is_users);
+    if (thread.role == FoldedThread::kChildPython && std::any_of(own, thread.stack.end(), loads)) return &thread;
+  }
+  return &threads.front();
+}
+
 absl::StatusOr<Hang> AnalyseHang(const pb::JobSnapshot& snapshot, const CommunicationNames& names) {
   Hang hang{.job = snapshot.name(), .attempt = snapshot.attempt()};
   const std::optional<pb::JobSnapshot> marked = WithKernelWaitsMarked(snapshot, names, hang.warnings);

@@ -41,6 +41,10 @@ struct HangRoot {
   std::optional<uint32_t> gpu_index;  // As nvidia-smi numbers it.
   std::string pci_address;
   std::optional<uint32_t> xid;  // The first of Hang::events on its GPU.
+
+  // Null unless its main thread stands in a data loader. Then a worker that stands in the user's code, or else the main
+  // thread.
+  const FoldedThread* ThreadInLoader() const;
 };
 
 // A hardware event at about the time at which the job fell silent.

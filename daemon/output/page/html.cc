@@ -25,7 +25,7 @@ void AddSentences(const Timeline& timeline, const Report& report, Json& document
     Json& shown = document["findings"][i];
     shown["title"] = FindingTitle(finding);
     shown["what"] = Printable(FaultSentence(timeline, finding));
-    if (!finding.stack.empty()) shown["code"] = Printable(MostTellingFrame(finding.stack).Describe());
+    if (!finding.stack.empty()) shown["code"] = Printable(finding.code.Describe());
   }
   for (Json& outlier : document["steps"]["outliers"]) outlier["cause"] = GrownCost(report.steps[outlier["step"]]);
   document["interludes"] = InterludeSentences(report);
