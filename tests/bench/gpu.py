@@ -68,12 +68,12 @@ class Trainer:
             self.pauses_ms.setdefault(verb, []).append(1000 * (max(times) - median(times)))
 
 
-def print_overheads(trainers):
+def print_overheads(trainers, name, typical):
     """Each process against itself before, less the drift of the untraced ones. Two arms have no such before."""
     arms = {arm: [each for each in trainers if each.arm == arm] for arm in dict.fromkeys(t.arm for t in trainers)}
 
     def step_s(trainer, workload, phase):
-        return median(sum(trainer.times[workload, phase], []))
+        return typical(sum(trainer.times[workload, phase], []))
 
     def paired(arm, workload, phase):
         def ratios(of):
@@ -87,13 +87,13 @@ def print_overheads(trainers):
         )
         return spread([100 * (step_s(each, workload, "before") / plain - 1) for each in arms[arm]])
 
-    print("step time, % | GPU-bound | padded | launch-bound | launch-bound, after stopping")
+    print(f"{name} step, % | GPU-bound | padded | launch-bound | launch-bound, after stopping")
     for arm in (arm for arm in arms if arm != "nsys"):
         cases = [*((workload, "during") for workload in WORKLOADS), ("launch-bound", "after")]
         print(arm, *(paired(arm, *case) for case in cases), sep=" | ")
     for arm in (arm for arm in ("untraced", "ndtrace", "nsys") if arm in arms):
-        name = {"ndtrace": "ndtrace, watching"}.get(arm, arm)
-        print(f"{name}, against other processes", *(unpaired(arm, workload) for workload in WORKLOADS), sep=" | ")
+        label = {"ndtrace": "ndtrace, watching"}.get(arm, arm)
+        print(f"{label}, against other processes", *(unpaired(arm, workload) for workload in WORKLOADS), sep=" | ")
     steps_ms = [1000 * step_s(arms["untraced"][0], workload, "before") for workload in WORKLOADS]
     print("untraced step, ms", *(f"{each:.1f}" for each in steps_ms), sep=" | ", flush=True)
 
@@ -112,7 +112,9 @@ def training(product, args):
             trainer.measure(workload, phase, 5)
         for trainer in measured if then else []:
             trainer.switch(then)
-    print_overheads(trainers)
+    print_overheads(trainers, "median", median)
+    # Other tenants of the host only ever add time, so this says more where the untraced medians differ.
+    print_overheads(trainers, "fastest", min)
     (args.keep / "steps.json").write_text(
         json.dumps({t.name: {str(k): v for k, v in t.times.items()} for t in trainers})
     )
@@ -137,18 +139,21 @@ def sampling(product, _args):
     trainer = Trainer(product, "ndtrace", "sampling")
     trainer.job.do("launch-bound 50")
 
-    def mean_step_s(seconds, *command):
+    def steps_s(seconds, *command):
         trainer.job.send("until-told")
         if command:
             product.json(*command)
         time.sleep(seconds)
         trainer.job.do("launch-bound 0")
-        return mean(json.loads(trainer.job.answers()[-2]))
+        return json.loads(trainer.job.answers()[-2])
 
-    before_s = mean_step_s(6)
-    sampled_s = mean_step_s(58, "start", "--steps=3", "--every=60s", "--detach")
+    before_s = mean(steps_s(6))
+    sampled = steps_s(58, "start", "--steps=3", "--every=60s", "--detach")
     trainer.wait_until_detached()
-    print(f"launch-bound, 3 steps a minute with --detach, % | {100 * (sampled_s / before_s - 1):+.1f}", flush=True)
+    print(f"launch-bound, 3 steps a minute with --detach, % | {100 * (mean(sampled) / before_s - 1):+.1f}")
+    tenth = len(sampled) // 10
+    noise = [100 * (mean(sampled[i * tenth :][:tenth]) / before_s - 1) for i in range(1, 10)]
+    print("each tenth of that minute but the first, which is the noise, % |", spread(noise), flush=True)
 
 
 def compiled(product, source, *flags):
