@@ -177,3 +177,31 @@ def test_a_send_that_waits_for_room_in_the_buffers_is_no_transfer(product):
     query = "SELECT max(transfer_ns), max(wait_ns) FROM phases WHERE rank = 1 AND step = 11 AND phase = 'forward-send'"
     [(transfer_ns, wait_ns)] = rows(product, PYTORCH / "pp2-fsdp2-pauses", query)
     assert transfer_ns < 15e6 and wait_ns > 200e6
+
+
+def test_a_slow_loader_is_named_with_the_line_that_waits_for_it(product):
+    finding = Capture(product, PYTORCH / "ddp-slow-loader").report()["findings"][0]
+    assert (finding["kind"], finding["ranks"], finding["cause"]) == ("slow_host", [2], "data_loading")
+    assert "next_batch (" in finding["summary"]
+
+
+def test_a_hung_loader_is_named_with_its_workers_line(product):
+    (finding,) = product.json("hang", PYTORCH / "ddp-hung-loader")["findings"]
+    assert (finding["cause"], finding["ranks"]) == ("never_entered", [2])
+    text = product.cli("hang", PYTORCH / "ddp-hung-loader").stdout
+    assert "Code: RandomTokens.__getitem__ (" in text and "Next: That rank waits for its data loader." in text
+
+
+def test_a_process_that_joins_the_gpu_half_way_is_named(product):
+    (finding,) = Capture(product, PYTORCH / "shared-gpu").report()["findings"]
+    assert (finding["kind"], finding["cause"]) == ("slow_gpu", "shared_gpu")
+
+
+@pytest.mark.parametrize(
+    "name, mesh, steps, culprit", [("nccl-2.22", MESH_3D, 8, 5), ("nsys/slow-gpu.sqlite.gz", {"dp": 2, "tp": 2}, 12, 1)]
+)
+def test_other_sources_of_operations_give_the_mesh_and_the_slow_gpu(product, name, mesh, steps, culprit):
+    """The export is cut down to the ranks' kernels, copies, launches and ranges."""
+    report = Capture(product, PYTORCH.parent / name).report()
+    assert (axes(report), report["steps"]["count"]) == (mesh, steps)
+    assert_verdict(report, ("slow_gpu", [culprit], None))

@@ -48,11 +48,11 @@ def test_a_second_process_on_the_gpu_gets_its_cause(product):
     job = Training(product, hidden=4096, tokens=4096, microbatches=2)
     job.wait_for_steps(5)
     product.start(1)
-    job.advance(40)
+    job.advance(20)
     alone = product.json("fetch", "-o", product.new_path("capture"))["capture"]
     other = product.spawn([kernels_program()])
     other.do("busy 1000")
-    job.advance(40)
+    job.advance(20)
     capture = product.stop()
     other.kill()
     job.finish()

@@ -35,5 +35,6 @@ def test_a_slow_loader_pauses_garbage_collection_and_a_hung_loader(product):
     assert root["rank"] == CULPRIT and any("DataLoaderIter" in name for name in functions(root["stack"]))
     (worker,) = (thread for thread in root["threads"] if thread["role"] == "child_python")
     assert functions(worker["stack"])[0].endswith("__getitem__")
+    assert "a worker of rank 2's data loader" in product.cli("hang", "-o", product.new_path("hang")).stdout
     job.times_s()
     job.finish()

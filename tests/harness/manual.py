@@ -11,6 +11,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FRAMEWORKS, TRACES = (os.environ.get(f"NDTRACE_SAMPLE_{name}") for name in ("CAPTURES", "TRACES"))
 INPUTS = {
     "capture": ROOT / "tests/captures/pytorch/pp2-fsdp2-pauses",
+    "evidence": ROOT / "tests/captures/pytorch/ddp-hung-loader",
+    "slow": ROOT / "tests/captures/pytorch/ddp-slow-loader",
     "dumps": ROOT / "tests/captures/flight-recorder/gloo-mismatch",
     "before": Path(FRAMEWORKS or "", "finetune-slow-loader"),
     "after": Path(FRAMEWORKS or "", "finetune-even"),

@@ -20,8 +20,9 @@ const std::vector<StackFrame> kInLoader = {{"wait", "/usr/lib/python3.12/threadi
 const std::vector<StackFrame> kInLogging = {{"log_metrics", "/home/me/train.py", 17}, kMainFrame};
 
 // A host is in `paused` where it launches nothing for long although its GPU is idle, and else on some line of the
-// model.
-Report AnalyseWithStacks(Simulated& simulated, const std::vector<StackFrame>& paused, pb::StackKind kind) {
+// model. The model is called from `trainer`, if there is one.
+Report AnalyseWithStacks(Simulated& simulated, const std::vector<StackFrame>& paused, pb::StackKind kind,
+                         const std::optional<StackFrame>& trainer = std::nullopt) {
   std::mt19937 random(simulated.job.config().seed);
   for (const Rank& rank : simulated.timeline.ranks) {
     const Digest digest = rank.digest.ReadRows().value();
@@ -33,7 +34,7 @@ Report AnalyseWithStacks(Simulated& simulated, const std::vector<StackFrame>& pa
       });
       const std::vector<StackFrame> model = {
           {"forward", "/home/me/model.py", static_cast<uint32_t>(1 + random() % 30)},
-          {"<module>", "/home/me/train.py", static_cast<uint32_t>(91 + random() % 3)}};
+          trainer.value_or(StackFrame{"<module>", "/home/me/train.py", static_cast<uint32_t>(91 + random() % 3)})};
       stacks.rows.push_back({time_ns, kMillisecond, 1, stacks.table.Add(pauses ? paused : model),
                              static_cast<uint8_t>(pauses ? kind : pb::STACK_SAMPLE)});
     }
@@ -61,6 +62,14 @@ TEST(StackCauses, ASlowLoaderIsNamedByTheUsersLineThatWaitsForIt) {
     EXPECT_THAT(finding["summary"].get<std::string>(), HasSubstr(", in train (/home/me/train.py:41)"));
     EXPECT_THAT(RenderText(simulated.timeline, report), HasSubstr(kInLoader[1].Describe()));
   }
+}
+
+TEST(StackCauses, TheUsersCallOfATrainerIsPassedOverSinceEveryRankIsAlwaysInIt) {
+  Simulated simulated = SimulateFault({sim::Fault::kSlowHost, 2, 0.25}, 1);
+  const std::vector<StackFrame> in_trainer = {kInLoader[0], kInLoader[1], kMainFrame};
+  const Finding finding = AnalyseWithStacks(simulated, in_trainer, pb::STACK_SAMPLE, kMainFrame).findings.at(0);
+  EXPECT_EQ(finding.stack, in_trainer);
+  EXPECT_EQ(finding.code, kInLoader[1]);
 }
 
 TEST(StackCauses, PausesInTheUsersCodeHaveTheirLineAndNoCause) {
