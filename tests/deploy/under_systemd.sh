@@ -34,7 +34,8 @@ await rank_is watching
 as_user ndtrace-cli start
 systemctl restart ndtraced
 await rank_is recording
-as_user ndtrace-cli stop -o capture >verdict
+as_user ndtrace-cli stop -o capture
+as_user ndtrace-cli report capture --full >verdict
 grep -q eager_kernel verdict
 compgen -G '/var/lib/ndtrace/*/part-*/*.digest'
 

@@ -97,7 +97,7 @@ def trace_running_job(machine, launcher, *flags, ranks=2):
 
 def exercise_installation(machine, prefix):
     """What a newcomer does with one: the quickstart, then `run`, `report` and `export`, then the same by a daemon."""
-    assert "adam_update" in machine.spawn([f"{prefix}/share/ndtrace/quickstart.sh"]).succeed().stdout
+    assert "pp=2,dp=2,tp=2" in machine.spawn([f"{prefix}/share/ndtrace/quickstart.sh"]).succeed().stdout
     both = 'for r in 0 1; do RANK=$r WORLD_SIZE=2 "$0" "comm 1 $r 2; eager 9; nccl 1 5 AllReduce:4096" & done; wait'
     capture, _ = machine.run(["sh", "-c", both, FAKE_JOB])
     assert_complete(capture.report(), ranks=2)
