@@ -15,7 +15,7 @@ if [[ ! -d $root ]]; then
 fi
 # What comes from conda-forge or NVIDIA is the same on every system.
 mkdir -p "$root/src/.deps"
-cp -auH "$deps"/{glibc-2.28,duckdb-1.5} "$root/src/.deps"
+cp -auH "$deps"/{glibc-2.28,duckdb-1.5,nvml} "$root/src/.deps"
 if [[ ! -d $root/src/.deps/cuda ]]; then
   mkdir -p "$root/src/.deps/cuda/targets/copy/include"
   sed -nE 's#^CU(DA|PTI)_INCLUDE_DIR:PATH=(.*)#\2/.#p' "$build/CMakeCache.txt" | sort -u |

@@ -109,11 +109,21 @@ class HttpMetricsServer final : public MetricsServer, private httplib::Server {
     }
   }
 
+  // Debian 13's cpp-httplib also takes the addresses of both ends, which Debian 12's does not.
+  template <class... Rest>
+  void ProcessRequest(Connection& connection, Rest&&... rest) {
+    if constexpr (requires { this->process_request(connection, rest...); }) {
+      process_request(connection, rest...);
+    } else {
+      process_request(connection, /*remote_addr=*/"", 0, /*local_addr=*/"", 0, rest...);
+    }
+  }
+
   void Serve(Connection& connection) {
     bool closed = false;
     // A request for many ranges would multiply the response.
-    process_request(connection, /*close_connection=*/true, closed,
-                    [](httplib::Request& request) { request.ranges.clear(); });
+    ProcessRequest(connection, /*close_connection=*/true, closed,
+                   [](httplib::Request& request) { request.ranges.clear(); });
     connection.done = true;
     shutdown(connection.socket(), SHUT_RDWR);
   }

@@ -51,6 +51,8 @@ def test_slurm_with_the_task_prolog(node):
 
 
 def test_open_mpi(node):
+    # Unless told to, it does not use loopback on a machine with two addresses.
+    node.env["OMPI_MCA_oob_tcp_if_include"] = "lo"
     command = ["mpirun.openmpi", "--oversubscribe", "-np", 2, "-x", f"CUDA_INJECTION64_PATH={INSTALLED_AGENT}"]
     name, _ = trace_running_job(node, node.spawn([*command, rank_script(node, rank="$OMPI_COMM_WORLD_RANK")]))
     assert name.isdigit()

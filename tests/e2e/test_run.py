@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -171,7 +172,9 @@ def test_a_new_thread_in_each_step_leaves_the_steps_whole(product):
     step = "kernel gemm 20 7; autograd kernel gemm_backward 40 7; kernel multi_tensor_apply_adam 5 7"
     path = product.new_path("capture")
     run = product.spawn([CLI, "run", "-o", path, "--", FAKE_JOB], FAKE_ENV)
-    run.do(*["; ".join([step] * 500)] * (steps // 500))
+    for _ in range(steps // 500):
+        run.do("; ".join([step] * 500))
+        time.sleep(0.25)  # Each thread holds one of CUPTI's buffers until the next flush.
     run.succeed()
     report = Capture(product, path).report()
     assert len(report["steps"]["list"]) >= steps - 2 and report["findings"] == []

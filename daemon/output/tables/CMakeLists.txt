@@ -14,6 +14,9 @@ target_link_libraries(ndtrace-sql PRIVATE ndtrace_analysis ndtrace_export ${duck
 # path, DT_RPATH, keeps an older one in LD_LIBRARY_PATH from being chosen in its place.
 set_target_properties(ndtrace-sql PROPERTIES LINK_OPTIONS "-Wl,--gc-sections,--disable-new-dtags;-L${duckdb}/lib"
                                              INSTALL_RPATH $ORIGIN/../lib/ndtrace/duckdb)
+# What was built in a container also runs outside it, where the checkout has another path.
+file(RELATIVE_PATH duckdb_from_bin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${duckdb}/lib)
+set_target_properties(ndtrace-sql PROPERTIES BUILD_RPATH $ORIGIN/${duckdb_from_bin})
 
 install(TARGETS ndtrace-sql DESTINATION bin)
 file(GLOB libraries ${duckdb}/lib/libduckdb.so ${duckdb}/lib/*.so.*)
