@@ -107,9 +107,19 @@ struct JobThread {
 
 void RegisterThread(JobThread& thread, uint32_t epoch);
 
+// In a shared library, a thread-local's address comes from a call into the loader, which GCC repeats at each use unless
+// it cannot see what the address is of.
+template <typename T>
+T& LookUpOnce(T& thread_local_variable) {
+  T* address = &thread_local_variable;
+  asm("" : "+r"(address));
+  return *address;
+}
+
 // The calling thread's state. Its name goes into the journal once in each recording.
 inline JobThread& ThisThread() {
-  static constinit thread_local JobThread thread;
+  static constinit thread_local JobThread this_thread;
+  JobThread& thread = LookUpOnce(this_thread);
   const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
   if (thread.id == 0 || (epoch != 0 && epoch != thread.announced_epoch)) [[unlikely]]
     RegisterThread(thread, epoch);

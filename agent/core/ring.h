@@ -29,6 +29,8 @@ class Ring {
       } else if (head_.compare_exchange_weak(position, position + 1, std::memory_order_relaxed)) {
         std::memcpy(slot.bytes, &value, sizeof value);
         slot.turn.store(turn + 1, std::memory_order_release);
+        // A lap is far longer than a cache remembers, so the next producer would otherwise wait for memory.
+        __builtin_prefetch(&slots_[(position + kSlotsAhead) % kCapacity], /*rw=*/1);
         return true;
       }
     }
@@ -70,6 +72,8 @@ class Ring {
     std::atomic<uint64_t> turn{0};
     alignas(T) unsigned char bytes[sizeof(T)]{};
   };
+
+  static constexpr size_t kSlotsAhead = 64 / sizeof(Slot) + 1;
 
   static uint64_t FreeTurn(uint64_t position) { return position / kCapacity * 2; }
 

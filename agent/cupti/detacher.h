@@ -35,7 +35,8 @@ class Detacher {
 
   // On the job's threads. CUPTI may be gone when this returns.
   void OnCall(CUpti_CallbackId id, const CUpti_CallbackData& call) {
-    if (watching_.load(std::memory_order_relaxed)) Observe(id, call);
+    if (watching_.load(std::memory_order_relaxed)) [[unlikely]]
+      Observe(id, call);
   }
   // Call this with the subscription's end.
   void StopWatching() { watching_ = false; }
@@ -49,11 +50,11 @@ class Detacher {
   void CountCallsAfresh();
   bool EnableOtherCallbacks(bool enable);
 
+  std::atomic<bool> watching_{false};  // First, since every callback reads it.
   const Api& api_;
   CUpti_SubscriberHandle subscriber_ = nullptr;
   std::atomic<Role> roles_[kCallbackIds]{};
   std::vector<CUpti_CallbackId> other_callbacks_;  // On only while armed, since they slow every call.
-  std::atomic<bool> watching_{false};
   std::atomic<State> state_{State::kIdle};
   std::atomic<const char*> obstacle_{nullptr};
   std::atomic<CUcontext> context_{nullptr};

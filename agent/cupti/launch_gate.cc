@@ -13,36 +13,19 @@ constexpr int64_t kAttemptNs = 2 * kMillisecond;
 // In case CUPTI needs something of a thread that is being held.
 constexpr int64_t kLongestHoldNs = kSecond;
 
-struct GatePass {
-  uint32_t generation = 0;
-  uint32_t depth = 0;
-};
-constinit thread_local GatePass gate_pass;
-
 void Doze(int64_t ns) { std::this_thread::sleep_for(std::chrono::nanoseconds(ns)); }
 
 }  // namespace
 
-void LaunchGate::Enter() {
-  GatePass& pass = gate_pass;
-  if (const uint32_t generation = generation_.load(std::memory_order_relaxed); pass.generation != generation) {
-    pass = {generation, 0};
-  }
-  if (pass.depth++ > 0) return;
+void LaunchGate::WaitOutside() {
   const auto closed = [&] {
     const int64_t until_ns = closed_until_ns_;
     return until_ns != 0 && MonotonicNs() < until_ns;
   };
-  // Each side writes its own variable before it reads the other's, so at least one of them sees the other.
-  for (++inside_; closed(); ++inside_) {
+  for (; closed(); ++inside_) {
     --inside_;
     while (closed()) Doze(20 * kMicrosecond);
   }
-}
-
-void LaunchGate::Leave() {
-  GatePass& pass = gate_pass;
-  if (pass.generation == generation_.load(std::memory_order_relaxed) && pass.depth > 0 && --pass.depth == 0) --inside_;
 }
 
 void LaunchGate::Reset() {

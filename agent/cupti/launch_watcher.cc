@@ -8,16 +8,15 @@
 namespace ndtrace::cupti {
 namespace {
 
-// The launch call that this thread is in.
-struct OpenCall {
-  int64_t began_ns = 0;
-  uint32_t epoch = 0;
-  uint32_t correlation = 0;
-  LaunchKind kind = LaunchKind::kNone;
-  bool captured = false;
-  bool expected = false;
+struct LaunchingThread {
+  LaunchGate::Pass pass;
+  OpenCall call;
 };
-constinit thread_local OpenCall open_call;
+constinit thread_local LaunchingThread launching_thread;
+
+[[gnu::noinline]] void NotePlanLaunch(uint32_t group, uint32_t correlation) {
+  journal.plan_launches.Push({MonotonicNs(), /*communicator=*/0, group, correlation});
+}
 
 }  // namespace
 
@@ -69,36 +68,40 @@ void LaunchWatcher::Unsubscribe() {
   if (subscriber_ != nullptr) api_.Unsubscribe(std::exchange(subscriber_, nullptr));
 }
 
+// This runs twice for each launch, with cold caches, so a kernel's path through it is one short run of code.
 void LaunchWatcher::OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
   auto& watcher = *static_cast<LaunchWatcher*>(self);
-  if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kCallbackIds) {
+  if (domain == CUPTI_CB_DOMAIN_DRIVER_API && id < kCallbackIds) [[likely]] {
     const auto& call = *static_cast<const CUpti_CallbackData*>(data);
     const LaunchKind kind = watcher.kinds_[id].load(std::memory_order_relaxed);
     watcher.detacher_.OnCall(id, call);
     if (kind == LaunchKind::kNone) return;
-    if (call.callbackSite == CUPTI_API_ENTER) watcher.gate_.Enter();
-    watcher.OnLaunch(kind, call);
-    if (call.callbackSite == CUPTI_API_EXIT) watcher.gate_.Leave();
+    LaunchingThread& thread = LookUpOnce(launching_thread);
+    if (call.callbackSite == CUPTI_API_ENTER) {
+      watcher.gate_.Enter(thread.pass);
+      watcher.OnEnter(kind, call, thread.call);
+    } else {
+      watcher.OnExit(kind, call, thread.call);
+      watcher.gate_.Leave(thread.pass);
+    }
   } else if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
     const void* graph = static_cast<const CUpti_ResourceData*>(data)->resourceDescriptor;
     if (graph != nullptr) watcher.OnGraphNode(id, *static_cast<const CUpti_GraphData*>(graph));
   }
 }
 
-void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
-  OpenCall& open = open_call;
-  const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
-  if (call.callbackSite == CUPTI_API_ENTER) {
-    open = {MonotonicNs(), epoch, call.correlationId, kind, false, expecting_};
-    // Marked before the launch, as the record may be delivered before the call returns.
-    if (open.expected) pending_.Launched(call.correlationId, /*is_kernel=*/kind == LaunchKind::kKernel);
-    return;
-  }
+void LaunchWatcher::OnEnter(LaunchKind kind, const CUpti_CallbackData& call, OpenCall& open) {
+  open = {MonotonicNs(), journal.epoch.load(std::memory_order_relaxed), call.correlationId, kind, false, expecting_};
+  // Marked before the launch, as the record may be delivered before the call returns.
+  if (open.expected) pending_.Launching(call.correlationId, /*is_kernel=*/kind == LaunchKind::kKernel);
+}
 
+void LaunchWatcher::OnExit(LaunchKind kind, const CUpti_CallbackData& call, OpenCall& open) {
+  const uint32_t epoch = journal.epoch.load(std::memory_order_relaxed);
   const bool seen_whole = open.kind == kind && open.correlation == call.correlationId && open.epoch == epoch;
   open.kind = LaunchKind::kNone;
   const bool launched = *static_cast<const CUresult*>(call.functionReturnValue) == CUDA_SUCCESS;
-  if (kind == LaunchKind::kKernel && (!launched || open.captured || !expecting_))
+  if (kind == LaunchKind::kKernel && (!launched || open.captured || !expecting_)) [[unlikely]]
     pending_.Delivered(call.correlationId);
   if (epoch == 0 || !launched || (kind == LaunchKind::kMemset && !with_memsets_.load(std::memory_order_relaxed)))
     return;
@@ -107,9 +110,9 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
   JobThread& thread = ThisThread();
   const bool captured = seen_whole && open.captured;
   if (kind == LaunchKind::kKernel) thread.last_kernel = {epoch, call.correlationId, captured};
-  if (kind == LaunchKind::kKernel && thread.launching_group != 0)
-    journal.plan_launches.Push({MonotonicNs(), /*communicator=*/0, thread.launching_group, call.correlationId});
-  if (runs_kernels && !captured && stacks::call_sites.of_launches.load(std::memory_order_relaxed))
+  if (kind == LaunchKind::kKernel && thread.launching_group != 0) [[unlikely]]
+    NotePlanLaunch(thread.launching_group, call.correlationId);
+  if (runs_kernels && !captured && stacks::call_sites.of_launches.load(std::memory_order_relaxed)) [[unlikely]]
     stacks::RecordCallSite(pb::STACK_LAUNCH, call.correlationId);
   if (kind == LaunchKind::kGraph) saw_graph_launch_.store(true, std::memory_order_relaxed);
   if (runs_kernels && seen_whole && !captured && open.expected && expecting_) {
@@ -119,7 +122,7 @@ void LaunchWatcher::OnLaunch(LaunchKind kind, const CUpti_CallbackData& call) {
 }
 
 void LaunchWatcher::OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph) {
-  OpenCall& open = open_call;
+  OpenCall& open = launching_thread.call;
   GraphNode node{.time_ns = MonotonicNs()};
   if (id == CUPTI_CBID_RESOURCE_GRAPHNODE_CREATED) {
     // A launch that makes a node is being captured, and runs nothing now.

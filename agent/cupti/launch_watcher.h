@@ -18,6 +18,16 @@ enum class LaunchKind : uint8_t { kNone, kKernel, kGraph, kCopy, kMemset };
 // For the driver's and the runtime's functions alike.
 LaunchKind KindOfCall(std::string_view function);
 
+// The launch call that a thread is in.
+struct OpenCall {
+  int64_t began_ns = 0;
+  uint32_t epoch = 0;
+  uint32_t correlation = 0;
+  LaunchKind kind = LaunchKind::kNone;
+  bool captured = false;
+  bool expected = false;
+};
+
 // Notes each launch's time, thread and correlation id from CUPTI's driver callbacks, at a third of the cost of API
 // records, and remembers which kernels have yet to be delivered.
 //
@@ -51,19 +61,22 @@ class LaunchWatcher {
   static constexpr size_t kCallbackIds = Detacher::kCallbackIds;
 
   static void CUPTIAPI OnCallback(void* self, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data);
-  void OnLaunch(LaunchKind kind, const CUpti_CallbackData& call);
-  void OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph);
+  [[gnu::always_inline]] inline void OnEnter(LaunchKind kind, const CUpti_CallbackData& call, OpenCall& open);
+  [[gnu::always_inline]] inline void OnExit(LaunchKind kind, const CUpti_CallbackData& call, OpenCall& open);
+  [[gnu::cold]] void OnGraphNode(CUpti_CallbackId id, const CUpti_GraphData& graph);
 
-  const Api& api_;
-  LaunchGate gate_;
-  Detacher detacher_{api_};
-  CUpti_SubscriberHandle subscriber_ = nullptr;
-  uint32_t refused_before_ = 0;
-  std::atomic<LaunchKind> kinds_[kCallbackIds]{};
+  // A framework's own work pushes all this out of the nearest cache between launches, so it shares one line.
+  alignas(64) LaunchGate gate_;
+  std::atomic<int64_t> last_expected_ns_{0};
   std::atomic<bool> with_memsets_{false};
   std::atomic<bool> expecting_{false};
   std::atomic<bool> saw_graph_launch_{false};
-  std::atomic<int64_t> last_expected_ns_{0};
+  const Api& api_;
+  Detacher detacher_{api_};
+
+  CUpti_SubscriberHandle subscriber_ = nullptr;
+  uint32_t refused_before_ = 0;
+  std::atomic<LaunchKind> kinds_[kCallbackIds]{};
   PendingKernels pending_;
 };
 

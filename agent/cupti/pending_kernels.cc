@@ -12,18 +12,11 @@ void PendingKernels::Reset(bool launches_come_first) {
 }
 
 void PendingKernels::Launched(uint32_t correlation, bool is_kernel) {
-  const uint64_t bit = Bit(correlation);
-  std::atomic<uint64_t>& word = Word(launched_, correlation);
-  if (launches_come_first_.load(std::memory_order_relaxed)) {
-    const uint64_t before =
-        is_kernel ? word.fetch_or(bit, std::memory_order_relaxed) : word.fetch_and(~bit, std::memory_order_relaxed);
-    if ((before & bit) != 0) ++abandoned_;
-    return;
-  }
+  if (launches_come_first_.load(std::memory_order_relaxed)) return Launching(correlation, is_kernel);
   // No kernel whose id is kIds / 2 away is still running, so the bits of those ids are cleared for reuse.
   const uint32_t opposite = correlation + kIds / 2;
   abandoned_ += std::popcount(Word(launched_, opposite).exchange(0) & ~Word(delivered_, opposite).exchange(0));
-  if (is_kernel) word |= bit;
+  if (is_kernel) Word(launched_, correlation) |= Bit(correlation);
 }
 
 void PendingKernels::Delivered(uint32_t correlation) {

@@ -17,6 +17,15 @@ class PendingKernels {
 
   // Call this for graphs and copies too. Their records are not waited for, but may be passed to Delivered.
   void Launched(uint32_t correlation, bool is_kernel);
+  // The same, for a caller that knows that launches come first.
+  void Launching(uint32_t correlation, bool is_kernel) {
+    const uint64_t bit = Bit(correlation);
+    std::atomic<uint64_t>& word = Word(launched_, correlation);
+    const uint64_t before =
+        is_kernel ? word.fetch_or(bit, std::memory_order_relaxed) : word.fetch_and(~bit, std::memory_order_relaxed);
+    if ((before & bit) != 0) [[unlikely]]
+      ++abandoned_;
+  }
   void Delivered(uint32_t correlation);
 
   uint64_t Count() const;
