@@ -3,6 +3,8 @@
   launch-bound N, gpu-bound N   makes N steps of 1 x 128 or 16 x 1024 tokens; answers their seconds, as JSON
   padded N                      as gpu-bound, with the vocabulary padded to a multiple of 64, which is much quicker
   until-told                    makes launch-bound steps until the next line comes; answers likewise
+  turns [WORKLOAD, N, IN, OUT]  makes N steps, taking turns with another process through two named pipes; answers
+                                the seconds of its own turns in each
   call FUNCTION                 one of the library named by the first argument
   profiler-start, profiler-stop torch.profiler, for CUDA only
 """
@@ -23,6 +25,7 @@ from torch.nn import functional
 
 WIDTH, HEADS, LAYERS, WORDS, CONTEXT = 768, 12, 12, 50257, 1024
 PADDED_WORDS = 50304
+LAYERS_PER_TURN = 5
 
 
 class Block(nn.Module):
@@ -42,10 +45,15 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.words, self.places = nn.Embedding(PADDED_WORDS, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.blocks = nn.ModuleList([*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH)])
 
-    def forward(self, tokens, words):
-        x = self.blocks(self.words(tokens) + self.places.weight[: tokens.shape[1]])
+    def forward(self, tokens, words, pause):
+        x = self.words(tokens) + self.places.weight[: tokens.shape[1]]
+        for index, block in enumerate(self.blocks, 1):
+            x = block(x)
+            if pause and index % LAYERS_PER_TURN == 0:
+                pause()
+                x.register_hook(lambda _: pause())
         return functional.cross_entropy(functional.linear(x, self.words.weight[:words]).flatten(0, 1), tokens.flatten())
 
 
@@ -62,6 +70,20 @@ def on_one_core():
         os.sched_setaffinity(thread, cores)
 
 
+class Turns:
+    """Whoever has read the one byte that is in the two pipes may run."""
+
+    def __init__(self, own_pipe, other_pipe):
+        self.own, self.other = own_pipe, other_pipe
+        self.waited_s = 0
+
+    def pause(self):
+        began = time.perf_counter()
+        self.other.write(b".")
+        self.own.read(1)
+        self.waited_s += time.perf_counter() - began
+
+
 def main():
     torch.set_default_device("cuda")
     model = Model()
@@ -70,15 +92,30 @@ def main():
     batches = {"launch-bound": (small, WORDS), "gpu-bound": (large, WORDS), "padded": (large, PADDED_WORDS)}
     torch.set_default_device(None)
 
-    def step(batch):
+    def step(batch, pause=None):
         began = time.perf_counter()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = model(*batch)
+            loss = model(*batch, pause)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()
         return time.perf_counter() - began
+
+    def steps_in_turns(workload, count, *pipes):
+        with open(pipes[0], "r+b", buffering=0) as own, open(pipes[1], "r+b", buffering=0) as other, on_one_core():
+            turns, times = Turns(own, other), []
+            own.read(1)
+            for _ in range(count):
+                turns.waited_s = 0
+                # A GPU that sets the pace would go on working during the other's turn.
+                times.append(step(batches[workload], turns.pause if workload == "launch-bound" else None))
+                times[-1] -= turns.waited_s
+                turns.pause()
+            other.write(b".")
+        if workload != "launch-bound":
+            torch.cuda.empty_cache()
+        return times
 
     step(batches["launch-bound"])
     gc.disable()
@@ -95,6 +132,8 @@ def main():
             with on_one_core():
                 while not select.select([sys.stdin], [], [], 0)[0]:
                     times.append(step(batches["launch-bound"]))
+        elif command == "turns":
+            times = steps_in_turns(*json.loads(argument))
         elif command == "call":
             assert getattr(ctypes.CDLL(sys.argv[1]), argument)() == 0
         elif command == "profiler-start":

@@ -49,7 +49,7 @@ class Trainer:
         (outcome,) = self.job.wait_for(lambda: self.product.detach_outcomes("--job", self.name), "CUPTI to go")
         assert outcome["state"] == "done", outcome
 
-    def switch(self, verb):
+    def switch(self, verb, detach=False):
         """`verb` is start or stop."""
         if self.arm == "bare CUPTI":
             self.job.do(f"call Bare{verb.title()}")
@@ -58,10 +58,11 @@ class Trainer:
         elif self.arm in ("ndtrace", "ndtrace, detach"):
             self.job.send("until-told")
             if verb == "start":
-                self.product.start(1, "--job", self.name, *["--detach"] * ("detach" in self.arm))
+                self.detaches = detach or "detach" in self.arm
+                self.product.start(1, "--job", self.name, *["--detach"] * self.detaches)
             else:
                 self.capture = self.product.stop("--job", self.name)
-                if "detach" in self.arm:
+                if self.detaches:
                     self.wait_until_detached()
             self.job.do("launch-bound 3")
             times = [each for answer in self.job.answers()[-2:] for each in json.loads(answer)]
