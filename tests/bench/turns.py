@@ -3,7 +3,7 @@
 Other tenants change a core's speed by half within a tenth of a second. So two processes of gpt2.py take turns on one
 core, several times a step, and meet the same speeds.
 
-Usage: PYTHONPATH=tests python3 tests/bench/turns.py [--seconds N] [--pairs N] [PART...]
+Usage: PYTHONPATH=tests python3 tests/bench/turns.py [--seconds N] [--copies N]
 """
 
 import argparse
@@ -16,11 +16,12 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import mean, variance
 
 from gpu import Trainer
 from harness.product import Product
 
+ARMS = ("ndtrace", "bare CUPTI", "untraced")
 STEPS = {"launch-bound": 10, "gpu-bound": 5}
 PERIOD_S = 60
 
@@ -38,24 +39,24 @@ def take_turns(first, second, workload):
 
 
 def compare(ours, theirs, seconds, workload="launch-bound"):
-    """The percentages by which ours are slower, and their step. Each is of both orders: the first warms the caches."""
+    """For each pair, the percentages by which ours is slower. Each is of both orders: the first warms the caches."""
     # Rare costs count where the host sets the pace. Where the GPU does, a late host only hides them.
     typical = mean if workload == "launch-bound" else min
-    percents, steps_s, deadline = [], [], time.monotonic() + seconds
-    for one, other in itertools.cycle(zip(ours, theirs)):
-        if time.monotonic() > deadline and len(percents) >= 2 * len(ours):
-            return percents, median(steps_s)
+    by_pair, deadline = [[] for _ in ours], time.monotonic() + seconds
+    for one, other, percents in itertools.cycle(zip(ours, theirs, by_pair)):
+        if time.monotonic() > deadline and len(percents) >= 2:
+            return by_pair
         one_s, other_s = take_turns(one, other, workload)
         other_again_s, one_again_s = take_turns(other, one, workload)
         percents.append(100 * (typical(one_s + one_again_s) / typical(other_s + other_again_s) - 1))
-        steps_s += other_s + other_again_s
 
 
-def show(name, comparison):
-    percents, step_s = comparison
-    error = stdev(percents) / math.sqrt(len(percents))
-    figures = f"{mean(percents):+.2f} | {error:.2f} | {median(percents):+.2f} | {len(percents)} | {1000 * step_s:.1f}"
-    print(name, figures, sep=" | ", flush=True)
+def show(name, now, before, scale=1):
+    """Prints and returns the mean change. Two untraced processes can differ by a point or two, which this takes out."""
+    changes = [scale * (mean(one) - mean(other)) for one, other in zip(now, before)]
+    error = scale * math.sqrt(sum(variance(each) / len(each) for each in now + before)) / len(now)
+    print(f"{name} | {mean(changes):+.2f} | {error:.2f} |", *(f"{each:+.2f}" for each in changes), flush=True)
+    return mean(changes)
 
 
 def switch(trainers, verb, detach=False):
@@ -63,70 +64,59 @@ def switch(trainers, verb, detach=False):
         trainer.switch(verb, detach)
 
 
-def detaching(arms, seconds):
-    ours, untraced = arms["ndtrace"], arms["untraced"]
-    show("launch-bound, watching, against untraced", compare(ours, untraced, seconds / 2))
-    switch(ours, "start", detach=True)
-    switch(ours, "stop")
-    show("launch-bound, after stop with --detach, against untraced", compare(ours, untraced, seconds))
-
-
-def sampling(arms, _seconds):
-    """One whole period. The job has the core for half of it, so its pauses count double."""
-    ours = arms["ndtrace"][0]
+def sample_for_a_period(ours, untraced):
+    """The job has the core for half of the period, so its pauses count double."""
     with ThreadPoolExecutor(1) as pool:
-        comparison = pool.submit(compare, [ours], arms["untraced"][:1], PERIOD_S - 3)
+        percents = pool.submit(compare, [ours], [untraced], PERIOD_S - 3)
         ours.product.json("start", "--job", ours.name, "--steps=3", f"--every={PERIOD_S}s", "--detach")
     ours.wait_until_detached()
     ours.product.stop("--job", ours.name)
-    show("launch-bound, 3 steps a minute with --detach, against untraced", comparison.result())
-    print("its first seconds, %", *(f"{each:+.1f}" for each in comparison.result()[0][:6]), sep=" | ")
+    return percents.result()
 
 
-def recording(arms, seconds):
-    ours, bare, untraced = arms["ndtrace"], arms["bare CUPTI"], arms["untraced"]
+def launch_bound(ours, bare, untraced, seconds):
+    watching = compare(ours, untraced, seconds)
+    ours_to_bare, bare_to_untraced = compare(ours, bare, seconds), compare(bare, untraced, seconds / 4)
+    show("launch-bound, watching, against other processes", watching, [[0, 0]] * len(ours))
+
+    # These come first, since a recording without --detach rules it out for later ones.
+    switch(ours, "start", detach=True)
+    switch(ours, "stop")
+    show("launch-bound, after stop with --detach", compare(ours, untraced, seconds), watching)
+    show("launch-bound, 3 steps a minute with --detach", sample_for_a_period(ours[0], untraced[0]), watching[:1])
+
     switch(ours + bare, "start")
-    show("launch-bound, bare CUPTI, against untraced", compare(bare, untraced, seconds / 4))
-    show("launch-bound, recording, against bare CUPTI", compare(ours, bare, seconds))
+    floor = show("launch-bound, bare CUPTI", compare(bare, untraced, seconds / 4), bare_to_untraced)
+    show("launch-bound, recording, over bare CUPTI", compare(ours, bare, seconds), ours_to_bare, 1 + floor / 100)
     switch(ours + bare, "stop")
     assert all(trainer.capture.report()["quality"]["lost_records"] == 0 for trainer in ours)
-    show("launch-bound, after stop, against untraced", compare(ours, untraced, seconds / 4))
+    show("launch-bound, after stop", compare(ours, untraced, seconds / 4), watching)
 
 
-def gpu_bound(arms, seconds):
-    """Each pair against itself while stopped, since processes differ in where their tensors lie."""
-    for arm in "bare CUPTI", "ndtrace":
-        stopped, _ = compare(arms[arm], arms["untraced"], seconds / 2, "gpu-bound")
-        switch(arms[arm], "start")
-        during, step_s = compare(arms[arm], arms["untraced"], seconds / 2, "gpu-bound")
-        switch(arms[arm], "stop")
-        show(f"GPU-bound, {arm}, recording", ([one - other for one, other in zip(during, stopped)], step_s))
-
-
-# In this order, since a recording without --detach rules it out for later ones.
-PARTS = {part.__name__: part for part in (detaching, sampling, recording, gpu_bound)}
+def gpu_bound(ours, bare, untraced, seconds):
+    for name, traced in ("bare CUPTI", bare), ("recording", ours):
+        before = compare(traced, untraced, seconds / 2, "gpu-bound")
+        switch(traced, "start")
+        show(f"GPU-bound, {name}", compare(traced, untraced, seconds / 2, "gpu-bound"), before)
+        switch(traced, "stop")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default")
     parser.add_argument("--seconds", type=float, default=30, help="for each of the main comparisons")
-    parser.add_argument("--pairs", type=int, default=3, help="processes for each tool")
+    parser.add_argument("--copies", type=int, default=3, help="processes for each tool")
     args = parser.parse_args()
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
     with tempfile.TemporaryDirectory() as scratch:
         product = Product(Path(scratch))
         try:
             product.daemon()
-            arms = {
-                arm: [Trainer(product, arm, copy) for copy in range(args.pairs)]
-                for arm in ("untraced", "bare CUPTI", "ndtrace")
-            }
-            for trainer in itertools.chain(*arms.values()):
+            arms = [[Trainer(product, arm, copy) for copy in range(args.copies)] for arm in ARMS]
+            for trainer in itertools.chain(*arms):
                 trainer.job.do("launch-bound 5")
-            print("step time | mean, % | its standard error | median, % | comparisons | the other's step, ms")
-            for name in sorted(args.parts or PARTS, key=list(PARTS).index):
-                PARTS[name](arms, args.seconds)
+            print("% of an untraced step | mean | its standard error | by pair")
+            launch_bound(*arms, args.seconds)
+            gpu_bound(*arms, args.seconds)
         finally:
             product.close()
 
