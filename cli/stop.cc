@@ -1,4 +1,5 @@
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "cli/commands.h"
 
@@ -14,8 +15,8 @@ absl::Status RunStop(FetchOptions options) {
   }
   absl::Status status = RunFetch(options);
   if (status.ok()) return status;
-  return {status.code(),
-          absl::StrCat(status.message(), ". The recording has ended, and the daemon keeps it for `ndtrace-cli fetch`")};
+  return {status.code(), absl::StrCat(absl::StripSuffix(status.message(), "."),
+                                      ". The recording has ended, and the daemon keeps it for `ndtrace-cli fetch`")};
 }
 
 }  // namespace ndtrace

@@ -54,6 +54,19 @@ def test_a_profiler_that_finds_the_slot_taken_changes_nothing_and_is_named(produ
     assert REFUSED in product.ranks()[0]["problem"]
 
 
+def record_seven_kernels_once_begun(product, job):
+    def has_kernels():
+        job.do("eager 1")
+        return any(spooled_kernels(product))
+
+    wait_until(has_kernels, "the first kernel")
+    job.do("repeat 7 kernel later 1 7")
+    report = product.stop().report()
+    assert_complete(report, ranks=1)
+    assert kernel_counts(report["ranks"][0])["later"] == 7
+    return report
+
+
 def test_a_recording_begins_after_a_long_blocking_copy(product):
     product.daemon("--lead", "2s")
     (job,) = start_job(product)
@@ -64,17 +77,26 @@ def test_a_recording_begins_after_a_long_blocking_copy(product):
     assert "Tensor.tolist()" in late["problem"]
     wait_until(lambda: "put off" in product.ranks()[0]["problem"], "`status` to say it")
     release.touch()
+    assert_warns(record_seven_kernels_once_begun(product, job), "put off")
 
-    def has_kernels():
-        job.do("eager 1")
-        return any(spooled_kernels(product))
 
-    wait_until(has_kernels, "the first kernel")
-    job.do("repeat 7 kernel later 1 7")
-    report = product.stop().report()
-    assert_complete(report, ranks=1)
-    assert kernel_counts(report["ranks"][0])["later"] == 7
-    assert_warns(report, "put off")
+@pytest.mark.parametrize("stopped_meanwhile", [False, True])
+def test_a_recording_begins_when_cupti_took_long_to_set_up(product, stopped_meanwhile):
+    product.daemon()
+    release = product.new_path("release")
+    (job,) = start_job(product, env={"FAKE_CUPTI_WAIT": release})
+    (late,) = product.start(1)["limited"]
+    assert "did not begin in time" in late["problem"]
+    if stopped_meanwhile:
+        stop = product.cli("stop", "-o", product.new_path("capture"))
+        assert stop.exit_code == 1 and "holds no records" in stop.stderr and "stuck. The recording" in stop.stderr
+        release.touch()
+        product.start(1)
+        job.do("repeat 7 kernel later 1 7")
+        assert kernel_counts(product.stop().report()["ranks"][0]) == {"later": 7}
+    else:
+        release.touch()
+        record_seven_kernels_once_begun(product, job)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 // replay of a graph that it has seen.
 //
 //   FAKE_CUPTI_FAIL=FUNCTION  that function fails; for cuptiSubscribe, as if another profiler had subscribed
+//   FAKE_CUPTI_WAIT=FILE      cuptiSubscribe waits until it exists, as setting CUPTI up waits for a blocking copy
 //   FAKE_CUPTI_TICKS=1        the clock counts twice a nanosecond from another epoch, as after torch.profiler has run
 //   FAKE_CUPTI_VERSION=N      what cuptiGetVersion says
 //   FAKE_CUPTI_DROP=N         every Nth kernel's record is dropped, and counted
@@ -349,6 +350,8 @@ CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc /
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* subscriber, CUpti_CallbackFunc callback, void* user_data) {
+  for (const char* file = std::getenv("FAKE_CUPTI_WAIT"); file != nullptr && access(file, F_OK) != 0;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
   bool granted = false;
   Entry(__func__, [&](Cupti& cupti) {
     granted = cupti.callback == nullptr;

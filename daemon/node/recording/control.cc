@@ -76,8 +76,9 @@ pb::HostStart DescribeStart(const JobState& job, const Recording& recording, Hos
     } else {
       status.set_problem(found->second.ManifestEntry().problem());
       if (status.problem().empty()) status.set_problem(WhyNotBegun(process, now));
-      if (found->second.prepared && now - process.last_batch_at <= kHeartbeatsCeasedNs) {
-        // It has taken the recording on, and begins once CUPTI lets it.
+      // Setting CUPTI up also waits for a blocking copy, and the agent says nothing of the recording until then.
+      const bool will_begin = found->second.prepared || (!found->second.done && process.status.problem().empty());
+      if (will_begin && now - process.last_batch_at <= kHeartbeatsCeasedNs) {
         result.set_answered(result.answered() + 1);
         *result.add_limited() = std::move(status);
         continue;
