@@ -11,9 +11,10 @@
 
 namespace ndtrace {
 
-absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>& work) {
+absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>& work, bool waits_for_disk) {
   // The machine may be a training node, whose cores belong to the job.
   constexpr size_t kMaxThreads = 8;
+  const size_t useful_threads = waits_for_disk ? kMaxThreads : std::thread::hardware_concurrency();
   std::atomic<size_t> next = 0;
   struct {
     absl::Mutex mutex;
@@ -38,7 +39,7 @@ absl::Status ParallelFor(size_t count, const std::function<absl::Status(size_t)>
   };
   {
     std::vector<std::jthread> threads;
-    for (size_t i = 1; i < std::min({count, kMaxThreads, size_t{std::thread::hardware_concurrency()}}); ++i) {
+    for (size_t i = 1; i < std::min({count, kMaxThreads, useful_threads}); ++i) {
       try {
         threads.emplace_back(drain);
       } catch (const std::system_error&) {

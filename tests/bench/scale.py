@@ -1,10 +1,12 @@
 """Times `report` on the digests of large simulated jobs, each with one slow GPU.
 
-Usage: PYTHONPATH=tests /usr/bin/python3 tests/bench/scale.py [--runs N] [--folder DIR] [--beside CLI] [RANKS...]
+Usage: PYTHONPATH=tests /usr/bin/python3 tests/bench/scale.py [--runs N] [--folder DIR] [--beside CLI] [--cold]
+       [RANKS...]
 """
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 from harness.cost import COLUMNS, cost_of, median_cost
 from harness.product import BUILD, CLI
 
-# The largest job's digests take 23 GB. Of its replicas 16 are simulated, and the others are copies of those.
+# The largest job's digests take 26 GB. Of its replicas 16 are simulated, and the others are copies of those.
 MESHES = {
     400: ["--pp=5", "--dp=10"],
     4096: ["--pp=8", "--dp=64"],
@@ -30,6 +32,14 @@ def make_capture(folder, ranks):
     return capture
 
 
+def cost_of_report(cli, capture, output, cold):
+    for path in filter(Path.is_file, capture.rglob("*") if cold else []):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return cost_of([cli, "report", capture, "--json"], output)
+
+
 def print_costs(name, output, costs):
     walls = [each.wall_s for each in costs]
     report = json.loads(output.read_text())
@@ -45,6 +55,7 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="keeps the captures, which take several minutes to make")
     parser.add_argument("--beside", type=Path, help="another build's ndtrace-cli, which takes turns with this one")
+    parser.add_argument("--cold", action="store_true", help="drops the capture from the page cache before each run")
     args = parser.parse_args()
     programs = [CLI, *filter(None, [args.beside])]
     print(f"ranks | program | {COLUMNS} | range of wall, s | saving")
@@ -53,9 +64,7 @@ def main():
             capture = make_capture(args.folder or Path(scratch), ranks)
             outputs = [Path(scratch, f"report-{number}.json") for number in range(len(programs))]
             turns = list(zip(programs, outputs))
-            rounds = [
-                [cost_of([cli, "report", capture, "--json"], out) for cli, out in turns] for _ in range(args.runs)
-            ]
+            rounds = [[cost_of_report(cli, capture, out, args.cold) for cli, out in turns] for _ in range(args.runs)]
             for (cli, output), costs in zip(turns, zip(*rounds)):
                 print_costs(cli, output, costs)
 

@@ -79,10 +79,11 @@ absl::StatusOr<WithWarnings<std::vector<Rank>>> OpenRanks(const Capture& capture
     }
   }
   std::vector<absl::StatusOr<std::vector<LazyDigest>>> digests(processes.size());
-  NDT_RETURN_IF_ERROR(ParallelFor(processes.size(), [&](size_t i) {
+  const auto open = [&](size_t i) {
     digests[i] = OpenDigestFile(processes[i].files);
     return absl::OkStatus();
-  }));
+  };
+  NDT_RETURN_IF_ERROR(ParallelFor(processes.size(), open, /*waits_for_disk=*/true));
   for (const auto& stored : digests) AddStoredPatterns(stored, names);
   NDT_RETURN_IF_ERROR(ParallelFor(processes.size(), [&](size_t i) {
     if (NeedsDigesting(digests[i], processes[i].files)) digests[i] = DigestInMemory(processes[i].files, names);
