@@ -3,9 +3,37 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
+#include <bit>
+#include <cstring>
+
 #include "base/status.h"
 
 namespace ndtrace {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr ptrdiff_t kWindowBytes = 64;
+
+// One bit for each byte of a window, set where a varint ends.
+uint64_t EndsOfVarints(const char* window) {
+  uint64_t words[kWindowBytes / 8], ends = 0;
+  std::memcpy(words, window, sizeof words);
+#pragma GCC unroll 8
+  for (int i = 0; i < std::ssize(words); ++i) ends |= (~words[i] & 0x8080808080808080) * 0x2040810204081 >> 56 << 8 * i;
+  return ends;
+}
+
+// The value of the varint that these four bytes begin with.
+int32_t ShortValue(uint32_t four) {
+  const uint32_t ends = ~four & 0x80808080;
+  four &= ends ^ (ends - 1);
+  four = (four & 0x007f007f) | (four & 0x7f007f00) >> 1;
+  four = (four & 0x3fff) | (four >> 16) << 14;
+  return static_cast<int32_t>((four >> 1) ^ -(four & 1));
+}
+
+}  // namespace
 
 absl::Status ForEachField(std::string_view message, absl::FunctionRef<absl::Status(int, std::string_view)> visit) {
   using Wire = google::protobuf::internal::WireFormatLite;
@@ -33,6 +61,79 @@ size_t CountVarints(std::string_view bytes) {
     count += (~word >> 7 & kOnes) * kOnes >> 56;
   }
   return count + std::ranges::count_if(bytes.substr(done), [](char byte) { return static_cast<uint8_t>(byte) < 0x80; });
+}
+
+void PackedColumn::Reset(std::string_view bytes) {
+  at_ = bytes.data(), end_ = at_ + bytes.size();
+  empty_ = bytes.empty();
+  if (empty_) std::ranges::fill(batch_, 0);
+}
+
+uint64_t PackedColumn::DecodeOne() {
+  uint64_t bits = 0;
+  for (int shift = 0; shift < 64 && at_ != end_; shift += 7) {
+    const auto byte = static_cast<uint8_t>(*at_++);
+    bits |= uint64_t{byte & 0x7fU} << shift;
+    if (byte < 0x80) return (bits >> 1) ^ -(bits & 1);
+  }
+  overrun_ = true;
+  return 0;
+}
+
+// Kinds, flags and small ids fill whole columns with these. Returns false, and takes nothing, if a longer one comes.
+bool PackedColumn::DecodeOneByteOnes(size_t count) {
+  if (end_ - at_ < count || *at_ & 0x80) return false;
+  uint8_t bytes[kBatch]{};
+  std::memcpy(bytes, at_, count);
+  uint8_t all = 0;
+  for (const uint8_t byte : bytes) all |= byte;
+  if (all >= 0x80) return false;
+  for (size_t i = 0; i < kBatch; ++i) batch_[i] = static_cast<int8_t>((bytes[i] >> 1) ^ -(bytes[i] & 1));
+  at_ += count;
+  return true;
+}
+
+// Lengths vary at random, so there is no branch on them: the ends in a window are found at once, and the values are
+// then worked out side by side. It stops before an entry of more than four bytes, and returns how many it decoded.
+size_t PackedColumn::DecodeShortOnes(size_t first, size_t most) {
+  uint32_t words[kBatch + kWindowBytes + kLanes];
+  size_t count = 0;
+  const char* at = at_;
+  for (uint64_t long_ones = 0; count < most && long_ones == 0 && end_ - at >= kWindowBytes + 3;) {
+    uint64_t ends = EndsOfVarints(at);
+    long_ones = ~ends & ~ends >> 1 & ~ends >> 2 & ~ends >> 3;
+    ends &= (long_ones & -long_ones) - 1;
+    size_t used = 0;
+    for (; ends != 0; ends &= ends - 1) {
+      std::memcpy(&words[count++], at + used, sizeof(uint32_t));
+      used = static_cast<unsigned>(std::countr_zero(ends)) + 1;
+    }
+    at += used;
+  }
+  // The last window may have given too many.
+  for (; count > most; --count) at -= std::countr_zero(~words[count - 1] & 0x80808080) / 8 + 1;
+  at_ = at;
+  std::fill_n(&words[count], kLanes, 0);
+  for (size_t done = 0; done < count; done += kLanes) {
+    for (size_t lane = 0; lane < kLanes; ++lane) batch_[first + done + lane] = ShortValue(words[done + lane]);
+  }
+  return count;
+}
+
+void PackedColumn::DecodeBatch(size_t count, bool delta) {
+  if (empty_) return;
+  for (size_t done = DecodeOneByteOnes(count) ? count : 0; done < count;) {
+    const bool next_is_long = end_ - at_ < kWindowBytes + 3 || (at_[0] & at_[1] & at_[2] & at_[3] & 0x80) != 0;
+    if (next_is_long) {
+      batch_[done++] = DecodeOne();
+    } else {
+      done += DecodeShortOnes(done, count - done);
+    }
+  }
+  if (!delta) return;
+  uint64_t sum = sum_;
+  for (size_t i = 0; i < count; ++i) batch_[i] = sum += batch_[i];
+  sum_ = sum;
 }
 
 }  // namespace ndtrace

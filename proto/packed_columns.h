@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -25,55 +23,29 @@ size_t CountVarints(std::string_view bytes);
 // Reads a packed column of sint64. An empty one gives zeros.
 class PackedColumn {
  public:
-  PackedColumn() = default;
-  explicit PackedColumn(std::string_view bytes) : at_(bytes.data()), end_(at_ + bytes.size()), empty_(bytes.empty()) {}
+  static constexpr size_t kBatch = 128;
 
-  uint64_t Next() {
-    if (at_ == end_) [[unlikely]] {
-      overrun_ = true;
-      return 0;
-    }
-    uint64_t bits = static_cast<uint8_t>(*at_);
-    if (bits < 0x80) {
-      ++at_;
-    } else {
-      bits = Long();
-    }
-    return (bits >> 1) ^ -(bits & 1);
-  }
-
-  uint64_t NextSum() { return sum_ += Next(); }
+  void Reset(std::string_view bytes);
+  // Decodes the next `count` entries, which are at most kBatch, as the running sums if `delta`.
+  void DecodeBatch(size_t count, bool delta);
+  uint64_t operator[](size_t in_batch) const { return batch_[in_batch]; }
 
   // Whether the column is empty, or held just the entries that were read.
-  bool used_up() const { return empty_ || (at_ == end_ && !overrun_); }
+  bool used_up() const { return at_ == end_ && !overrun_; }
 
  private:
-  // Lengths vary at random, so up to four bytes are taken without a branch on each.
-  uint64_t Long() {
-    static_assert(std::endian::native == std::endian::little);
-    uint32_t four = ~0U;
-    if (end_ - at_ >= 4) std::memcpy(&four, at_, 4);
-    if (const uint32_t stops = ~four & 0x80808080; stops != 0) {
-      at_ += std::countr_zero(stops) / 8 + 1;
-      four &= stops ^ (stops - 1);
-      four = (four & 0x007f007f) | (four & 0x7f007f00) >> 1;
-      return (four & 0x3fff) | (four >> 16) << 14;
-    }
-    uint64_t word = 0;
-    for (int shift = 0; shift < 64 && at_ != end_; shift += 7) {
-      const auto byte = static_cast<uint8_t>(*at_++);
-      word |= uint64_t{byte & 0x7fU} << shift;
-      if (byte < 0x80) return word;
-    }
-    overrun_ = true;
-    return 0;
-  }
+  static constexpr size_t kLanes = 8;
+
+  uint64_t DecodeOne();
+  bool DecodeOneByteOnes(size_t count);
+  size_t DecodeShortOnes(size_t first, size_t most);
 
   const char* at_ = nullptr;
   const char* end_ = nullptr;
   uint64_t sum_ = 0;
   bool empty_ = true;
   bool overrun_ = false;
+  uint64_t batch_[kBatch + kLanes];
 };
 
 // Appends the rows of `message`, or none if it is damaged. Row::Visit must list the fields in the order of their
@@ -98,21 +70,26 @@ template <int... kOnly, typename Row>
     });
   };
   std::array<PackedColumn, kMostColumns> columns;
-  for_each_column([&](size_t place, auto /*field*/, bool /*delta*/) { columns[place] = PackedColumn(fields[place]); });
+  for_each_column([&](size_t place, auto /*field*/, bool /*delta*/) { columns[place].Reset(fields[place]); });
+  // Copying these at once is quicker than clearing each row.
+  static const std::array<Row, PackedColumn::kBatch> blanks{};
   const size_t before = rows.size();
   const size_t count = CountVarints(fields[0]);
   if (before + count > rows.capacity()) rows.reserve(std::max(before + count, 2 * before));
-  for (size_t i = 0; i < count; ++i) {
-    Row row;
-    for_each_column([&](size_t place, auto field, bool delta) {
-      using Field = std::remove_reference_t<decltype(row.*field)>;
-      row.*field = static_cast<Field>(delta ? columns[place].NextSum() : columns[place].Next());
-    });
-    if (!accept(row)) {
+  for (size_t done = 0; done < count; done += PackedColumn::kBatch) {
+    const size_t batch = std::min(count - done, PackedColumn::kBatch);
+    for_each_column([&](size_t place, auto /*field*/, bool delta) { columns[place].DecodeBatch(batch, delta); });
+    const size_t first = rows.size();
+    rows.insert(rows.end(), blanks.begin(), blanks.begin() + batch);
+    for (size_t i = 0; i < batch; ++i) {
+      Row& row = rows[first + i];
+      for_each_column([&](size_t place, auto field, bool /*delta*/) {
+        row.*field = static_cast<std::remove_reference_t<decltype(row.*field)>>(columns[place][i]);
+      });
+      if (accept(row)) continue;
       rows.resize(before);
       return absl::DataLossError("a record is out of range");
     }
-    rows.push_back(row);
   }
   if (std::ranges::all_of(columns, &PackedColumn::used_up)) return absl::OkStatus();
   rows.resize(before);

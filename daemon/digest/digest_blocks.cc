@@ -35,10 +35,13 @@ struct DueRows {
 
 // A checksum shows only that the file is as it was written. Negative values are the largest of all here.
 bool SpanIsSound(const Span& span) {
-  const auto most = [](auto... ns) { return std::max({static_cast<uint64_t>(ns)...}); };
-  return most(span.start_ns, span.launch_ns) <= kMaxTime && span.kind <= Span::kCommunication &&
-         most(span.duration_ns, span.busy_ns, span.hidden_ns, span.exposed_ns, span.exposed_tail_ns, span.idle_host_ns,
-              span.idle_stream_ns, span.launch_delay_ns, span.copy_ns, span.wait_ns) <= kMaxDuration &&
+  const auto within = [](uint64_t most, auto... ns) {
+    // The bits of all together are no less than any one, and nearly always settle it.
+    return (static_cast<uint64_t>(ns) | ...) <= most || ((static_cast<uint64_t>(ns) <= most) && ...);
+  };
+  return within(kMaxTime, span.start_ns, span.launch_ns) && span.kind <= Span::kCommunication &&
+         within(kMaxDuration, span.duration_ns, span.busy_ns, span.hidden_ns, span.exposed_ns, span.exposed_tail_ns,
+                span.idle_host_ns, span.idle_stream_ns, span.launch_delay_ns, span.copy_ns, span.wait_ns) &&
          span.merged < kMostMergedSpans;
 }
 
