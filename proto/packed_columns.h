@@ -54,7 +54,7 @@ class PackedColumn {
 // If field numbers are given as `kOnly`, the other fields keep their defaults.
 template <int... kOnly, typename Row>
 [[gnu::flatten]] absl::Status DecodePackedRows(std::string_view message, std::vector<Row>& rows, auto accept) {
-  constexpr size_t kMostColumns = 22;
+  constexpr size_t kMostColumns = 23;
   std::array<std::string_view, kMostColumns> fields;
   absl::Status status = ForEachField(message, [&](int number, std::string_view bytes) {
     if (number <= kMostColumns) fields[number - 1] = bytes;

@@ -2,6 +2,7 @@
 
 // One GPU of one process, reduced to what a timeline needs. It knows nothing of other ranks.
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "base/ranks.h"
+#include "base/statistics.h"
 #include "daemon/store/kernel_kinds.h"
 #include "daemon/store/process_reader.h"
 #include "proto/columns.h"
@@ -44,10 +46,11 @@ struct Span {
   int64_t copy_ns = 0;  // Copies and memsets with no kernel beside them. Digests before method 3 lack these three.
   uint64_t to_host_bytes = 0;
   uint64_t to_device_bytes = 0;
-  uint64_t blocks = 0;   // Thread blocks of its kernels: a measure of the work asked for.
-  int64_t wait_ns = 0;   // In a summary, for operations that were matched on their host.
-  uint32_t merged = 0;   // In a summary, how many more of the digest's spans this one stands for.
-  uint32_t kernels = 0;  // 0 if it has only copies.
+  uint64_t blocks = 0;          // Thread blocks of its kernels: a measure of the work asked for.
+  int64_t wait_ns = 0;          // In a summary, for operations that were matched on their host.
+  int64_t exposed_wait_ns = 0;  // Of merged ones, the part of that which no compute overlaps.
+  uint32_t merged = 0;          // In a summary, how many more of the digest's spans this one stands for.
+  uint32_t kernels = 0;         // 0 if it has only copies.
   uint32_t thread = 0;
   uint32_t stream = 0;  // Of its first kernel.
   uint32_t name = 0;    // Of its first kernel.
@@ -58,6 +61,15 @@ struct Span {
   uint64_t count() const { return uint64_t{1} + merged; }
   bool communicates() const { return kind == kCommunication; }
   bool has(Flag flag) const { return (flags & flag) != 0; }
+  bool mostly_hidden() const { return 2 * hidden_ns > duration_ns; }
+  // How much of its exposed time is waiting, if its first `waited_ns` are.
+  double ExposedWaitNs(int64_t waited_ns) const {
+    if (merged > 0) return static_cast<double>(std::min(exposed_wait_ns, exposed_ns));
+    // The transfer comes last, so it has the exposed tail. Where the rest of the exposed time lies is not recorded.
+    const int64_t tail_ns = std::min(exposed_tail_ns, exposed_ns), head_ns = duration_ns - tail_ns;
+    return std::max<int64_t>(waited_ns - head_ns, 0) +
+           (exposed_ns - tail_ns) * Share(std::min(waited_ns, head_ns), head_ns);
+  }
 
   using Self = Span;
   using Columns = pb::Spans;
@@ -84,6 +96,7 @@ struct Span {
     NDT_COLUMN(to_device_bytes);
     NDT_COLUMN(merged);
     NDT_COLUMN(wait_ns);
+    NDT_COLUMN(exposed_wait_ns);
   }
 };
 

@@ -41,7 +41,8 @@ bool SpanIsSound(const Span& span) {
   };
   return within(kMaxTime, span.start_ns, span.launch_ns) && span.kind <= Span::kCommunication &&
          within(kMaxDuration, span.duration_ns, span.busy_ns, span.hidden_ns, span.exposed_ns, span.exposed_tail_ns,
-                span.idle_host_ns, span.idle_stream_ns, span.launch_delay_ns, span.copy_ns, span.wait_ns) &&
+                span.idle_host_ns, span.idle_stream_ns, span.launch_delay_ns, span.copy_ns, span.wait_ns,
+                span.exposed_wait_ns) &&
          span.merged < kMostMergedSpans;
 }
 

@@ -17,7 +17,7 @@
 namespace ndtrace {
 
 // Raise this when the same digests would give another summary.
-inline constexpr uint32_t kSummaryMethod = 1;
+inline constexpr uint32_t kSummaryMethod = 2;
 
 // Leaves summaries only to the ranks of a large job, and only to hosts on which every rank has a sound one.
 RecordedJob WithUsableSummaries(RecordedJob job);

@@ -1,6 +1,7 @@
 #include "daemon/timeline/summary_writer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "absl/container/flat_hash_set.h"
@@ -22,6 +23,7 @@ constexpr double kLongestRowShare = 0.05;
 
 void MergeInto(Span& row, const Span& span) {
   if (span.communicates()) {
+    row.exposed_wait_ns = std::llround(row.ExposedWaitNs(row.wait_ns) + span.ExposedWaitNs(span.wait_ns));
     // The operations are laid end to end, up to the end of the last.
     row.duration_ns += span.duration_ns;
     row.start_ns = std::max<int64_t>(span.end_ns() - row.duration_ns, 0);
@@ -100,11 +102,8 @@ class RowBuilder {
   // The run's row that the span is merged into. Null for an operation that has none like it yet.
   Span* RowFor(const Span& span, std::span<const SpanOperation> operations) {
     if (!span.communicates()) return &rows_.spans[run_];
-    // How much of a wait is exposed is known only for spans that are exposed all through, or not at all.
-    const auto alike = [&](const Span& row) {
-      return (row.exposed_ns == 0 && span.exposed_ns == 0) ||
-             (row.exposed_ns == row.duration_ns && span.exposed_ns == span.duration_ns);
-    };
+    // The mesh is told by how many reductions are mostly hidden, too.
+    const auto alike = [&](const Span& row) { return row.mostly_hidden() == span.mostly_hidden(); };
     const auto kind = [](const SpanOperation& each) {
       return std::tuple(each.communicator, each.function, each.bytes);
     };

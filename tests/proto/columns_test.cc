@@ -75,6 +75,37 @@ TEST(PackedColumns, WhatIsAcceptedIsWhatProtobufReads) {
   EXPECT_LT(accepted, 2900);
 }
 
+TEST(PackedColumns, LongColumnsOfEveryMixOfLengthsAreExact) {
+  std::mt19937_64 random(5);
+  for (int round = 0; round < 400; ++round) {
+    // Entries of one byte, of up to four and of more each have their own way, and a few are longer than the rest.
+    const int usual_bits = 1 + round % 40, rare_one_in = 1 << round % 9;
+    const auto value = [&] {
+      const int bits = 1 + random() % (random() % rare_one_in == 0 && round % 2 == 0 ? 63 : usual_bits);
+      return static_cast<int64_t>(random()) >> (64 - bits);
+    };
+    pb::Launches message;
+    for (size_t count = 1 + random() % 700; count > 0; --count) {
+      message.add_time_ns(value());
+      message.add_thread(value());
+    }
+    std::vector<Launch> direct, parsed;
+    const auto decode = [&] {
+      return DecodePackedRows(message.SerializeAsString(), direct, [](const Launch& /*row*/) { return true; });
+    };
+    ASSERT_OK(decode());
+    ASSERT_OK(DecodeRows(message, parsed));
+    ASSERT_EQ(direct.size(), parsed.size());
+    for (size_t i = 0; i < direct.size(); ++i) {
+      ASSERT_EQ(direct[i].time_ns, parsed[i].time_ns) << round;
+      ASSERT_EQ(direct[i].thread, parsed[i].thread) << round;
+    }
+    round % 3 == 0 && direct.size() > 1 ? message.mutable_thread()->RemoveLast() : message.add_thread(value());
+    ASSERT_TRUE(absl::IsDataLoss(decode())) << round;
+    ASSERT_EQ(direct.size(), parsed.size());
+  }
+}
+
 TEST(Measure, GivesCountsAndTheRangeOfUnorderedTimes) {
   pb::DeviceRecords device;
   EncodeRows(std::vector<Activity>{{.start = 50}, {.start = 10}, {.start = 30}}, *device.mutable_activities());

@@ -1,9 +1,5 @@
 #include "daemon/analysis/breakdown/breakdown.h"
 
-#include <algorithm>
-
-#include "base/statistics.h"
-
 namespace ndtrace {
 
 void Breakdown::Add(const Breakdown& other, double weight) {
@@ -18,10 +14,7 @@ void Breakdown::Add(const Breakdown& other, double weight) {
 
 ExposedTime DivideExposedTime(const Timeline& timeline, size_t index, const Span& span, const SpanLabel& label) {
   if (label.wait_ns == 0) return {};
-  // The transfer comes last, so it has the exposed tail. Where the rest of the exposed time lies is not recorded.
-  const int64_t tail_ns = std::min(span.exposed_tail_ns, span.exposed_ns), head_ns = span.duration_ns - tail_ns;
-  return {std::max<int64_t>(label.wait_ns - head_ns, 0) +
-              (span.exposed_ns - tail_ns) * Share(std::min(label.wait_ns, head_ns), head_ns),
+  return {span.ExposedWaitNs(label.wait_ns),
           label.waited_for >= 0 && timeline.stages[label.waited_for] != timeline.stages[index]};
 }
 

@@ -55,8 +55,7 @@ class StepTraffic {
       if (!operation.large()) continue;
       if (Reduces(operation.function)) {
         std::vector<Reduction>& seen = reductions_[group];
-        seen.insert(seen.end(), span.count(),
-                    {busy_ns_, since_backward_ns_, early, 2 * span.hidden_ns > span.duration_ns});
+        seen.insert(seen.end(), span.count(), {busy_ns_, since_backward_ns_, early, span.mostly_hidden()});
       } else if (operation.function == pb::FUNCTION_ALL_GATHER) {
         (early ? counts.forward_gathers : counts.backward_gathers) += weight_ * span.count();
       } else if (IsPointToPoint(operation.function)) {
