@@ -24,7 +24,7 @@ uint64_t EndsOfVarints(const char* window) {
   return ends;
 }
 
-// The value of the varint that these four bytes begin with.
+// The value of the varint that these four bytes begin with, if it ends within them.
 int32_t ShortValue(uint32_t four) {
   const uint32_t ends = ~four & 0x80808080;
   four &= ends ^ (ends - 1);
@@ -94,42 +94,37 @@ bool PackedColumn::DecodeOneByteOnes(size_t count) {
 }
 
 // Lengths vary at random, so there is no branch on them: the ends in a window are found at once, and the values are
-// then worked out side by side. It stops before an entry of more than four bytes, and returns how many it decoded.
-size_t PackedColumn::DecodeShortOnes(size_t first, size_t most) {
+// then worked out side by side. It leaves a column's last bytes, and returns how many entries it decoded.
+size_t PackedColumn::DecodeByWindows(size_t most) {
+  const char* starts[kBatch + kWindowBytes + 1];
   uint32_t words[kBatch + kWindowBytes + kLanes];
   size_t count = 0;
-  const char* at = at_;
-  for (uint64_t long_ones = 0; count < most && long_ones == 0 && end_ - at >= kWindowBytes + 3;) {
-    uint64_t ends = EndsOfVarints(at);
-    long_ones = ~ends & ~ends >> 1 & ~ends >> 2 & ~ends >> 3;
-    ends &= (long_ones & -long_ones) - 1;
-    size_t used = 0;
+  uint64_t long_ones = 0;
+  for (starts[0] = at_; count < most && end_ - starts[count] >= kWindowBytes + 3;) {
+    const char *const window = starts[count], *at = window;
+    uint64_t ends = EndsOfVarints(window);
+    if (ends == 0) break;
+    long_ones |= ~ends & ~ends >> 1 & ~ends >> 2 & ~ends >> 3;
     for (; ends != 0; ends &= ends - 1) {
-      std::memcpy(&words[count++], at + used, sizeof(uint32_t));
-      used = static_cast<unsigned>(std::countr_zero(ends)) + 1;
+      std::memcpy(&words[count], at, sizeof(uint32_t));
+      starts[++count] = at = window + 1 + static_cast<unsigned>(std::countr_zero(ends));
     }
-    at += used;
   }
-  // The last window may have given too many.
-  for (; count > most; --count) at -= std::countr_zero(~words[count - 1] & 0x80808080) / 8 + 1;
-  at_ = at;
+  count = std::min(count, most);
   std::fill_n(&words[count], kLanes, 0);
   for (size_t done = 0; done < count; done += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) batch_[first + done + lane] = ShortValue(words[done + lane]);
+    for (size_t lane = 0; lane < kLanes; ++lane) batch_[done + lane] = ShortValue(words[done + lane]);
   }
+  for (size_t i = 0; long_ones != 0 && i < count; ++i) {
+    if ((~words[i] & 0x80808080) == 0) at_ = starts[i], batch_[i] = DecodeOne();
+  }
+  at_ = starts[count];
   return count;
 }
 
 void PackedColumn::DecodeBatch(size_t count, bool delta) {
   if (empty_) return;
-  for (size_t done = DecodeOneByteOnes(count) ? count : 0; done < count;) {
-    const bool next_is_long = end_ - at_ < kWindowBytes + 3 || (at_[0] & at_[1] & at_[2] & at_[3] & 0x80) != 0;
-    if (next_is_long) {
-      batch_[done++] = DecodeOne();
-    } else {
-      done += DecodeShortOnes(done, count - done);
-    }
-  }
+  for (size_t i = DecodeOneByteOnes(count) ? count : DecodeByWindows(count); i < count; ++i) batch_[i] = DecodeOne();
   if (!delta) return;
   uint64_t sum = sum_;
   for (size_t i = 0; i < count; ++i) batch_[i] = sum += batch_[i];

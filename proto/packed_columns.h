@@ -38,14 +38,14 @@ class PackedColumn {
 
   uint64_t DecodeOne();
   bool DecodeOneByteOnes(size_t count);
-  size_t DecodeShortOnes(size_t first, size_t most);
+  size_t DecodeByWindows(size_t most);
 
   const char* at_ = nullptr;
   const char* end_ = nullptr;
   uint64_t sum_ = 0;
   bool empty_ = true;
   bool overrun_ = false;
-  uint64_t batch_[kBatch + kLanes];
+  uint64_t batch_[kBatch];
 };
 
 // Appends the rows of `message`, or none if it is damaged. Row::Visit must list the fields in the order of their

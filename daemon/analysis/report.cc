@@ -240,9 +240,13 @@ void AddFinding(Finding finding, std::vector<Finding>& findings) {
 // Only like steps are compared, so the detectors run once for each kind of step that matters.
 void RunDetectors(const Timeline& timeline, std::span<const Detector> detectors, Report& report) {
   const auto run = [&](const StepTimes& times) {
-    for (const Detector detect : detectors) {
-      Detections found = detect(
+    std::vector<Detections> by_detector(detectors.size());
+    ParallelFor(detectors.size(), [&](size_t i) {
+      by_detector[i] = detectors[i](
           {timeline, report.ranks, report.links, times.steps, times.mean_ns, static_cast<double>(times.median_ns)});
+      return absl::OkStatus();
+    }).IgnoreError();
+    for (Detections& found : by_detector) {
       for (Finding& finding : found.findings) AddFinding(std::move(finding), report.findings);
       AddWarnings(std::move(found.warnings), report.warnings);
       AddWarnings(std::move(found.not_checked), report.not_checked);
@@ -294,11 +298,20 @@ absl::Status BuildTasksOfSomeReplicas(const Timeline& timeline, const Report& re
   if (window.count == 0) return absl::OkStatus();
   std::vector<std::span<const int>> suspects;
   for (const Finding& finding : report.findings) suspects.emplace_back(finding.ranks.indices);
-  const std::vector<int> chosen = ChooseReplayedRanks(timeline, report.ranks, window, suspects);
-  NDT_RETURN_IF_ERROR(ParallelFor(chosen.size(), [&](size_t i) -> absl::Status {
-    TaskBuilder builder(timeline, window.first, window.count);
-    NDT_RETURN_IF_ERROR(timeline.ForEachStretch(chosen[i], [&](const RankTimeline& piece) { builder.Add(piece); }));
-    tasks[chosen[i]] = std::move(builder).Finish(/*with_periods=*/timeline.capabilities.continuous_time);
+  // The first of a host's ranks to be read matches operations for the others, so they go to one thread.
+  std::vector<std::vector<int>> groups;
+  for (const int index : ChooseReplayedRanks(timeline, report.ranks, window, suspects)) {
+    const Rank& rank = timeline.ranks[index];
+    if (groups.empty() || rank.digest.summary == nullptr || rank.part != timeline.ranks[groups.back().back()].part)
+      groups.emplace_back();
+    groups.back().push_back(index);
+  }
+  NDT_RETURN_IF_ERROR(ParallelFor(groups.size(), [&](size_t group) -> absl::Status {
+    for (const int index : groups[group]) {
+      TaskBuilder builder(timeline, window.first, window.count);
+      NDT_RETURN_IF_ERROR(timeline.ForEachStretch(index, [&](const RankTimeline& piece) { builder.Add(piece); }));
+      tasks[index] = std::move(builder).Finish(/*with_periods=*/timeline.capabilities.continuous_time);
+    }
     return absl::OkStatus();
   }));
   KeepWaitsForOtherReplicas(tasks);

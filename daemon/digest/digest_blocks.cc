@@ -107,6 +107,12 @@ absl::Status DigestWindow::ReadSpans(std::string_view columns) {
     return DecodePackedRows<Fields::kStartNsFieldNumber, Fields::kDurationNsFieldNumber, Fields::kFlagsFieldNumber>(
         columns, rows_.spans, accept);
   }
+  if (detail_ == kStructure) {
+    return DecodePackedRows<Fields::kStartNsFieldNumber, Fields::kDurationNsFieldNumber, Fields::kLaunchNsFieldNumber,
+                            Fields::kBusyNsFieldNumber, Fields::kHiddenNsFieldNumber, Fields::kKernelsFieldNumber,
+                            Fields::kThreadFieldNumber, Fields::kNameFieldNumber, Fields::kKindFieldNumber,
+                            Fields::kFlagsFieldNumber, Fields::kMergedFieldNumber>(columns, rows_.spans, accept);
+  }
   return DecodePackedRows(columns, rows_.spans, accept);
 }
 

@@ -63,6 +63,7 @@ class DigestWindow {
   // What is left out reads as zero.
   enum Detail : uint8_t {
     kWhole,
+    kStructure,   // Of a span, only what tells the mesh and matches operations: not its waits, gaps, sizes or stream.
     kOperations,  // Without ranges, and of a span only its times and flags.
   };
 

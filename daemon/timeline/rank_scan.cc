@@ -39,7 +39,7 @@ void AppendNewSteps(const StepBounds& found, uint32_t first_span, uint32_t done,
 
 absl::StatusOr<RankScan> ScanSummary(const RecordedJob& job, const Rank& rank, const RankClock& clock,
                                      MatchTable& table) {
-  NDT_ASSIGN_OR_RETURN(const SummaryRows summary, SummaryRows::Read(rank, clock));
+  NDT_ASSIGN_OR_RETURN(const SummaryRows summary, SummaryRows::Read(rank, clock, DigestWindow::kStructure));
   RankScan scan{StepsOfSummary(rank.digest.summary->head, clock)};
   const StepBounds by_row = summary.ByRow(scan.bounds);
   const Digest& rows = summary.rows;

@@ -88,8 +88,8 @@ StepBounds StepsOfSummary(const pb::SummaryHead& head, const RankClock& clock) {
   return bounds;
 }
 
-absl::StatusOr<SummaryRows> SummaryRows::Read(const Rank& rank, const RankClock& clock) {
-  DigestWindow window(rank.digest.summary->rows, clock.to_job);
+absl::StatusOr<SummaryRows> SummaryRows::Read(const Rank& rank, const RankClock& clock, DigestWindow::Detail detail) {
+  DigestWindow window(rank.digest.summary->rows, clock.to_job, detail);
   NDT_RETURN_IF_ERROR(window.Fill(DigestWindow::kAll));
   SummaryRows summary{window.Take(window.rows().spans.size())};
   uint64_t spans = 0;

@@ -28,7 +28,7 @@ StepBounds StepsOfSummary(const pb::SummaryHead& head, const RankClock& clock);
 
 // A rank's summary on job time.
 struct SummaryRows {
-  static absl::StatusOr<SummaryRows> Read(const Rank& rank, const RankClock& clock);
+  static absl::StatusOr<SummaryRows> Read(const Rank& rank, const RankClock& clock, DigestWindow::Detail detail);
 
   // The first row that stands for this span of the digest, or for later ones.
   uint32_t RowOf(uint32_t span) const;

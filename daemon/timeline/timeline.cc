@@ -122,7 +122,7 @@ absl::Status Timeline::ForEachSummarisedStretch(size_t index,
                                                 absl::FunctionRef<void(const RankTimeline&)> visit) const {
   const Rank& rank = ranks[index];
   if (rank.digest.summary == nullptr) return ForEachStretch(index, visit);
-  NDT_ASSIGN_OR_RETURN(SummaryRows summary, SummaryRows::Read(rank, clocks[index]));
+  NDT_ASSIGN_OR_RETURN(SummaryRows summary, SummaryRows::Read(rank, clocks[index], DigestWindow::kWhole));
   std::vector<RankStep> own = StepsOfRank(index);
   for (RankStep& step : own)
     step.first_span = summary.RowOf(step.first_span), step.end_span = summary.RowOf(step.end_span);

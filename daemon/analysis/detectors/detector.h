@@ -21,7 +21,7 @@ struct DetectorInput {
   double median_step_ns;       // and the median.
 };
 
-// A detector looks for one kind of fault, and knows nothing of what the others found.
+// A detector looks for one kind of fault, and knows nothing of what the others found. They run side by side.
 using Detector = Detections (*)(const DetectorInput& input);
 
 std::span<const Detector> RegisteredDetectors();

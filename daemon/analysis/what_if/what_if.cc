@@ -16,7 +16,7 @@ namespace {
 // Workers are tried one by one until this many tasks have been run, but never fewer than a handful.
 constexpr size_t kWorkerBudget = size_t{1} << 24;
 constexpr size_t kFewestWorkers = 4;
-constexpr size_t kRunsAtOnce = 8;
+constexpr size_t kRunsAtOnce = 16;
 // About how long a GPU takes to go from one kernel to the next, or to one on a stream that waited for it.
 constexpr float kUsualGapNs = 5 * kMicrosecond;
 

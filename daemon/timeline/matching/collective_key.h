@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <tuple>
@@ -21,26 +22,32 @@ struct CollectiveKey {
   uint64_t id() const;
 };
 
-// Makes the keys of one rank's operations. Those that follow each other are mostly alike, so it remembers the last.
+// Makes the keys of one rank's operations. They are of few kinds, so it remembers the latest of those.
 class CollectiveKeyMaker {
  public:
   CollectiveKeyMaker(const RecordedJob& job, const Rank& rank) : job_(job), rank_(rank) {}
+  CollectiveKeyMaker(const CollectiveKeyMaker&) = delete;
 
   // Null for an operation that has no number, or no other rank. Valid until the next call.
   const CollectiveKey* Of(const SpanOperation& operation);
   // Of the last operation: its group, or -1, and its peer or root.
-  int group() const { return key_.group; }
-  GlobalRank peer() const { return peer_; }
+  int group() const { return last_->key.group; }
+  GlobalRank peer() const { return last_->peer; }
 
  private:
-  bool MakeKey(const SpanOperation& operation);
+  struct Remembered {
+    std::optional<std::tuple<uint32_t, uint32_t, int32_t, uint8_t>> kind;
+    CollectiveKey key{};
+    GlobalRank peer = kNoRank;
+    bool keyed = false;
+  };
+
+  bool MakeKey(const SpanOperation& operation, CollectiveKey& key, GlobalRank& peer) const;
 
   const RecordedJob& job_;
   const Rank& rank_;
-  std::optional<std::tuple<uint32_t, uint32_t, int32_t, uint8_t>> kind_;
-  CollectiveKey key_{};
-  GlobalRank peer_ = kNoRank;
-  bool keyed_ = false;
+  std::array<Remembered, 64> remembered_;
+  Remembered* last_ = remembered_.data();
 };
 
 }  // namespace ndtrace
