@@ -309,7 +309,8 @@ absl::Status BuildTasksOfSomeReplicas(const Timeline& timeline, const Report& re
   NDT_RETURN_IF_ERROR(ParallelFor(groups.size(), [&](size_t group) -> absl::Status {
     for (const int index : groups[group]) {
       TaskBuilder builder(timeline, window.first, window.count);
-      NDT_RETURN_IF_ERROR(timeline.ForEachStretch(index, [&](const RankTimeline& piece) { builder.Add(piece); }));
+      NDT_RETURN_IF_ERROR(timeline.ForEachStretch(
+          index, [&](const RankTimeline& piece) { builder.Add(piece); }, window.first));
       tasks[index] = std::move(builder).Finish(/*with_periods=*/timeline.capabilities.continuous_time);
     }
     return absl::OkStatus();

@@ -83,6 +83,18 @@ StretchReader::StretchReader(const Timeline& timeline, size_t index, size_t leas
       steps_(timeline.StepsOfRank(index)),
       window_(rank_.digest, timeline.clocks[index].to_job) {}
 
+absl::Status StretchReader::SkipTo(int step) {
+  const auto found = std::ranges::find(steps_, step, &RankStep::step);
+  if (found == steps_.end()) return absl::OkStatus();
+  next_step_ = found - steps_.begin();
+  for (size_t taken = 1; taken > 0 && window_.passed() < found->first_span;) {
+    NDT_RETURN_IF_ERROR(window_.Fill(1));
+    taken = std::min(window_.rows().spans.size(), found->first_span - window_.passed());
+    window_.Take(taken);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<RankTimeline> StretchReader::Next() {
   begun_ = true;
   const size_t first = window_.passed();
@@ -110,8 +122,11 @@ absl::StatusOr<RankTimeline> Timeline::Load(size_t index) const {
   return StretchReader(*this, index, DigestWindow::kAll).Next();
 }
 
-absl::Status Timeline::ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const {
-  for (StretchReader reader(*this, index); !reader.at_end();) {
+absl::Status Timeline::ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit,
+                                      std::optional<int> first_step) const {
+  StretchReader reader(*this, index);
+  if (first_step) NDT_RETURN_IF_ERROR(reader.SkipTo(*first_step));
+  while (!reader.at_end()) {
     NDT_ASSIGN_OR_RETURN(const RankTimeline stretch, reader.Next());
     visit(stretch);
   }

@@ -33,8 +33,9 @@ struct Timeline : RecordedJob, Matching, JobSteps, Layout {
 
   // Thread-safe.
   absl::StatusOr<RankTimeline> Load(size_t index) const;
-  // The same in bounded memory; see StretchReader.
-  absl::Status ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const;
+  // The same in bounded memory; see StretchReader. With a `first_step`, what comes before that is left out.
+  absl::Status ForEachStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit,
+                              std::optional<int> first_step = {}) const;
   // The same sums, passes and steps from fewer spans, where the rank has a summary.
   absl::Status ForEachSummarisedStretch(size_t index, absl::FunctionRef<void(const RankTimeline&)> visit) const;
   // All the rank's steps. Those that the job does not count have the number -1.
@@ -56,6 +57,8 @@ class StretchReader {
   // No stretch but the last has fewer than `least_spans`.
   StretchReader(const Timeline& timeline, size_t index, size_t least_spans = 0);
 
+  // Before the first Next. It moves to the beginning of that step of the job, if the rank has it.
+  absl::Status SkipTo(int step);
   // There is at least one.
   absl::StatusOr<RankTimeline> Next();
   bool at_end() const { return begun_ && window_.at_end(); }

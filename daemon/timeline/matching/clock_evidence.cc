@@ -1,6 +1,7 @@
 #include "daemon/timeline/matching/clock_evidence.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/clock.h"
 #include "base/parallel.h"
@@ -88,6 +89,22 @@ std::vector<Observation> SampleObservations(const RecordedJob& job, const Rank& 
   return observations;
 }
 
+std::vector<Observation> SortedByOperation(std::vector<std::vector<Observation>> by_rank) {
+  size_t count = 0;
+  for (const std::vector<Observation>& own : by_rank) count += own.size();
+  std::vector<Observation> all;
+  all.reserve(count);
+  for (std::vector<Observation>& own : by_rank) std::ranges::copy(std::exchange(own, {}), std::back_inserter(all));
+  const auto order = [](const Observation& s) { return std::pair(s.id, s.index); };
+  const std::array halves = {std::span(all).first(count / 2), std::span(all).subspan(count / 2)};
+  std::ranges::nth_element(all, all.begin() + count / 2, {}, order);
+  ParallelFor(halves.size(), [&](size_t half) {
+    std::ranges::sort(halves[half], {}, order);
+    return absl::OkStatus();
+  }).IgnoreError();
+  return all;
+}
+
 // Sizes that differ, or a rank that is there twice, show that these are not one operation.
 bool IsOneOperation(const RecordedJob& job, std::span<const Observation> collective) {
   return std::ranges::adjacent_find(collective, [&](const Observation& a, const Observation& b) {
@@ -121,9 +138,7 @@ std::vector<ClockLink> LinkClocks(const RecordedJob& job, std::span<const RankCl
     by_rank[index] = SampleObservations(job, job.ranks[index], clocks[index], wanted);
     return absl::OkStatus();
   }).IgnoreError();
-  std::vector<Observation> all;
-  for (std::vector<Observation>& own : by_rank) std::ranges::copy(std::exchange(own, {}), std::back_inserter(all));
-  std::ranges::sort(all, {}, [](const Observation& s) { return std::pair(s.id, s.index); });
+  const std::vector<Observation> all = SortedByOperation(std::move(by_rank));
 
   std::vector<ClockLink> links;
   absl::flat_hash_map<std::pair<int, int>, size_t> link_of;

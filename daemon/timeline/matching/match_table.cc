@@ -47,7 +47,7 @@ void MatchTable::Add(const RecordedJob& job, const Rank& rank, const RankClock& 
       }
       chunk = stored;
     }
-    Collective& collective = chunk->collectives[key->sequence % kChunk];
+    Collective& collective = chunk->At(key->sequence);
     const auto bytes = static_cast<uint32_t>(operation.function == pb::FUNCTION_ALL_TO_ALL ? 0 : operation.bytes);
     if (collective.count++ > 0 && collective.bytes != bytes) collective.sizes_differ = 1;
     collective.bytes = bytes;
@@ -141,7 +141,7 @@ const MatchTable::Collective* MatchTable::Lookup(const CollectiveKey& key, Recen
     const auto found = index.find(recent_key = wanted);
     chunk = found != index.end() ? found->second : nullptr;
   }
-  return chunk != nullptr ? &chunk->collectives[key.sequence % kChunk] : nullptr;
+  return chunk != nullptr ? &chunk->At(key.sequence) : nullptr;
 }
 
 // A send ends before its receive starts if NCCL's buffers can hold it. When they are full, it stands still until an
@@ -166,7 +166,8 @@ std::vector<Match> MatchTable::Find(const RecordedJob& job, const Rank& rank, co
   for (const SpanOperation& operation : digest.operations) {
     const Span& span = digest.spans[operation.span];
     const CollectiveKey* key = keys.Of(operation);
-    Match& match = matches.emplace_back(Match{keys.group(), keys.peer()});
+    Match& match = matches.emplace_back();
+    match.group = keys.group(), match.peer = keys.peer();
     if (key == nullptr || span.has(Span::kUnfinished) || misnumbered_[key->group]) continue;
     const Collective* collective = look_up(*key);
     const Group& group = job.groups[key->group];

@@ -84,6 +84,13 @@ class MatchTable {
     uint32_t sizes_differ : 1 = 0;
   };
   struct Chunk {
+    // A rank asks for the next ones soon, and they are in no cache.
+    Collective& At(uint64_t sequence) {
+      __builtin_prefetch(&collectives[(sequence + 2) % kChunk]);
+      __builtin_prefetch(&collectives[(sequence + 4) % kChunk]);
+      return collectives[sequence % kChunk];
+    }
+
     int group;
     bool has_source;
     bool local_sequence;

@@ -98,6 +98,27 @@ TEST(LargeJobs, ARankReadInFullHasAllItsMatches) {
   EXPECT_EQ(waits(timeline), waits(Timeline::Open(simulated.folder->path(), {}).value()));
 }
 
+TEST(LargeJobs, ARankReadFromAStepOnHasTheSameSpansInThoseSteps) {
+  sim::Config config = JobWithTensorHosts(5);
+  config.steps = 20;
+  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(config));
+  ASSERT_OK_AND_ASSIGN(const Timeline timeline, Summarised(simulated));
+  ASSERT_GT(timeline.ranks[5].digest.blocks, 2);
+  const auto spans_from = [&](int first, std::optional<int> skip_to) {
+    std::vector<std::tuple<int, int64_t, Phase, int64_t>> all;
+    const auto add = [&](const RankTimeline& rank) {
+      for (size_t i = 0; i < rank.labels.size(); ++i) {
+        const SpanLabel& label = rank.labels[i];
+        if (label.step >= first)
+          all.emplace_back(label.step, rank.digest.spans[i].start_ns, label.phase, label.wait_ns);
+      }
+    };
+    EXPECT_TRUE(timeline.ForEachStretch(5, add, skip_to).ok());
+    return all;
+  };
+  for (int step = 0; step < timeline.steps.size(); ++step) ASSERT_EQ(spans_from(0, step), spans_from(step, {})) << step;
+}
+
 TEST(LargeJobs, AHostWithOneSummaryLackingIsReadInFull) {
   ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate(JobWithTensorHosts(3)));
   ASSERT_OK(Summarised(simulated).status());
