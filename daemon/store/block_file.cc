@@ -1,6 +1,7 @@
 #include "daemon/store/block_file.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/stat.h>
 #include <zlib.h>
 #include <zstd.h>
@@ -8,7 +9,6 @@
 #include <bit>
 #include <cerrno>
 #include <cstring>
-#include <memory>
 #include <new>
 
 #include "absl/strings/str_cat.h"
@@ -36,6 +36,22 @@ struct [[gnu::packed]] BlockHeader {
   uint32_t payload_checksum;
   uint32_t header_checksum;
 };
+
+// Not a thread_local, since glibc aborts when it has no memory to register the destructor of one.
+template <typename Context, Context* (*kCreate)(), size_t (*kFree)(Context*)>
+Context* ContextOfThread() {
+  static const pthread_key_t key = [] {
+    pthread_key_t made{};
+    if (pthread_key_create(&made, [](void* context) { kFree(static_cast<Context*>(context)); }) != 0)
+      throw std::bad_alloc();
+    return made;
+  }();
+  if (void* known = pthread_getspecific(key)) return static_cast<Context*>(known);
+  Context* const context = kCreate();
+  if (context != nullptr && pthread_setspecific(key, context) == 0) return context;
+  kFree(context);
+  throw std::bad_alloc();
+}
 
 uint32_t Checksum(const void* data, size_t size) { return crc32_z(0, static_cast<const Bytef*>(data), size); }
 
@@ -68,14 +84,13 @@ absl::StatusOr<BlockWriter> BlockWriter::Create(const std::filesystem::path& pat
 }
 
 absl::Status BlockWriter::Append(pb::BlockType type, const google::protobuf::MessageLite& message, TimeRange times) {
-  thread_local const std::unique_ptr<ZSTD_CCtx, size_t (*)(ZSTD_CCtx*)> context(ZSTD_createCCtx(), ZSTD_freeCCtx);
-  if (!context) throw std::bad_alloc();
+  ZSTD_CCtx* const context = ContextOfThread<ZSTD_CCtx, ZSTD_createCCtx, ZSTD_freeCCtx>();
   const std::string plain = message.SerializeAsString();
   if (plain.size() > kMaxPlainBytes) return absl::InvalidArgumentError("a block is larger than 64 MiB");
   std::string data(sizeof(BlockHeader) + ZSTD_compressBound(plain.size()), '\0');
   char* payload = data.data() + sizeof(BlockHeader);
-  const size_t size = ZSTD_compressCCtx(context.get(), payload, data.size() - sizeof(BlockHeader), plain.data(),
-                                        plain.size(), kCompressionLevel);
+  const size_t size = ZSTD_compressCCtx(context, payload, data.size() - sizeof(BlockHeader), plain.data(), plain.size(),
+                                        kCompressionLevel);
   if (ZSTD_isError(size)) return absl::InternalError(ZSTD_getErrorName(size));
   BlockHeader header{static_cast<uint32_t>(type),
                      static_cast<uint32_t>(size),
@@ -176,15 +191,14 @@ absl::Status BlockReader::Read(const Block& block, google::protobuf::MessageLite
 }
 
 absl::StatusOr<std::string> BlockReader::ReadSerialized(const Block& block) const {
-  thread_local const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> context(ZSTD_createDCtx(), ZSTD_freeDCtx);
-  if (!context) throw std::bad_alloc();
+  ZSTD_DCtx* const context = ContextOfThread<ZSTD_DCtx, ZSTD_createDCtx, ZSTD_freeDCtx>();
   const Fd fd = OpenToRead(path_, read_ahead_);
   if (!fd.valid()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", path_.string()));
   std::string stored(block.stored_bytes, '\0');
   std::string plain(block.plain_bytes, '\0');
   if (!ReadAt(fd, stored.data(), stored.size(), block.offset) ||
       Checksum(stored.data(), stored.size()) != block.checksum ||
-      ZSTD_decompressDCtx(context.get(), plain.data(), plain.size(), stored.data(), stored.size()) != plain.size()) {
+      ZSTD_decompressDCtx(context, plain.data(), plain.size(), stored.data(), stored.size()) != plain.size()) {
     return Damaged(block);
   }
   return plain;
