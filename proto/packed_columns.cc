@@ -88,7 +88,7 @@ bool PackedColumn::DecodeOneByteOnes(size_t count) {
   uint8_t all = 0;
   for (const uint8_t byte : bytes) all |= byte;
   if (all >= 0x80) return false;
-  for (size_t i = 0; i < kBatch; ++i) batch_[i] = static_cast<int8_t>((bytes[i] >> 1) ^ -(bytes[i] & 1));
+  for (size_t i = 0; i < kBatch; ++i) batch_[i] = static_cast<int16_t>((bytes[i] >> 1) ^ -(bytes[i] & 1));
   at_ += count;
   return true;
 }
