@@ -14,7 +14,7 @@ from pathlib import Path
 from harness.cost import COLUMNS, cost_of, median_cost
 from harness.product import BUILD, CLI
 
-# The largest job's digests take 26 GB. Of its replicas 16 are simulated, and the others are copies of those.
+# The largest job's digests take 24 GB. Of its replicas 16 are simulated, and the others are copies of those.
 MESHES = {
     400: ["--pp=5", "--dp=10"],
     4096: ["--pp=8", "--dp=64"],
