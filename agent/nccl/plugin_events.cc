@@ -154,13 +154,11 @@ void PrepareForEvents() {
   });
 }
 
-// Every operation of a watched job comes through these, so they are compiled without calls where that is possible.
-[[gnu::flatten]] EventHandle OnGroupCall() {
+EventHandle OnGroupCall() {
   return {.group = OpenGroupCall(), .autograd = ThisThread().autograd, .ends_group_call = true};
 }
 
-[[gnu::flatten]] EventHandle OnCollectiveCall(Communicator& communicator, EventHandle group, const Task& task,
-                                              bool captured) {
+EventHandle OnCollectiveCall(Communicator& communicator, EventHandle group, const Task& task, bool captured) {
   EventHandle handle = OnPointToPointCall(group, captured);
   handle.graph_place = AddCall(communicator, CallOf(task, captured));
   return handle;
@@ -174,14 +172,14 @@ EventHandle OnPointToPointCall(EventHandle group, bool captured) {
 EventHandle OnPlanLaunch(const Communicator& communicator, EventHandle group) {
   JobThread& thread = ThisThread();
   thread.last_kernel = {};
-  ThreadEvents& events = LookUpOnce(thread_events);
+  ThreadEvents& events = thread_events;
   events.launching_communicator = communicator.id();
   events.suspended_group = std::exchange(thread.launching_group, 0);  // The event's end writes a row that says more.
   return {.group = group.group, .ends_plan_launch = true};
 }
 
 EventHandle OnPlan() {
-  ThreadEvents& events = LookUpOnce(thread_events);
+  ThreadEvents& events = thread_events;
   JobThread& thread = ThisThread();
   events.plan = NextGroupOrPlan();
   events.plan_launched_here = std::exchange(events.just_launched, false);
@@ -209,8 +207,9 @@ void OnOperation(Communicator& communicator, EventHandle parent, const Task& tas
   }
 }
 
-[[gnu::flatten]] void OnEventEnd(EventHandle handle) {
-  ThreadEvents& events = LookUpOnce(thread_events);
+void OnEventEnd(EventHandle handle) {
+  if (!handle.ends_plan_launch && !handle.ends_group_call) return;
+  ThreadEvents& events = thread_events;
   events.just_launched = handle.ends_plan_launch;
   if (handle.ends_group_call) return EndGroupCall();
   JobThread& thread = ThisThread();
