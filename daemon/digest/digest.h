@@ -62,7 +62,7 @@ struct Span {
   bool communicates() const { return kind == kCommunication; }
   bool has(Flag flag) const { return (flags & flag) != 0; }
   bool mostly_hidden() const { return 2 * hidden_ns > duration_ns; }
-  // How much of its exposed time is waiting, if its first `waited_ns` are.
+  // How much of its exposed time is waiting, if it began with a wait of `waited_ns`. A merged span has that stored.
   double ExposedWaitNs(int64_t waited_ns) const {
     if (merged > 0) return static_cast<double>(std::min(exposed_wait_ns, exposed_ns));
     // The transfer comes last, so it has the exposed tail. Where the rest of the exposed time lies is not recorded.

@@ -36,7 +36,7 @@ struct DueRows {
 // A checksum shows only that the file is as it was written. Negative values are the largest of all here.
 bool SpanIsSound(const Span& span) {
   const auto within = [](uint64_t most, auto... ns) {
-    // The bits of all together are no less than any one, and nearly always settle it.
+    // Their bitwise OR is at least the largest, so one comparison is nearly always enough.
     return (static_cast<uint64_t>(ns) | ...) <= most || ((static_cast<uint64_t>(ns) <= most) && ...);
   };
   return within(kMaxTime, span.start_ns, span.launch_ns) && span.kind <= Span::kCommunication &&
