@@ -28,6 +28,13 @@ struct GroupCall {
 constinit thread_local GroupCall group_call;
 constinit std::atomic<uint32_t> group_and_plan_count{0};
 
+uint32_t NumberOf(GroupCall& group) {
+  if (group.number != 0) return group.number;
+  group.number = NextGroupOrPlan();
+  if (Recording()) stacks::RecordCallSite(pb::STACK_OPERATION, group.number);
+  return group.number;
+}
+
 void WriteHeldCalls(GroupCall& group) {
   for (auto& [communicator, operation] : std::span(group.held, std::exchange(group.held_count, 0))) {
     const bool captured = (operation.flags & pb::OPERATION_CAPTURED) != 0;
@@ -45,13 +52,7 @@ uint32_t NextGroupOrPlan() {
   return number != 0 ? number : NextGroupOrPlan();
 }
 
-uint32_t OpenGroupCall() {
-  GroupCall& group = group_call;
-  if (group.number != 0) return group.number;
-  group.number = NextGroupOrPlan();
-  if (Recording()) stacks::RecordCallSite(pb::STACK_OPERATION, group.number);
-  return group.number;
-}
+uint32_t OpenGroupCall() { return NumberOf(LookUpOnce(group_call)); }
 
 Operation DescribeOperation(const Communicator& communicator, const Call& call, uint32_t group) {
   const JobThread& thread = ThisThread();
@@ -66,12 +67,12 @@ Operation DescribeOperation(const Communicator& communicator, const Call& call, 
           .group = group};
 }
 
-uint32_t AddCall(Communicator& communicator, const Call& call) {
+[[gnu::flatten]] uint32_t AddCall(Communicator& communicator, const Call& call) {
   const bool collective = !IsPointToPoint(call.function);
   if (collective && (call.count == 0 || communicator.has_one_rank())) return 0;  // NCCL enqueues nothing for these.
-  GroupCall& group = group_call;
+  GroupCall& group = LookUpOnce(group_call);
   if (group.held_count == kMaxHeldCalls) WriteHeldCalls(group);
-  Operation operation = DescribeOperation(communicator, call, OpenGroupCall());
+  Operation operation = DescribeOperation(communicator, call, NumberOf(group));
   operation.flags |= pb::OPERATION_FROM_CALL | (call.captured ? pb::OPERATION_CAPTURED : 0);
   // NCCL moves these two as bytes.
   if (call.function == pb::FUNCTION_ALL_GATHER || call.function == pb::FUNCTION_BROADCAST) operation.element_bytes = 1;
@@ -83,7 +84,7 @@ uint32_t AddCall(Communicator& communicator, const Call& call) {
 }
 
 void SubmitGroupCall() {
-  GroupCall& group = group_call;
+  GroupCall& group = LookUpOnce(group_call);
   WriteHeldCalls(group);
   JobThread& thread = ThisThread();
   thread.launching_group = group.number;
@@ -93,7 +94,7 @@ void SubmitGroupCall() {
 void DiscardCalls() { group_call.held_count = 0; }
 
 void EndGroupCall() {
-  GroupCall& group = group_call;
+  GroupCall& group = LookUpOnce(group_call);
   WriteHeldCalls(group);
   group.number = 0;
   ThisThread().launching_group = 0;

@@ -141,7 +141,7 @@ Result StartEventV5(void* context, void** handle, EventV5* event) {
 }
 
 Result StopEvent(void* handle) {
-  OnEventEnd(OriginOf(handle));
+  if (const EventHandle event = OriginOf(handle); event.ends_plan_launch || event.ends_group_call) OnEventEnd(event);
   return 0;
 }
 

@@ -154,11 +154,13 @@ void PrepareForEvents() {
   });
 }
 
-EventHandle OnGroupCall() {
+// Every operation of a watched job comes through these, so they are compiled without calls where that is possible.
+[[gnu::flatten]] EventHandle OnGroupCall() {
   return {.group = OpenGroupCall(), .autograd = ThisThread().autograd, .ends_group_call = true};
 }
 
-EventHandle OnCollectiveCall(Communicator& communicator, EventHandle group, const Task& task, bool captured) {
+[[gnu::flatten]] EventHandle OnCollectiveCall(Communicator& communicator, EventHandle group, const Task& task,
+                                              bool captured) {
   EventHandle handle = OnPointToPointCall(group, captured);
   handle.graph_place = AddCall(communicator, CallOf(task, captured));
   return handle;
@@ -172,14 +174,14 @@ EventHandle OnPointToPointCall(EventHandle group, bool captured) {
 EventHandle OnPlanLaunch(const Communicator& communicator, EventHandle group) {
   JobThread& thread = ThisThread();
   thread.last_kernel = {};
-  ThreadEvents& events = thread_events;
+  ThreadEvents& events = LookUpOnce(thread_events);
   events.launching_communicator = communicator.id();
   events.suspended_group = std::exchange(thread.launching_group, 0);  // The event's end writes a row that says more.
   return {.group = group.group, .ends_plan_launch = true};
 }
 
 EventHandle OnPlan() {
-  ThreadEvents& events = thread_events;
+  ThreadEvents& events = LookUpOnce(thread_events);
   JobThread& thread = ThisThread();
   events.plan = NextGroupOrPlan();
   events.plan_launched_here = std::exchange(events.just_launched, false);
@@ -207,9 +209,8 @@ void OnOperation(Communicator& communicator, EventHandle parent, const Task& tas
   }
 }
 
-void OnEventEnd(EventHandle handle) {
-  if (!handle.ends_plan_launch && !handle.ends_group_call) return;
-  ThreadEvents& events = thread_events;
+[[gnu::flatten]] void OnEventEnd(EventHandle handle) {
+  ThreadEvents& events = LookUpOnce(thread_events);
   events.just_launched = handle.ends_plan_launch;
   if (handle.ends_group_call) return EndGroupCall();
   JobThread& thread = ThisThread();

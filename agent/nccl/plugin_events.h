@@ -52,6 +52,7 @@ EventHandle OnPlanLaunch(const Communicator& communicator, EventHandle group);
 EventHandle OnPlan();
 // `has_call_events` says that `parent` is the event of the operation's call.
 void OnOperation(Communicator& communicator, EventHandle parent, const Task& task, bool has_call_events);
+// Only for the event of a group call or of a plan's launch.
 void OnEventEnd(EventHandle handle);
 
 // How many calls the plugin has been told of on this thread.
