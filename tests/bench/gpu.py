@@ -1,6 +1,6 @@
 """Measures what ndtrace and its peers cost a job on a GPU. It needs nvcc, PyTorch and a build with the tests.
 
-Usage: PYTHONPATH=tests python3 tests/bench/gpu.py [--copies N] [--rounds N] [PART...]
+Usage: PYTHONPATH=tests python3 tests/bench/gpu.py [--copies N] [--rounds N] [--beside AGENT] [PART...]
 """
 
 import argparse
@@ -214,10 +214,13 @@ def graphs(product, _args):
     print(f"graph replay | {kernels:,.0f} kernels in {seconds:.1f} s | {stored:,} stored | {lost:,} lost")
 
 
-def ledger(product, _args):
-    run = product.spawn([BUILD / "tests/bin/ledger-cost", AGENT], {"NDTRACE_JOB": "ledger"}).succeed()
-    times = sorted(map(float, run.stdout.split()))
-    print("watching, ns an NCCL operation (10th to 90th percentile) |", spread(times[20:-20], ".0f"))
+def ledger(product, args):
+    medians = {agent.resolve(): [] for agent in filter(None, [AGENT, args.beside])}
+    for number, agent in enumerate(list(medians) * 9):
+        run = product.spawn([BUILD / "tests/bin/ledger-cost", agent], {"NDTRACE_JOB": f"ledger-{number}"}).succeed()
+        medians[agent].append(median(map(float, run.stdout.split())))
+    for agent, times in medians.items():
+        print("watching, ns an NCCL operation", agent, spread(times, ".0f"), sep=" | ")
 
 
 PARTS = {part.__name__: part for part in (ledger, launches, finalize, graphs, training, sampling)}
@@ -229,6 +232,7 @@ def main():
     parser.add_argument("--copies", type=int, default=3, help="processes for each tool")
     parser.add_argument("--without", action="append", default=[], choices=TOOLS[1:], help="a tool to leave out")
     parser.add_argument("--rounds", type=int, default=6, help="turns of six launch-bound steps, in each phase")
+    parser.add_argument("--beside", type=Path, help="another build's libagent.so, which takes turns in `ledger`")
     parser.add_argument("--keep", type=Path, help="a folder for the captures, the logs and each step's time")
     args = parser.parse_args()
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
