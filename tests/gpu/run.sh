@@ -26,5 +26,6 @@ pass() {
 side_by_side=(deploy/example/with-mps.sh "${pytest[@]}" --maxschedchunk=1 -rP)
 pass "${side_by_side[@]}" -n "${NDTRACE_TEST_WORKERS:-3}" -m "not alone and not turns" "$@"
 pass "${side_by_side[@]}" -n 6 -m turns "$@"
-pass "${pytest[@]}" -m alone -s "$@"
+pass deploy/example/with-mps.sh "${pytest[@]}" -m "alone and mps" -s "$@"
+pass "${pytest[@]}" -m "alone and not mps" -s "$@"
 ((ran && !failed))

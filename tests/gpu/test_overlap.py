@@ -20,6 +20,7 @@ def overlap(capture):
 
 
 @pytest.mark.alone
+@pytest.mark.mps
 @pytest.mark.parametrize("name", JOBS)
 def test_step_time_and_overlap_are_those_of_the_untraced_job(product, name):
     assert "CUDA_MPS_PIPE_DIRECTORY" in os.environ, "run these tests with tests/gpu/run.sh"
