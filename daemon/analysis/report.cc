@@ -228,6 +228,7 @@ void AddFinding(Finding finding, std::vector<Finding>& findings) {
   const auto same = std::ranges::find_if(
       findings, [&](const Finding& other) { return other.kind == finding.kind && other.ranks == finding.ranks; });
   if (same == findings.end()) return findings.push_back(std::move(finding));
+  same->least_saving = std::min(same->least_saving, finding.least_saving);
   std::vector<int> steps;
   std::ranges::set_union(same->steps, finding.steps, std::back_inserter(steps));
   if (steps.size() < same->steps.size() + finding.steps.size() || steps.empty() || !finding.without_fault) return;
@@ -335,6 +336,20 @@ void AddWhatIf(const Timeline& timeline, const Replay& replay, const ReplayWindo
   }
 }
 
+// Beside another finding, a saving may be small only because that fault hides this one.
+void TurnSmallFindingIntoWarning(const ReplayWindow& window, Report& report) {
+  if (report.findings.size() != 1) return;
+  Finding& finding = report.findings.front();
+  // A recording's first step is not replayed.
+  const auto replayed = [&](int step) {
+    return step == 0 || (step >= window.first && step < window.first + window.count);
+  };
+  if (!finding.saving_known || finding.saving >= finding.least_saving || !std::ranges::all_of(finding.steps, replayed))
+    return;
+  report.warnings.push_back({finding.kind, std::move(finding.ranks)});
+  report.findings.clear();
+}
+
 std::vector<size_t> RanksBySuspicion(const Timeline& timeline, std::span<const Finding> findings) {
   std::vector<size_t> order(timeline.ranks.size());
   std::iota(order.begin(), order.end(), 0);
@@ -375,6 +390,7 @@ absl::StatusOr<Report> Analyse(const Timeline& timeline, std::span<const Detecto
   ExplainFindings(timeline, report);
   if (large) NDT_RETURN_IF_ERROR(BuildTasksOfSomeReplicas(timeline, report, window, tasks));
   AddWhatIf(timeline, Replay(std::move(tasks), window.count), window, report);
+  TurnSmallFindingIntoWarning(window, report);
   SortFindings(report.findings);
   report.ranks_by_suspicion = RanksBySuspicion(timeline, report.findings);
   report.verdict = ReachVerdict(timeline, report);

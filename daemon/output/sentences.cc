@@ -416,6 +416,8 @@ std::vector<std::string> WarningSentences(const Timeline& timeline, const Report
   const Wordings wordings = {
       {"incomplete_ranks", "Lost records or steps leave $ranks unchecked."},
       {"shared_gpu", "Processes outside the job use the GPUs of $ranks, for up to $detail of the time."},
+      {"slow_host", "Kernels are launched a little late on $ranks. In the replay, fixing that saves under " +
+                        FormatShare(kThresholds.slow_host_share_of_step[0]) + " of the mean step."},
       {"hardware_event", "Host $detail. It concerns $ranks."},
       {"more_hardware_events", "Further hardware events: $detail. `ndtrace-cli health` lists them by host."}};
   std::vector<std::string> sentences = timeline.warnings;

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from harness.product import ROOT, Capture
+from harness.product import ROOT, Capture, assert_warns
 
 FRAMEWORKS = os.environ.get("NDTRACE_SAMPLE_CAPTURES")
 CASES = os.environ.get("NDTRACE_SAMPLE_CASES")
@@ -183,6 +183,13 @@ def test_a_slow_loader_is_named_with_the_line_that_waits_for_it(product):
     finding = Capture(product, PYTORCH / "ddp-slow-loader").report()["findings"][0]
     assert (finding["kind"], finding["ranks"], finding["cause"]) == ("slow_host", [2], "data_loading")
     assert "next_batch (" in finding["summary"]
+
+
+def test_a_host_whose_delay_costs_next_to_nothing_gets_only_a_warning(product):
+    """No fault was planted. On a crowded host, rank 3's GPU idles some 6 ms a step longer than its peers'."""
+    report = Capture(product, PYTORCH / "3d-late-host").report("--check")
+    assert report["findings"] == []
+    assert_warns(report, "a little late on rank 3.")
 
 
 def test_a_hung_loader_is_named_with_its_workers_line(product):

@@ -78,6 +78,8 @@ struct Finding {
   double saving = 0;
   Fix without_fault;
   bool saving_known = true;  // Otherwise the replay cannot be trusted, and `saving` only orders the findings.
+  // If it saves less than this and is the only finding, it is reported as a warning of the same kind.
+  double least_saving = 0;
 };
 
 // Something that a detector could not judge.

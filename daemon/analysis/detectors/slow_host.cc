@@ -124,6 +124,9 @@ Finding SlowHostFinding(const DetectorInput& input, const HostTimes& hosts, std:
   finding.without_fault = [remaining = RemainingShares(input, hosts.idle, delays)](const GpuTask& task) {
     return TimeFactors{.host = remaining(task) < 1 ? 0.0 : 1.0};
   };
+  // A small delay may end in a wait that the rank has later in the step, which only the replay can tell.
+  const auto [low, high] = kThresholds.slow_host_share_of_step;
+  if (!wander && JointLossNs(input, delays) < high * input.total_ns()) finding.least_saving = low;
   return finding;
 }
 

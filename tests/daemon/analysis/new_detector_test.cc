@@ -57,5 +57,23 @@ TEST(ANewDetector, IsReplayedAndReportedInEveryFormat) {
   }
 }
 
+// Says that nothing would change without rank 2's fault.
+Detections DetectLoudFan(const DetectorInput& input) {
+  return {{{.kind = "loud_fan",
+            .ranks = {input.timeline, {2}},
+            .without_fault = [](const GpuTask&) { return TimeFactors{}; },
+            .least_saving = 0.02}}};
+}
+
+TEST(AFindingThatSavesTooLittle, IsAWarningUnlessAnotherFaultMayHideIt) {
+  ASSERT_OK_AND_ASSIGN(const Simulated simulated, Simulate({.layout = {.dp = 4}}));
+  ASSERT_OK_AND_ASSIGN(const Report alone, Analyse(simulated.timeline, std::array{&DetectLoudFan}));
+  EXPECT_TRUE(alone.findings.empty());
+  EXPECT_THAT(RenderText(simulated.timeline, alone), HasSubstr("Loud fan on rank 2."));
+
+  ASSERT_OK_AND_ASSIGN(const Report both, Analyse(simulated.timeline, std::array{&DetectLoudFan, &DetectHotGpu}));
+  EXPECT_EQ(both.findings.size(), 2);
+}
+
 }  // namespace
 }  // namespace ndtrace

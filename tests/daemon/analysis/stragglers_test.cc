@@ -161,6 +161,16 @@ TEST(Hosts, ADelayThatNobodyWaitedForIsNoFinding) {
   EXPECT_THAT(job.Found(), IsEmpty());
 }
 
+TEST(Hosts, OnlyASmallDelayNeedsTheReplayToConfirmIt) {
+  for (const auto& [ms, least_saving] : {std::pair{6.5, 0.02}, std::pair{15.0, 0.0}}) {
+    ProfiledJob job({.dp = 4});
+    job.ForEachRankAndStep([&](int rank, int step) { job.at(rank, step).time.compute /= 4; });
+    for (int step = 0; step < ProfiledJob::kSteps; ++step) job.Drag(1, step, ms);
+    ASSERT_THAT(job.Found(), ElementsAre("slow_host ranks=1 steps=0-29"));
+    EXPECT_EQ(job.Findings().front().least_saving, least_saving);
+  }
+}
+
 TEST(Hosts, TheBarelySlowestOfALaunchBoundJobIsNoFinding) {
   ProfiledJob job({.tp = 2});
   job.ForEachRankAndStep([&](int rank, int step) {
